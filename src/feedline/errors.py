@@ -1,0 +1,87 @@
+"""The errors that Feedline raises, and the located findings that a `SpecError` carries."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a key or value was written: in a file, or in an override (`file` is None)."""
+
+    file: str | None
+    line: int = 1
+    column: int = 1
+    width: int = 1
+    text: str = ""
+    """The line of the file, or the whole override."""
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return f'override "{self.text}"'
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One finding about a spec. `code` is stable; `path` is the key that it is about."""
+
+    code: str
+    message: str
+    help: str = ""
+    path: KeyPath = ()
+    on_key: bool = False
+    """Whether the key itself is at fault, rather than its value."""
+    severity: Literal["error", "warning"] = "error"
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        at = self.location
+        where = str(at) if at else ".".join(map(str, self.path)) or "spec"
+        lines = [f"{where}: {self.severity}[{self.code}] {self.message}"]
+        if at and at.file is not None and at.text:
+            lines.append(f"{at.line:>5} | {at.text}")
+            lines.append(f"{'':>5} | {' ' * (at.column - 1)}{'^' * max(at.width, 1)}")
+        if self.help:
+            lines.append(f"  help: {self.help}")
+        return "\n".join(lines)
+
+
+class FeedlineError(Exception):
+    """A fault in a spec, in data or in a saved state."""
+
+
+class SpecError(FeedlineError):
+    """The spec is wrong. `diagnostics` holds every independent finding."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.diagnostics))
+
+
+class DataError(FeedlineError):
+    """A file or a sample is missing, damaged, or not what the spec says."""
+
+
+class StateError(FeedlineError):
+    """A saved state is damaged, or belongs to other data or another order."""
+
+
+class FeedlineWarning(UserWarning):
+    """The spec works, but probably not as meant."""
+
+
+def suggest(word: object, choices: Iterable[str], noun: str) -> str:
+    """Return help such as `did you mean "window"? Options: input, window`."""
+    names = sorted(choices)
+    close = difflib.get_close_matches(str(word), names, n=1)
+    listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
+    return (f'did you mean "{close[0]}"? ' if close else "") + f"{noun}: {listed or 'none'}"

@@ -1,0 +1,1 @@
+"""Compiled loops that run without the GIL. Importing one imports Numba, so do it late."""

@@ -1,0 +1,1 @@
+"""Iterating a graph: ranks, threads, batches and saved states."""

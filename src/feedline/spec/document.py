@@ -1,0 +1,35 @@
+"""A spec as plain data, together with where its parts came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import Diagnostic, KeyPath, Location
+
+
+@dataclass(frozen=True)
+class Document:
+    """A composed, overridden and resolved spec that has not been validated yet."""
+
+    data: dict[str, Any]
+    folder: Path
+    """The default `root`: the primary file's folder, or the launch folder."""
+    launch: Path
+    """Where the program was started, which is where paths typed in overrides start."""
+    locate: Callable[[KeyPath, bool], Location | None] = lambda path, on_key: None
+    """Where the value (or the key) at a path, or else its nearest parent, was written."""
+    diagnostics: tuple[Diagnostic, ...] = ()
+    """Findings that did not stop the reading, such as duplicate keys."""
+
+    def located(self, found: Diagnostic) -> Diagnostic:
+        if found.location is not None:
+            return found
+        return replace(found, location=self.locate(found.path, found.on_key))
+
+    def overridden(self, path: KeyPath) -> bool:
+        """Whether the value at `path` was typed in an override."""
+        at = self.locate(path, False)
+        return at is not None and at.file is None

@@ -1,0 +1,1 @@
+"""The built-in stages: one folder for each kind, one stage a file."""

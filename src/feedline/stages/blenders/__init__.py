@@ -1,0 +1,1 @@
+"""Mixers that hold given shares at every prefix."""

@@ -1,0 +1,1 @@
+"""Stages that group items into packed rows or batches."""

@@ -1,0 +1,1 @@
+"""Stages that put batches on a device."""

@@ -1,0 +1,1 @@
+"""Stages that take turns among several inputs."""

@@ -1,0 +1,1 @@
+"""Stages that reorder, repeat or leave out items."""

@@ -1,0 +1,1 @@
+"""Stages that turn files or Python objects into samples."""

@@ -1,0 +1,1 @@
+"""Stages that compute fields when a batch is fetched."""

@@ -1,0 +1,1 @@
+"""Files, local and remote, and the indexes that make their rows addressable."""
