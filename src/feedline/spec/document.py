@@ -23,13 +23,10 @@ class Document:
     """Where the value (or the key) at a path, or else its nearest parent, was written."""
     diagnostics: tuple[Diagnostic, ...] = ()
     """Findings that did not stop the reading, such as duplicate keys."""
+    overridden: Callable[[KeyPath], bool] = lambda path: False
+    """Whether the value at a path, or the start of an interpolated text, is from an override."""
 
     def located(self, found: Diagnostic) -> Diagnostic:
         if found.location is not None:
             return found
         return replace(found, location=self.locate(found.path, found.on_key))
-
-    def overridden(self, path: KeyPath) -> bool:
-        """Whether the value at `path` was typed in an override."""
-        at = self.locate(path, False)
-        return at is not None and at.file is None

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from feedline.errors import KeyPath, Location, SpecError
+from feedline.spec.config_tree import ConfigTree
 from feedline.spec.document import Document
+from feedline.spec.interpolate import Context, Resolver, failures
+from feedline.spec.launch import launch_folder
+from feedline.spec.overrides import Edit, Override, parse
+from feedline.spec.tree import Fault, Node, TooBig, build, dotted, split, too_deep
 
 SpecLike = str | os.PathLike[str] | Mapping[Any, Any]
 
@@ -18,7 +24,136 @@ SpecLike = str | os.PathLike[str] | Mapping[Any, Any]
 def read(
     spec: SpecLike, overrides: Sequence[str] = (), *, key: str | None = None, offline: bool = False
 ) -> Document:
-    if isinstance(spec, Mapping):
-        return Document(copy.deepcopy(dict(spec)), Path.cwd(), Path.cwd())
-    path = Path(spec).absolute()
-    return Document(yaml.safe_load(path.read_text()), path.parent, Path.cwd())
+    """Compose, override and resolve a spec, without validating it.
+
+    `key` picks a spec inside a larger config; overrides still start at the top of that config.
+    With `offline`, an unset environment variable that only says where data lies is a warning.
+
+    Faults that leave the rest readable are in the document's `diagnostics`. A value that can't be
+    resolved keeps its text, and has a diagnostic with its path. Other faults raise `SpecError`.
+    """
+    if isinstance(overrides, str) or not all(isinstance(text, str) for text in overrides):
+        raise TypeError('overrides must be a list of strings, such as ["seed=1"]')
+    if not isinstance(spec, str | os.PathLike | Mapping):
+        raise TypeError(f"a spec is a path, a dict or a DictConfig, not {type(spec).__name__}")
+    faults: list[Fault] = []
+    try:
+        return _read(spec, overrides, split(key) if key else (), offline, faults)
+    except Fault as fault:
+        faults.append(fault)
+    except RecursionError:
+        faults.append(too_deep(None))
+    raise SpecError(*(fault.diagnostic() for fault in faults))
+
+
+def _read(
+    spec: SpecLike, texts: Sequence[str], key: KeyPath, offline: bool, faults: list[Fault]
+) -> Document:
+    context = Context(launch_folder())
+    overrides = _parse(texts, faults)
+    base: KeyPath = ()
+    folder = context.launch
+    if not isinstance(spec, Mapping):
+        given = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path's raises on an unknown user)
+        path = Path(os.path.normpath(context.launch / given))
+        files = ConfigTree(path, context.launch, relative=not given.is_absolute())
+        choices = [override for override in overrides if files.is_choice(override)]
+        overrides = [override for override in overrides if override not in choices]
+        tree, folder = files.compose(choices, context, faults), path.parent
+    elif isinstance(spec, getattr(sys.modules.get("omegaconf"), "DictConfig", ())):
+        from feedline.spec.adapter.interpolation import unpack
+
+        unpacked: list[Fault] = []
+        tree, base = unpack(spec, context, unpacked)
+        faults[:] = [replace(fault, path=(*base, *fault.path)) for fault in faults] + unpacked
+    else:
+        tree = build(spec, None)
+
+    where = (*base, *key)
+    tree.hide_storage_options()
+    if isinstance(tree.value, dict):
+        tree = tree.holding({name: node for name, node in tree.items() if name != "hydra"})
+    for override in overrides:
+        try:
+            tree = Edit(override, where, Resolver(tree, context).opened).apply(tree, base)
+        except TooBig:
+            raise
+        except Fault as fault:
+            faults.append(fault)
+
+    top = _pick(Resolver(tree, context), where, key)
+    top.hide_storage_options()
+    found = [_inside(fault, where) for fault in faults] + _unresolved(top, offline)
+    data = top.plain()
+    if "defaults" in data:
+        del data["defaults"]
+        message = "a defaults list works only at the top of a file"
+        help = "pass the file's path, or compose the config with Hydra first"
+        at = top.value["defaults"].key_at
+        found.append(Fault("bad-defaults", message, help, at, ("defaults",), True))
+    diagnostics = tuple(fault.diagnostic() for fault in found)
+    locate, from_override = partial(_locate, top), partial(_from_override, top)
+    return Document(data, folder, context.launch, locate, diagnostics, from_override)
+
+
+def _parse(texts: Sequence[str], faults: list[Fault]) -> list[Override]:
+    overrides = []
+    for text in texts:
+        try:
+            overrides.append(parse(text))
+        except Fault as fault:
+            faults.append(fault)
+    # Hydra's own settings mean nothing here, but come along when a command line is passed on.
+    return [override for override in overrides if not override.key.startswith(("hydra.", "hydra/"))]
+
+
+def _pick(resolver: Resolver, where: KeyPath, key: KeyPath) -> Node:
+    try:
+        top = resolver.select(where)
+    except Fault as fault:
+        if fault.code == "unknown-reference" and fault.at is None:
+            fault.code, fault.at = "missing-key", resolver.root.nearest(where)[0].at
+        raise
+    if top.fault:
+        raise top.fault
+    if not isinstance(top.value, dict):
+        message = f'"{dotted(key or where)}" is not a mapping, so it can\'t be a spec'
+        raise Fault("not-a-mapping", message, 'name the key that holds "stages"', top.at)
+    if not top.value and top.at:
+        raise Fault("empty-spec", "the spec is empty", 'a spec starts with "stages:"', top.at)
+    return top
+
+
+def _inside(fault: Fault, where: KeyPath) -> Fault:
+    inside = len(fault.path) > len(where) and dotted(fault.path[: len(where)]) == dotted(where)
+    return replace(fault, path=fault.path[len(where) :]) if inside else fault
+
+
+def _unresolved(top: Node, offline: bool) -> list[Fault]:
+    """A fault for each value that failed. One in `vars` is reported at the values that use it."""
+    failed = [(path, node.fault) for path, node in failures(top) if node.fault]
+    reported = {fault for path, fault in failed if path[0] != "vars"}
+    found = []
+    for path, fault in failed:
+        if path[0] == "vars" and fault in reported:
+            continue
+        reported.add(fault)
+        places = path[0] in ("root", "vars") or not {"path", "storage_options"}.isdisjoint(path[2:])
+        lenient = offline and places and fault.code == "unset-variable"
+        found.append(replace(fault, path=path, severity="warning" if lenient else "error"))
+    return found
+
+
+def _locate(top: Node, path: KeyPath, on_key: bool) -> Location | None:
+    node, rest = top.nearest(path)
+    at = (node.key_at or node.at) if on_key or rest else node.at
+    return at.location() if at else None
+
+
+def _from_override(top: Node, path: KeyPath) -> bool:
+    node, rest = top.nearest(path)
+    if rest and isinstance(node.value, dict | list):
+        return False
+    while node.parts:
+        node = node.parts[0]
+    return node.at is not None and node.at.source.file is None

@@ -1,0 +1,76 @@
+"""Hydra's grammar for the value of an override."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import create_functions
+from hydra.core.override_parser.overrides_visitor import HydraErrorListener, HydraOverrideVisitor
+from hydra.core.override_parser.types import Glob, QuotedString, Sweep
+from hydra.errors import HydraException
+from hydra.grammar.gen import OverrideLexer, OverrideParser
+
+from feedline.spec.adapter.interpolation import ANTLR, nesting
+from feedline.spec.tree import MAX_DEPTH, Fault, too_deep, typed
+
+_FUNCTIONS = create_functions()
+_Lexer: Any = OverrideLexer
+_Parser: Any = OverrideParser
+
+
+class _Visitor(HydraOverrideVisitor):
+    """Types values as in a file, and keeps keys as text."""
+
+    def visitPrimitive(self, ctx: Any) -> Any:
+        value = super().visitPrimitive(ctx)
+        return value if isinstance(value, QuotedString) or "\\" in ctx.getText() else _typed(ctx)
+
+    def visitDictKey(self, ctx: Any) -> Any:
+        return super().visitDictKey(ctx) if "\\" in ctx.getText() else ctx.getText().strip()
+
+    def visitDictContainer(self, ctx: Any) -> Any:
+        keys = [self.visitDictKey(pair.dictKey()) for pair in ctx.dictKeyValuePair()]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise Fault("duplicate-key", f'"{key}" is given twice', "remove one of them")
+        return super().visitDictContainer(ctx)
+
+
+def _typed(ctx: Any) -> Any:
+    return typed(ctx.getText().strip())
+
+
+def parse_value(text: str) -> Any:
+    """The plain value of what follows an override's `=`."""
+    if nesting(text) > MAX_DEPTH // 2:
+        raise too_deep(None)
+    try:
+        with ANTLR:
+            lexer = _Lexer.OverrideLexer(_Lexer.InputStream(f"key={text}"))
+            parser = _Parser.OverrideParser(_Lexer.CommonTokenStream(lexer))
+            for recognizer in (lexer, parser):
+                recognizer.removeErrorListeners()
+                recognizer.addErrorListener(HydraErrorListener())
+            tree = parser.override()
+        return _plain(_Visitor(_FUNCTIONS).visit(tree)._value)
+    except (HydraException, ValueError):
+        # Hydra's own message quotes the text, which may be a secret.
+        help = (
+            "close every bracket, and put quotes around text with { } [ ] ( ) , = ~ & or #, "
+            "inside the shell's quotes: \"KEY='TEXT'\""
+        )
+        raise Fault("bad-override", "the value does not follow Hydra's grammar", help) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Sweep | Glob):
+        help = (
+            "write a list as [a,b], and put quotes around text that has a comma. "
+            "To sweep, use --multirun in your own @hydra.main program"
+        )
+        raise Fault("sweep-override", "this is a sweep, but a spec takes one value", help)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.text if isinstance(value, QuotedString) else value

@@ -1,0 +1,85 @@
+"""Tell a whole spec from the other YAML files in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from feedline.spec import yaml_file
+from feedline.spec.config_tree import LEVELS, ConfigTree, Entry, config_file, entries, yaml_files
+from feedline.spec.interpolate import Context
+from feedline.spec.tree import Fault
+
+
+def is_fragment(path: str | os.PathLike[str]) -> bool:
+    """Whether a YAML file is a config group's fragment, or has nothing to do with Feedline.
+
+    A broken file that looks like a spec is not a fragment, so that validation reports it.
+    """
+    file = Path(os.path.normpath(Path(path).absolute()))
+    named = list(_naming(file))
+    if any(entry.is_group for entry in named):
+        return True
+    try:
+        tree = ConfigTree(file, file.parent, relative=False)
+        if tree.file.package and not any(_builds_on(entry) for _, entry in tree.reached()):
+            return True
+        data = tree.compose([], Context(file.parent), []).plain()
+    except Fault as fault:
+        return fault.code != "missing-file" and not _looks_like_spec(file)
+    names = difflib.get_close_matches("stages", list(data), n=1, cutoff=0.8)
+    if not names:
+        return True
+    stages = data[names[0]]
+    if not isinstance(stages, dict | list):
+        return names != ["stages"] or bool(named)
+    # GitLab's CI files and DVC's pipelines have stages too.
+    bodies = list(stages.values() if isinstance(stages, dict) else stages)
+    if bodies and not any(isinstance(body, dict) and "type" in body for body in bodies):
+        return bool(named) or isinstance(stages, list) or file.stem == "dvc" or names != ["stages"]
+    return bool(named) and not (isinstance(stages, dict) and _complete(stages))
+
+
+def _builds_on(entry: Entry) -> bool:
+    return not entry.override and (entry.is_group or entry.name.startswith(("/", "../")))
+
+
+def _looks_like_spec(file: Path) -> bool:
+    try:
+        text = file.read_bytes().replace(b"\0", b"")
+    except OSError:
+        return True
+    start = rb"(?m)^\W{0,3}"
+    typed_stages = re.search(start + rb"stages\W?:", text) and re.search(rb"\btype\W?:", text)
+    return bool(typed_stages or re.search(start + rb"defaults:\s*(#.*\s*)?[-\[]", text))
+
+
+def _naming(file: Path) -> Iterator[Entry]:
+    """The entries of nearby defaults lists that name this file, or its folder as a group."""
+    for folder in file.parents[:LEVELS]:
+        for other in yaml_files(folder):
+            with contextlib.suppress(Fault, OSError):
+                if other == file or not other.is_file() or b"defaults" not in other.read_bytes():
+                    continue
+                for entry in entries(yaml_file.load(other, str(other)).tree):
+                    target = folder / entry.name.lstrip("/")
+                    if target == file.parent if entry.is_group else config_file(target) == file:
+                        yield entry
+
+
+def _complete(stages: dict[str, Any]) -> bool:
+    """Whether a base that other files include also stands alone."""
+    for body in stages.values():
+        if not isinstance(body, dict) or "type" not in body or "???" in body.values():
+            return False
+        for key in ("input", "inputs", "weights"):
+            wired = body.get(key, [])
+            names = wired if isinstance(wired, list | dict) else [wired]
+            if any(str(name) not in stages and "${" not in str(name) for name in names):
+                return False
+    return bool(stages)

@@ -1,0 +1,259 @@
+"""Resolve `${...}` with OmegaConf's meaning, keeping track of where each value came from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import KeyPath, suggest
+from feedline.spec.source import mask
+from feedline.spec.tree import (
+    MAX_EXPANSION,
+    MISSING,
+    Fault,
+    Node,
+    TooBig,
+    build,
+    dotted,
+    split,
+    too_large,
+)
+
+_MAX_CHAIN = 100
+_KEY = r"\.*[\w-]+(?:\.[\w-]+)*"
+# The common forms, which need no parser and so no import of OmegaConf.
+_SIMPLE = re.compile(rf"\$\{{(?:({_KEY})|oc\.env:([A-Z_][A-Z0-9_]*))\}}")
+
+
+@dataclass
+class Context:
+    """What resolvers may need, besides the tree."""
+
+    launch: Path
+    host: Any = None
+    """The root of the caller's `DictConfig`, which holds the answers of cached resolvers."""
+    casts: dict[KeyPath, Callable[[Any], Any]] = field(default_factory=dict)
+    """The conversions of a structured config's typed fields."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    now: datetime = field(default_factory=datetime.now)
+
+
+class Resolver:
+    """Resolves each value once, on demand. One that fails keeps its text and gains a `fault`."""
+
+    def __init__(self, root: Node, context: Context) -> None:
+        self.root = root
+        self.context = context
+        self._done: dict[KeyPath, Node] = {}
+        self._active: list[KeyPath] = []
+        self._expansion = 0
+        self._omegaconf: Any = None
+
+    def select(self, keys: KeyPath) -> Node:
+        """The resolved value at an absolute path, which may lead through interpolations."""
+        node, resolved = self.root, False
+        path: KeyPath = ()
+        for key in keys:
+            if not resolved and isinstance(node.value, str):
+                node, resolved = self._resolve(node, path), True
+            if node.fault:
+                raise node.fault
+            if (step := node.step(key)) is None:
+                where = f'"{dotted(path)}"' if path else "the top level"
+                help = suggest(key, (str(name) for name, _ in node.items()), f"Keys of {where}")
+                raise Fault("unknown-reference", f'there is no "{dotted(keys)}"', help)
+            node, path = node.value[step], (*path, step)
+        return node if resolved else self._resolve(node, path)
+
+    def opened(self, node: Node, path: KeyPath) -> Node:
+        """Turn an interpolated mapping or list into a real one, whose items can be replaced."""
+        if not (node.pending and isinstance(node.value, str)):
+            return node
+        target = self._resolve(node, path)
+        if not isinstance(target.value, dict | list):
+            return node
+        match = _SIMPLE.fullmatch(node.value)
+
+        def item(key: str | int, child: Node) -> Node:
+            # Still a reference, so that it follows later overrides of its target.
+            if not (match and match[1] and re.fullmatch(r"[\w-]+", str(key))):
+                return child
+            deeper = "." * match[1].startswith(".")
+            return Node(f"${{{deeper}{match[1]}.{key}}}", node.at).under(child.key_at)
+
+        items = {key: item(key, child) for key, child in target.items()}
+        return node.holding(items if isinstance(target.value, dict) else list(items.values()))
+
+    def _resolve(self, node: Node, path: KeyPath) -> Node:
+        if not node.pending or node.fault:
+            return node
+        if path in self._done:
+            return self._done[path]
+        if path in self._active:
+            ring = [*self._active[self._active.index(path) :], path]
+            message = "interpolations form a cycle: " + " -> ".join(map(dotted, ring))
+            raise Fault("interpolation-cycle", message, "give one of them a value of its own")
+        if len(self._active) > _MAX_CHAIN:
+            message = f"interpolations are chained more than {_MAX_CHAIN} deep"
+            raise TooBig("too-deep", message, "refer to the value directly", node.at)
+        self._active.append(path)
+        try:
+            if isinstance(node.value, str):
+                done = self._text(node, path)
+            else:
+                items = {key: self._resolve(child, (*path, key)) for key, child in node.items()}
+                done = node.holding(items if isinstance(node.value, dict) else [*items.values()])
+        finally:
+            self._active.pop()
+        self._done[path] = done
+        return done
+
+    def _text(self, node: Node, path: KeyPath) -> Node:
+        try:
+            return self._cast(self._evaluate(node, path), path).under(node.key_at)
+        except Fault as fault:
+            fault.at = fault.at or node.at
+            if isinstance(fault, TooBig):
+                raise
+            failed = node.under(node.key_at)
+            failed.fault = fault
+            return failed
+
+    def _cast(self, node: Node, path: KeyPath) -> Node:
+        if path not in self.context.casts:
+            return node
+        try:
+            return build(self.context.casts[path](node.plain()), node.at, final=True)
+        except ValueError:
+            message = f'the value does not fit the type declared for "{dotted(path)}"'
+            raise Fault("bad-interpolation", message, "see the structured config") from None
+
+    def _evaluate(self, node: Node, path: KeyPath) -> Node:
+        if node.value == MISSING:
+            help = f"write one here, or pass the override {dotted(path)}=VALUE"
+            raise Fault("missing-value", f'"{dotted(path)}" needs a value (it is ???)', help)
+        used: list[Node] = []
+
+        def use(part: Node) -> Node:
+            self._expansion += part.size
+            if self._expansion > MAX_EXPANSION:
+                raise too_large("interpolations", node.at)
+            if part.fault:
+                raise part.fault
+            used.append(part)
+            return part
+
+        def refer(key: str) -> Node:
+            return use(self._refer(key, path))
+
+        def call(name: str, args: tuple[Any, ...], texts: tuple[str, ...]) -> Node:
+            return use(self._call(name, args, texts, node, path))
+
+        pieces = _SIMPLE.split(node.value)
+        if any("${" in text or text.endswith("\\") for text in pieces[::3]):
+            result = self._adapter().evaluate(node.value, refer, call)
+        else:
+            for key, name in zip(pieces[1::3], pieces[2::3], strict=True):
+                refer(key) if key else call("oc.env", (name,), (name,))
+            if len(used) == 1 and not pieces[0] and not pieces[-1]:
+                return used[0]
+            tails = zip(used, pieces[3::3], strict=True)
+            result = pieces[0] + "".join(f"{whole(part)}{text}" for part, text in tails)
+        return result if isinstance(result, Node) else _joined(result, node, used)
+
+    def _refer(self, key: str, path: KeyPath) -> Node:
+        up = len(key) - len(key.lstrip("."))
+        if up > len(path):
+            raise Fault("unknown-reference", f'"{key}" is above the top level', "remove a dot")
+        return self.select((*(path[: len(path) - up] if up else ()), *split(key[up:])))
+
+    def _call(
+        self, name: str, args: tuple[Any, ...], texts: tuple[str, ...], node: Node, path: KeyPath
+    ) -> Node:
+        first = args[0] if args and isinstance(args[0], str) else None
+        value: Any
+        if name == "oc.env" and first and len(args) <= 2:
+            if first not in os.environ and len(args) == 1:
+                help = f"set it, or give a default: ${{oc.env:{first},DEFAULT}}"
+                raise Fault("unset-variable", f"the environment variable {first} is not set", help)
+            # A default is text, so it is kept as typed: 1.10 is not 1.1.
+            default = texts[-1] if isinstance(args[-1], int | float) else args[-1]
+            if default is not None and (not isinstance(default, str) or "${" in texts[-1]):
+                default = str(args[-1])
+            value = os.environ.get(first, default)
+        elif name == "oc.select" and first and len(args) <= 2:
+            try:
+                return (
+                    self._refer(first, path) if len(args) == 1 else _sound(self._refer(first, path))
+                )
+            except Fault as fault:
+                if fault.code != "missing-value" and (
+                    fault.code != "unknown-reference" or fault.at
+                ):
+                    raise
+                value = args[1] if len(args) == 2 else None
+        elif name in ("oc.dict.keys", "oc.dict.values") and first and len(args) == 1:
+            target = _sound(self._refer(first, path))
+            if not isinstance(target.value, dict):
+                raise Fault("bad-interpolation", f"{name} needs a mapping", "name a mapping")
+            if name == "oc.dict.values":
+                return Node(list(target.value.values()), node.at)
+            value = list(target.value)
+        elif name == "oc.decode" and first and len(args) == 1:
+            value = self._adapter().evaluate(
+                first,
+                lambda key: _sound(self._refer(key, path)),
+                lambda *call: _sound(self._call(*call, node, path)),
+                element=True,
+            )
+            if isinstance(value, Node):
+                return value
+        else:
+            value = self._adapter().call(name, args, texts, path)
+        return build(value, node.at, final=True)
+
+    def _adapter(self) -> Any:
+        if self._omegaconf is None:
+            from feedline.spec.adapter.interpolation import Interpolation
+
+            self._omegaconf = Interpolation(self.root, self.context)
+        return self._omegaconf
+
+
+def _sound(node: Node) -> Node:
+    if node.fault:
+        raise node.fault
+    return node
+
+
+def whole(node: Node) -> Any:
+    """A resolved value as plain data, or the fault of any part of it."""
+    for _, failed in failures(node):
+        _sound(failed)
+    return node.plain()
+
+
+def failures(node: Node, path: KeyPath = ()) -> list[tuple[KeyPath, Node]]:
+    """The values in a resolved tree that could not be resolved."""
+    if node.fault:
+        return [(path, node)]
+    pending = (item for item in node.items() if item[1].pending)
+    return [found for key, child in pending for found in failures(child, (*path, key))]
+
+
+def _joined(text: str, node: Node, used: list[Node]) -> Node:
+    joined = Node(text, node.at, final=True)
+    # The first part is the one that the text starts with: it decides where a path starts.
+    heads = (p for p in used if isinstance(p.value, str | int) and str(p.value))
+    head = next((p for p in heads if text.startswith(str(p.value))), None)
+    joined.parts = (head if head and node.value.startswith("${") else Node("", node.at), *used)
+    if "://" in text and (shown := mask(text)) != text:
+        for part in used:
+            if str(part.value) not in shown:
+                part.hide()
+    return joined
