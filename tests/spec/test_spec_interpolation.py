@@ -33,6 +33,7 @@ def resolvers(monkeypatch):
         "${oc.decode:${oc.env:SPEC_SET}}", "${oc.decode:'[1, ${vars.n}]'}", "${oc.select:vars.n,1}",
         "${oc.select:vars.gone,1}", "${oc.select:vars.gone}", "${oc.dict.keys:vars.map}",
         "${oc.dict.values:vars.map}", "${oc.create:{a: ${vars.n}}}", "${t.times:${vars.n},2}",
+        "${oc.env:SPEC_UNSET, s3://b/c}/x", "${oc.env:SPEC_SET,a}", "${oc.env:SPEC_UNSET,NULL}",
         "${t.sibling:near}", "${t.pair:1}", "${t.field:${vars.map}}", "${t.times:'a${vars.n}',2}",
     ],
 )  # fmt: skip

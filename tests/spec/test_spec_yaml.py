@@ -87,6 +87,8 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
         (b"a: 1\nb: [1, 2\n", "yaml-syntax", 2, "brackets"),
         (b'a: "C:\\data"\n', "yaml-syntax", 1, "single quotes"),
         (b"a: 1\nb: caf\xe9\n", "bad-encoding", 2, "UTF-8"),
+        (b"a:\xc2\xa01\nb: 2\n", "yaml-syntax", 2, "line 1 has a no-break space"),
+        (b"```yaml\na: 1\n```\n", "yaml-syntax", 1, "Markdown"),
         (b"a: 1\nb: \x01\n", "yaml-syntax", 2, "delete"),
         (b"a: !!python/object/apply:os.mkdir [made]\n", "unsupported-tag", 1, "plain data"),
         (b"a: !!int 010\n", "unsupported-tag", 1, "remove the tag"),

@@ -26,8 +26,9 @@ from feedline.spec.tree import (
 
 _MAX_CHAIN = 100
 _KEY = r"\.*[\w-]+(?:\.[\w-]+)*"
+_VARIABLE = r"[A-Z_][A-Z0-9_]*(?:, ?(?!(?i:null)\})[\w./:-]+)?"
 # The common forms, which need no parser and so no import of OmegaConf.
-_SIMPLE = re.compile(rf"\$\{{(?:({_KEY})|oc\.env:([A-Z_][A-Z0-9_]*))\}}")
+_SIMPLE = re.compile(rf"\$\{{(?:({_KEY})|oc\.env:({_VARIABLE}))\}}")
 
 
 @dataclass
@@ -158,8 +159,12 @@ class Resolver:
         if any("${" in text or text.endswith("\\") for text in pieces[::3]):
             result = self._adapter().evaluate(node.value, refer, call)
         else:
-            for key, name in zip(pieces[1::3], pieces[2::3], strict=True):
-                refer(key) if key else call("oc.env", (name,), (name,))
+            for key, variable in zip(pieces[1::3], pieces[2::3], strict=True):
+                if key:
+                    refer(key)
+                else:
+                    args = tuple(re.split(", ?", variable))
+                    call("oc.env", args, args)
             if len(used) == 1 and not pieces[0] and not pieces[-1]:
                 return used[0]
             tails = zip(used, pieces[3::3], strict=True)
@@ -208,7 +213,7 @@ class Resolver:
             value = self._adapter().evaluate(
                 first,
                 lambda key: _sound(self._refer(key, path)),
-                lambda *call: _sound(self._call(*call, node, path)),
+                lambda name, args, texts: _sound(self._call(name, args, texts, node, path)),
                 element=True,
             )
             if isinstance(value, Node):

@@ -10,7 +10,10 @@ from feedline.errors import Location
 
 # Loose on purpose: a misspelt key is just the line that an error will show.
 STORAGE_OPTIONS = re.compile(r"sto\w*[-_ ]?op\w*", re.IGNORECASE)
-_SECRET_NAME = r"secret|passw|credential|(?:api|access|account)[-_]?key|token(?![a-z])"
+_SECRET_NAME = (
+    r"secret|passw|credential|(?:api|access|account)[-_]?key|"
+    r"(?:\b|(?:sas|session|auth|access|hf)_)token\b"
+)
 _SECRETS = [
     re.compile(r"://[^\s/:@]*:([^\s/]+)@"),
     re.compile(r"://[^\s?]{0,2000}\?(?=[^\s=]{0,200}=)([^\s\"']+)"),

@@ -94,8 +94,10 @@ def _syntax(error: yaml.MarkedYAMLError, source: Source) -> Fault:
         help = 'inside {...} or [...], put quotes around an interpolation: "${vars.x}"'
     elif "escape" in str(error.problem) or "hexdecimal" in str(error.problem):
         help = "a backslash is special in double quotes; use single quotes"
-    elif "\xa0" in text:
-        help = "this line has a no-break space; type a plain space in its place"
+    elif spaced := [n for n, above in enumerate(source.lines[: line + 1]) if "\xa0" in above]:
+        help = f"line {spaced[-1] + 1} has a no-break space; type a plain space in its place"
+    elif text.startswith("```"):
+        help = "delete the Markdown fence"
     elif unclosed and error.context_mark:
         start = error.context_mark.line + 1
         help = f"check the colon, commas, quotes and brackets of what starts on line {start}"

@@ -97,7 +97,7 @@ def _override(choice: Override) -> types.Override:
         type=types.OverrideType[_KINDS["~" if options is None else choice.sign]],
         key_or_group=group,
         value_type=types.ValueType.ELEMENT,
-        _value=options,  # type: ignore[arg-type]
+        _value=options,
         package=package if at else None,
         input_line=choice.at.source.text,
     )
@@ -159,6 +159,7 @@ class _Repository:
     def written(self, name: str, choices: list[Override]) -> Mark | None:
         """Where a config or a group was asked for."""
         name = name.partition("@")[0].strip("/")
+        asked: list[tuple[str, str | list[str] | None, Mark | None]]
         asked = [(c.key.partition("@")[0], c.options(), c.at) for c in reversed(choices)]
         entries = [(config, e) for config in self.loads for e in self.tree.entries(config)]
         entries.sort(key=lambda pair: not pair[1].override)
