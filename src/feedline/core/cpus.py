@@ -1,0 +1,25 @@
+"""How many processors this process may use."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cpus() -> int:
+    """Count the processors of the affinity mask, within any container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count or 1, math.ceil(int(quota) / int(period)))
+    return max(count or 1, 1)
+
+
+def cpus_for_rank() -> int:
+    """Share the processors among the ranks on this machine."""
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if (ranks := os.environ.get(name, "")).isdigit() and int(ranks):
+            return max(min(usable_cpus(), (os.cpu_count() or 1) // int(ranks)), 1)
+    return usable_cpus()

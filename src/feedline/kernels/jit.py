@@ -1,0 +1,61 @@
+"""Compile a kernel on first use, once for each machine."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+_compiling = threading.RLock()
+
+
+def inline(function: F) -> F:
+    """Mark a helper that only kernels call."""
+    return cast(F, numba.njit(nogil=True, error_model="numpy", inline="always")(function))
+
+
+def kernel(signature: str) -> Callable[[F], F]:
+    """Mark a loop to compile. One fixed signature keeps one entry in Numba's disk cache."""
+
+    def decorate(function: F) -> F:
+        compiled: list[Callable[..., Any]] = []
+
+        def call(*args: Any) -> Any:
+            if not compiled:
+                with _compiling:
+                    if not compiled:
+                        compiled.append(_compile(function, signature))
+            return compiled[0](*args)
+
+        return cast(F, call)
+
+    return decorate
+
+
+def _compile(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    with ExitStack() as held:
+        # With no folder to write to, the kernel is compiled anew in each process.
+        with suppress(RuntimeError, OSError):
+            dispatcher.enable_caching()
+            # Ranks that start together wait for the first one, then load what it compiled.
+            held.enter_context(FileLock(Path(dispatcher.stats.cache_path) / "compile.lock"))
+        try:
+            dispatcher.compile(signature)
+        except Exception:
+            # A damaged cache or a full disk costs a compilation, not the run.
+            dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+            dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return cast(Callable[..., Any], dispatcher)

@@ -1,0 +1,150 @@
+"""Kernels that read through raw addresses: finding stored rows, and gathering them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from feedline.kernels.jit import Ints, inline, kernel
+
+# The type codes of `feedline.core.columns`.
+BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32 = range(7)
+CONSTANT, RAMP = 13, 14
+
+_AHEAD = 8
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _pointer(context: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _copy(context: Any, to: Any, source: Any, size: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, source = (builder.inttoptr(arg, cgutils.voidptr_t) for arg in args[:2])
+        cgutils.raw_memcpy(builder, to, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(context: Any, address: Any) -> Any:
+    """Start loading an address into the processor's cache. A wrong one does no harm."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        at = builder.inttoptr(args[0], cgutils.voidptr_t)
+        builder.call(function, [at, word(0), word(3), word(1)])
+
+    return types.void(types.int64), build
+
+
+@inline
+def _widen(to: int, source: int, count: int, kind: Any) -> None:
+    out = carray(_pointer(to), count, np.int64)
+    values = carray(_pointer(source), count, kind)
+    for i in range(count):
+        out[i] = values[i]
+
+
+@inline
+def _repeat(to: int, bits: int, count: int, size: int) -> None:
+    if size == 8:
+        carray(_pointer(to), count, np.int64)[:] = bits
+    elif size == 4:
+        carray(_pointer(to), count, np.int32)[:] = np.int32(bits)
+    elif size == 2:
+        carray(_pointer(to), count, np.int16)[:] = np.int16(bits)
+    else:
+        carray(_pointer(to), count, np.int8)[:] = np.int8(bits)
+
+
+@kernel("void(i8, i8, i8, i8, i8[:, ::1], i8[::1], i8[::1], i8, b1)")
+def gather(
+    to: int, code: int, size: int, inner: int, pieces: Ints, offsets: Ints, pads: Ints,
+    pad: int, left: bool,
+) -> None:  # fmt: skip
+    """Write rows end to end at `to`: each row's pieces, with `pads` units of padding.
+
+    A unit is `inner` elements of type `code`, of `size` bytes each. A piece of another type is a
+    narrower integer, and the output is then int64.
+    """
+    last = len(pieces) - 1
+    for row in range(len(pads)):
+        padding = pads[row] * inner
+        if left and padding:
+            _repeat(to, pad, padding, size)
+            to += padding * size
+        for at in range(offsets[row], offsets[row + 1]):
+            coming = min(at + _AHEAD, last)
+            if pieces[coming, 2] < CONSTANT:
+                for line in range(5):
+                    _prefetch(pieces[coming, 0] + 64 * line)
+            source, count, kind = pieces[at, 0], pieces[at, 1] * inner, pieces[at, 2]
+            if kind == code:
+                _copy(to, source, count * size)
+            elif kind == UINT16:
+                _widen(to, source, count, np.uint16)
+            elif kind == INT32:
+                _widen(to, source, count, np.int32)
+            elif kind == CONSTANT:
+                _repeat(to, source, count, size)
+            elif kind == RAMP:
+                out = carray(_pointer(to), count, np.int64)
+                for i in range(count):
+                    out[i] = source + i
+            elif kind == UINT32:
+                _widen(to, source, count, np.uint32)
+            elif kind == INT16:
+                _widen(to, source, count, np.int16)
+            elif kind == INT8:
+                _widen(to, source, count, np.int8)
+            else:
+                _widen(to, source, count, np.uint8)
+            to += count * size
+        if padding and not left:
+            _repeat(to, pad, padding, size)
+            to += padding * size
+
+
+@kernel("i8(i8[::1], i8[:, ::1], i8[:], i8[:, ::1], i8[::1])")
+def resolve(firsts: Ints, table: Ints, rows: Ints, pieces: Ints, parts: Ints) -> int:
+    """Find each row's part and piece. Return the first that lies outside its file, or -1.
+
+    `table` has a line for each part: the address of its (start, count) pairs or 0; else the
+    first start, the stride and the count; then the type code, the bytes in a unit, the size of
+    the file, and the address at which that is mapped.
+    """
+    part = 0
+    for i in range(len(rows)):
+        row = rows[i]
+        if not firsts[part] <= row < firsts[part + 1]:
+            if not 0 <= row < firsts[-1]:
+                return i
+            part = np.searchsorted(firsts, row, side="right") - 1
+        row -= firsts[part]
+        if table[part, 0]:
+            pair = carray(_pointer(table[part, 0] + 16 * row), 2, np.int64)
+            start, count = pair[0], pair[1]
+        else:
+            start, count = table[part, 1] + row * table[part, 2], table[part, 3]
+        limit = table[part, 6]
+        # In floats, since a damaged count could wrap an integer product back into range.
+        if start < 0 or count < -1 or start + np.float64(max(count, 0)) * table[part, 5] > limit:
+            return i
+        pieces[i, 0] = table[part, 7] + start
+        pieces[i, 1] = count
+        pieces[i, 2] = table[part, 4]
+        parts[i] = part
+    return -1

@@ -1,0 +1,99 @@
+"""Counter-based randomness. Saved states depend on every constant here: never change one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from feedline.kernels.jit import Floats, Ints, inline, kernel
+
+# A Feistel network over few bits is visibly biased, so small ranges are shuffled outright.
+_SMALL = 4096
+_ROUNDS = 6
+
+
+@inline
+def _hash(key: Any, counter: Any) -> Any:
+    """SplitMix64's output at `counter` of the sequence that starts at `key`."""
+    x = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@inline
+def unit(key: Any, counter: Any) -> Any:
+    return np.float64(np.int64(_hash(key, counter) >> np.uint64(11))) * 2.0**-53
+
+
+@inline
+def _shuffle(key: Any, values: Ints) -> None:
+    for i in range(len(values) - 1, 0, -1):
+        j = np.int64(unit(key, i) * (i + 1))
+        values[i], values[j] = values[j], values[i]
+
+
+@inline
+def _feistel(key: Any, bits: int, values: Ints) -> None:
+    """Send each value through one keyed bijection of `bits` bits, a round at a time."""
+    high, low = bits // 2, bits - bits // 2
+    for turn in range(_ROUNDS):
+        salt = np.uint32(_hash(key, turn))
+        mask = (1 << low) - 1
+        drop = np.uint32(32 - high)
+        for i in range(len(values)):
+            right = values[i] & mask
+            x = np.uint32(np.uint32(np.uint32(right) ^ salt) * np.uint32(0x7FEB352D))
+            x = np.uint32(np.uint32(x ^ (x >> np.uint32(15))) * np.uint32(0x846CA68B))
+            values[i] = (right << high) | ((values[i] >> low) ^ np.int64(x >> drop))
+        high, low = low, high
+
+
+@kernel("i8[::1](i8, i8, i8[::1])")
+def permute(key: int, size: int, positions: Ints) -> Ints:
+    """Return what a keyed permutation of range(size) holds at `positions`, in O(1) memory."""
+    if size <= _SMALL:
+        table = np.arange(size)
+        _shuffle(key, table)
+        return table[positions]
+    bits = 1
+    while (1 << bits) < size:
+        bits += 1
+    out = np.empty(len(positions), np.int64)
+    values = np.empty(1024, np.int64)
+    homes = np.empty(1024, np.int64)
+    for first in range(0, len(positions), 1024):
+        left = min(1024, len(positions) - first)
+        for i in range(left):
+            values[i] = positions[first + i]
+            homes[i] = first + i
+        # Values that land past the end go round again, together, so that the loop vectorises.
+        while left:
+            _feistel(key, bits, values[:left])
+            kept = 0
+            for i in range(left):
+                value, home = values[i], homes[i]
+                out[home] = value
+                values[kept], homes[kept] = value, home
+                kept += value >= size
+            left = kept
+    return out
+
+
+@kernel("i8[::1](i8, i8, i8[::1])")
+def shuffle_runs(key: int, first: int, offsets: Ints) -> Ints:
+    """Return range(offsets[-1]) with each run shuffled on its own; runs count from `first`."""
+    out = np.arange(offsets[-1])
+    for run in range(len(offsets) - 1):
+        _shuffle(_hash(key, first + run), out[offsets[run] : offsets[run + 1]])
+    return out
+
+
+@kernel("f8[::1](i8, i8, i8)")
+def uniform(key: int, first: int, count: int) -> Floats:
+    """Return draws `first` to `first + count` of a keyed sequence in [0, 1)."""
+    out = np.empty(count, np.float64)
+    for i in range(count):
+        out[i] = unit(key, first + i)
+    return out
