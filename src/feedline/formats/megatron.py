@@ -1,0 +1,83 @@
+"""The `.idx` files of Megatron, fairseq and their relatives."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.offsets import Array, Ints
+from feedline.errors import DataError
+from feedline.storage.files import File
+
+MAGIC = b"MMIDIDX\0\0"
+DTYPES = {
+    1: "uint8",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    8: "uint16",
+    9: "uint32",
+    10: "uint64",
+}
+# Writers disagree on which float each of these codes means, so the sizes decide.
+_FLOAT_CODES = (6, 7)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    dtype: str
+    starts: Ints
+    """Byte offsets in the `.bin`."""
+    lengths: Ints
+
+
+def read_index(idx: File, data: File) -> Sequences:
+    """Parse an index, and check it against the size of its `.bin`."""
+    raw = idx.mapped()
+    raw = np.frombuffer(idx.read(), np.uint8) if raw is None else raw
+    head = raw[:34].tobytes()
+    if head.startswith(b"TNTIDX\0\0"):
+        raise DataError(
+            f"{idx} is in the old TNTIDX layout, whose writers disagree on whether token ids are "
+            "stored plus one. Write it again with --dataset-impl mmap."
+        )
+    if len(head) < 26 or not head.startswith(MAGIC):
+        cause = "is cut short" if MAGIC.startswith(head[:9]) else "does not start with MMIDIDX"
+        raise DataError(f"{idx} is not a Megatron index: it {cause}")
+    version, code, count = struct.unpack_from("<QBQ", head, 9)
+    if version != 1:
+        raise DataError(f"{idx} has version {version}, and only version 1 is known")
+    if code not in DTYPES and code not in _FLOAT_CODES:
+        raise DataError(f"{idx} has the unknown type code {code} at byte 17")
+    first = _first_length(idx, head, count)
+    lengths = raw[first : first + 4 * count].view("<i4").astype(np.int64)
+    starts: Array = raw[first + 4 * count : first + 12 * count].view("<i8").astype(np.int64)
+    dtype = DTYPES.get(code) or ("float32" if data.size == 4 * lengths.sum() else "float64")
+    ends = starts + lengths * np.dtype(dtype).itemsize
+    if len(wrong := ((lengths < 0) | (starts < 0) | (ends < starts)).nonzero()[0]):
+        raise DataError(f"{idx} is damaged: sequence {wrong[0]} has a negative length or offset")
+    if (needed := int(ends.max(initial=0))) != data.size:
+        raise DataError(
+            f"{data} has {data.size:,} bytes, but {idx.name} describes {needed:,}. "
+            + ("It is cut short, or the" if needed > data.size else "The")
+            + " two files are not a pair. Copy both again."
+        )
+    if (ends - starts).sum() != data.size:
+        raise DataError(f"{idx} is damaged: its lengths do not add up to the size of {data.name}")
+    return Sequences(dtype, starts, lengths)
+
+
+def _first_length(idx: File, head: bytes, count: int) -> int:
+    """Tell the layouts apart by size: fairseq's has no documents, and modes may follow."""
+    if idx.size == 26 + 12 * count:
+        return 26
+    expected = 34 + 12 * count + 8 * int.from_bytes(head[26:], "little")
+    if idx.size not in (expected, expected + count):
+        raise DataError(
+            f"{idx} has {idx.size:,} bytes, but its header describes {expected:,}. "
+            "It is cut short or damaged. Copy it again."
+        )
+    return 34

@@ -1,0 +1,65 @@
+"""What stages that measure and cut sequences share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.core.chunk import Chunk
+from feedline.core.columns import Spans, Table
+from feedline.core.fields import prefix_of
+from feedline.core.stage import Stage
+from feedline.core.values import sequences
+from feedline.errors import DataError
+
+ALIGNED = (
+    "Fields that match the length field step for step, and are cut as it is. "
+    "Default: labels and loss_mask, where present."
+)
+
+
+def aligned_fields(stage: Stage, length_field: str) -> list[str]:
+    """Return the fields that are cut along with `length_field`. By default, some may be absent."""
+    if stage.config.aligned is not None:
+        return [name for name in stage.config.aligned if name != length_field]
+    prefix, fields = prefix_of(length_field, "input_ids") or "", stage.inputs[0].stream.fields
+    names = [f"{prefix}labels", f"{prefix}loss_mask"]
+    # One number for each sample, such as a class, is not aligned to anything.
+    return [
+        name
+        for name in names
+        if name != length_field and not (name in fields and fields[name].is_number)
+    ]
+
+
+def check_aligned(stage: Stage) -> None:
+    for at, name in enumerate(stage.config.aligned or ()):
+        field = stage.need(name, "aligned", at)
+        if field.kind != "unknown" and not field.shape:
+            message = f'cannot cut "{name}", which is {field} and not a sequence'
+            raise stage.fault("bad-field", message, "take it out of aligned", "aligned", at)
+
+
+def matching(stage: Stage, table: Table, first: str, others: Sequence[str]) -> dict[str, Spans]:
+    """Return the named sequences of a table, having checked that their lengths agree."""
+    found = {name: sequences(table[name], name) for name in (first, *others) if name in table}
+    for name in others:
+        if name in found and first in found:
+            one, other = found[first].lengths, found[name].lengths
+            if len(odd := (one != other).nonzero()[0]):
+                raise DataError(
+                    f'{stage} needs "{name}" to be as long as "{first}", but they have '
+                    f"{other[odd[0]]} and {one[odd[0]]} values. "
+                    "If they need not match, set aligned: []."
+                )
+    return found
+
+
+def too_long_error(stage: Stage, chunk: Chunk, at: int, cost: float, limit: str) -> DataError:
+    where = stage.context.sources[chunk.source[at]].at(int(chunk.row[at]))
+    choices = "drop, truncate or split" if stage.type_name == "pack" else "drop or truncate"
+    return DataError(
+        f"{stage} cannot fit a sample of length {np.format_float_positional(cost, trim='-')} into "
+        f"its {limit}: {where}. Make room for it, or set too_long to {choices}."
+    )

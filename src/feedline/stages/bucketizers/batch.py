@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import pydantic
+
+from feedline.core import offsets
+from feedline.core.chunk import Chunk
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig, Stage
+from feedline.core.stream import Stream
+from feedline.spec.model import Count
+
+
+@register("batch")
+class Batch(Stage):
+    """Group consecutive samples or packed rows into batches of one size."""
+
+    class Config(InputConfig):
+        size: Count = pydantic.Field(description="Items in one rank's batch.")
+        drop_last: bool = pydantic.Field(False, description="Drop a last batch that is short.")
+
+    kind = "bucketizer"
+    accepts = ("samples", "rows")
+    editable = frozenset({"size", "drop_last"})
+    examples = ({"size": 3}, {"size": 4, "drop_last": True})
+
+    def describe(self) -> Stream:
+        stream = self.inputs[0].stream
+        size = stream.size
+        if size is not None:
+            size = (
+                size // self.config.size if self.config.drop_last else -(-size // self.config.size)
+            )
+        return replace(stream, level="batches", size=size)
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        size = self.config.size
+        # Whole batches first: whether a short one follows is for the next call to find out.
+        whole = step.input.available(min(count * size, 2**62)) // size
+        chunk = step.input.read(max(whole, 1) * size)
+        if not whole and self.config.drop_last:
+            step.drop("last", chunk)
+            return None
+        return chunk.batched(offsets.every(size, len(chunk))) if len(chunk) else None
+
+    def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
+        kept = self.inputs[0].without(chunk.lowered(self.upstream.level), sources)
+        return kept.batched(offsets.every(self.config.size, len(kept))) if len(kept) else kept

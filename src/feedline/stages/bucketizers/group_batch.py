@@ -1,0 +1,108 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import pydantic
+
+from feedline.core import offsets
+from feedline.core.chunk import Chunk
+from feedline.core.offsets import Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig
+from feedline.core.stream import Layout, Stream
+from feedline.core.upstream import partition
+from feedline.spec.model import Count
+from feedline.stages.permuters._windowed import Windowed
+
+
+@register("group_batch")
+class GroupBatch(Windowed):
+    """Batches that each hold one group, such as a task, in which `key` is a single value.
+
+    It works in rounds. A group's quota is its rows left over those of the smallest unfinished
+    group, and each batch comes from a random group with quota left. So small groups last about as
+    long as large ones. Rows keep their order within a group. It needs the whole input in view.
+    """
+
+    class Config(InputConfig):
+        key: str = pydantic.Field(description="The field that holds the group.")
+        size: Count = pydantic.Field(description="Samples in a batch; a group's last may be short.")
+        within_file: bool = pydantic.Field(False, description="Keep each batch inside one file.")
+        run_length: Count = pydantic.Field(
+            1,
+            description="Batches in a row from one group. At the world size, all ranks see one "
+            "group in each step.",
+        )
+
+    kind = "bucketizer"
+    accepts = ("samples",)
+    editable = regroup = frozenset({"size", "run_length"})
+    examples = ({"key": "label", "size": 3}, {"key": "label", "size": 2, "run_length": 2})
+
+    def describe(self) -> Stream:
+        self.need_key(self.config.key, "key")
+        blocks = self.inputs[0].stream.blocks
+        return replace(super().describe(), level="batches", size=None, blocks=blocks)
+
+    def asks(self) -> Collection[str]:
+        return [self.config.key]
+
+    def layout(self, layout: Layout) -> Layout:
+        return replace(layout, single=self.config.key)
+
+    def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
+        from feedline.kernels.grouping import group_rounds
+
+        size, run = self.config.size, self.config.run_length
+        groups, counts = self.groups(window, self.config.key)
+        # A cell is what a batch must stay inside: a group, or a group's rows in one file.
+        cells = self._by_file(window, groups) if self.config.within_file else groups
+        order = np.argsort(cells, kind="stable")
+        batches = _cut(offsets.from_sizes(np.bincount(cells)), size)
+        batches = _fill_runs(batches, offsets.from_sizes(counts), run)
+        per_group = np.searchsorted(batches, offsets.from_sizes(counts))
+        runs = _cut(per_group, run)
+        turns = group_rounds(key, batches[runs], np.searchsorted(runs, per_group))
+        # A group with too few rows to fill a run would put all later steps out of line.
+        turns = turns[np.argsort(offsets.sizes(runs)[turns] < run, kind="stable")]
+        return window.take(order).batched(batches).take(offsets.take(runs, turns)[1])
+
+    def _by_file(self, window: Chunk, groups: Ints) -> Ints:
+        """Number the cells by group, and within a group in the order that their files come up."""
+        parts, places = partition(window, window.source)
+        files = np.concatenate([self.context.sources[at].files_of(part.row) for at, part in parts])
+        files = (files if places is None else files[places]) * len(self.context.sources)
+        pairs = (
+            np.unique(files + window.source, return_inverse=True)[1] * (groups.max() + 1) + groups
+        )
+        _, firsts, cells = np.unique(pairs, return_index=True, return_inverse=True)
+        return np.argsort(np.lexsort((firsts, groups[firsts])))[cells]
+
+
+def _cut(bounds: Ints, size: int) -> Ints:
+    """Cut each run of `bounds` into pieces of `size`, the last perhaps shorter."""
+    pieces = offsets.from_sizes(-(-offsets.sizes(bounds) // size))
+    starts = np.repeat(bounds[:-1], offsets.sizes(pieces)) + offsets.within(pieces) * size
+    return np.append(starts, bounds[-1])
+
+
+def _fill_runs(batches: Ints, groups: Ints, run: int) -> Ints:
+    """Split each group's last batches until its number of batches is a multiple of `run`."""
+    firsts, cuts = np.searchsorted(batches, groups).tolist(), []
+    for first, stop in itertools.pairwise(firsts):
+        own = batches[max(first, stop - 2 * run) : stop + 1]
+        sizes, missing = offsets.sizes(own), (first - stop) % run
+        if missing and sizes.sum() >= len(sizes) + missing:
+            pieces = np.ones(len(sizes), np.int64)
+            for _ in range(missing):
+                pieces[len(sizes) - 1 - (sizes / pieces)[::-1].argmax()] += 1
+            cuts += [
+                a + n * k // m
+                for a, n, m in zip(own, sizes, pieces, strict=False)
+                for k in range(1, m)
+            ]
+    return np.union1d(batches, cuts) if cuts else batches

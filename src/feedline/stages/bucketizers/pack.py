@@ -1,0 +1,232 @@
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Literal, Self
+
+import numpy as np
+import pydantic
+
+from feedline.core import columns, offsets
+from feedline.core.chunk import LENGTH, START, Chunk
+from feedline.core.columns import Spans, Table, bits
+from feedline.core.fields import ANY, INTEGERS, Field, holds_ids
+from feedline.core.offsets import Array, Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig, State
+from feedline.core.stream import Layout, Stream
+from feedline.spec.model import Count, Natural
+from feedline.stages.bucketizers import _joining, _lengths
+from feedline.stages.permuters._windowed import Window, Windowed
+
+
+@register("pack")
+class Pack(Windowed):
+    """Fill rows of one length with documents. Only per-token fields come through.
+
+    `concat` joins documents and cuts anywhere, so nothing is padded; a last short row is dropped
+    and counted. `best_fit` keeps documents whole, longest first within each window, and pads.
+    """
+
+    class Config(InputConfig):
+        length: Count = pydantic.Field(le=2**26, description="Tokens in a row.")
+        method: Literal["concat", "best_fit"] = pydantic.Field(
+            "concat", description="Cut documents anywhere, or keep them whole and pad."
+        )
+        eos: Natural | None = pydantic.Field(
+            None, description="A token to append to each document."
+        )
+        overlap: Literal[0, 1] = pydantic.Field(
+            0, description="For concat: 1 gives rows of length + 1 that share a token."
+        )
+        window: Window = pydantic.Field(
+            10_000, description="For best_fit: documents packed together."
+        )
+        too_long: Literal["error", "drop", "truncate", "split"] = pydantic.Field(
+            "error", description="For best_fit: what happens to a document longer than a row."
+        )
+        boundaries: Literal["rows", "flat"] | None = pydantic.Field(
+            None,
+            description="rows adds position_ids and segment_ids. flat makes each batch one row, "
+            "with position_ids and cumulative lengths.",
+        )
+        length_field: str = pydantic.Field("input_ids", description="The sequence field to pack.")
+        aligned: list[str] | None = pydantic.Field(None, description=_lengths.ALIGNED)
+
+        @pydantic.model_validator(mode="after")
+        def _check_method(self) -> Self:
+            if self.method == "best_fit" and self.overlap:
+                raise ValueError("overlap needs method: concat, whose rows follow each other")
+            if self.method == "concat" and self.too_long in ("drop", "truncate"):
+                raise ValueError("method: concat always splits; too_long needs method: best_fit")
+            return self
+
+    kind = "bucketizer"
+    accepts = ("samples",)
+    editable = frozenset({"window", "too_long"})
+    incidental = frozenset({"boundaries", "aligned"})
+    examples = (
+        {"length": 7},
+        {"length": 5, "overlap": 1, "eos": 0},
+        {"length": 8, "method": "best_fit", "window": 6, "too_long": "split", "boundaries": "rows"},
+    )
+
+    def describe(self) -> Stream:
+        config, name = self.config, self.config.length_field
+        field = self.need(name, "length_field")
+        if field.kind != "unknown" and not field.shape:
+            help = "put a tokenize stage before it" if field.kind == "text" else "set length_field"
+            message = f'cannot pack "{name}", which is {field} and not a sequence of numbers'
+            raise self.fault("bad-field", message, help, "length_field")
+        _lengths.check_aligned(self)
+        stream = super().describe() if config.method == "best_fit" else self.inputs[0].stream
+        fields = {
+            each: _packed(stream.fields.get(each) or stream.fields[ANY])
+            for each in self._fields
+            if each in stream.fields or each == name or each in (config.aligned or ())
+        }
+        if ANY in stream.fields and config.aligned is None:
+            fields[ANY] = stream.fields[ANY]
+        return replace(stream, level="rows", size=None, fields=fields)
+
+    def asks(self) -> Collection[str]:
+        return [self.config.length_field]
+
+    def open(self) -> None:
+        config, stream = self.config, self.stream
+        if (config.method, config.too_long) == ("best_fit", "error") and not (
+            stream.costly or stream.unsized
+        ):
+            for chunk in self.upstream.candidates():
+                self._check_fit(chunk, self._measure(chunk))
+
+    def start(self, previous: State | None) -> State:
+        return {} if self.config.method == "concat" else super().start(previous)
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        if self.config.method == "best_fit":
+            return super().plan(step, count)
+        return _joining.join(step, count, self._measure, self.config.length, self.config.overlap)
+
+    def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
+        from feedline.kernels.packing import best_fit
+
+        width, rule, lengths = self.config.length, self.config.too_long, self._measure(window)
+        if rule == "error":
+            self._check_fit(window, lengths)
+        step.drop("empty", window.take((lengths == 0).nonzero()[0]), 0)
+        over = (lengths > width).nonzero()[0]
+        pieces = -(-lengths // width) if rule == "split" else np.minimum(lengths, 1)
+        if rule == "drop":
+            step.drop("too_long", window.take(over), int(lengths[over].sum()))
+            pieces[over] = 0
+        elif rule == "truncate":
+            step.drop("truncated", Chunk.empty(), int((lengths[over] - width).sum()))
+        if not pieces.any():
+            return Chunk.empty()
+        documents = np.repeat(np.arange(len(window)), pieces)
+        starts = offsets.within(offsets.from_sizes(pieces)) * width
+        sizes = np.minimum(lengths[documents] - starts, width)
+        longest = np.argsort(width - sizes, kind="stable")
+        rows = best_fit(sizes[longest], width)
+        # Rows come in the order of the documents that opened them, not from longest to shortest.
+        rows = longest[np.unique(rows, return_index=True)[1]][rows]
+        order = longest[np.argsort(rows, kind="stable")]
+        spans = window.spans(documents[order], starts[order], sizes[order])
+        counts = np.bincount(rows)
+        return Chunk(spans.refs, offsets.from_sizes(counts[counts > 0]), None, spans.extras)
+
+    def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
+        kept = chunk.select(~np.isin(chunk.source, list(sources)))
+        if self.config.method == "best_fit" or not len(kept):
+            return kept
+        return _joining.recut(kept, self.config.length + self.config.overlap)
+
+    def candidates(self) -> Iterator[Chunk]:
+        return iter(())
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        assert chunk.packs is not None
+        documents, bad = chunk.lowered("samples"), chunk.extras.get("bad")
+        sound = documents if bad is None else documents.take((~bad).nonzero()[0])
+        known = self.inputs[0].stream.fields
+        wanted = [each for each in self._fields if each in self.stream.fields]
+        # Where the fields are not known beforehand, only reading all of them tells.
+        table = self.upstream.read(sound, None if ANY in known else wanted) if len(sound) else {}
+        first, *others = self._fields
+        found = _lengths.matching(self, table, first, others) if table else {}
+        packed: Table = {}
+        for name in found or wanted:
+            column = found.get(name)
+            if column is not None:
+                column = self._ended(name, column).crop(sound.refs[:, START], sound.refs[:, LENGTH])
+            if bad is not None and bad.any():
+                column = _with_blanks(column, self.stream.fields.get(name), bad, chunk)
+            assert column is not None
+            if names is None or name in names:
+                packed[name] = column.merged(chunk.packs)
+        return packed
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        return chunk.refs[:, LENGTH]
+
+    def tokens(self, chunk: Chunk) -> Ints:
+        return chunk.refs[:, LENGTH]
+
+    def layout(self, layout: Layout) -> Layout:
+        config = self.config
+        return replace(
+            layout,
+            width=config.length,
+            padded=config.method == "best_fit",
+            overlap=config.overlap,
+            boundaries=config.boundaries,
+            lengths=(config.length_field,),
+            aligned=tuple(self._fields[1:]),
+        )
+
+    @property
+    def _fields(self) -> list[str]:
+        return [self.config.length_field, *_lengths.aligned_fields(self, self.config.length_field)]
+
+    def _measure(self, chunk: Chunk) -> Ints:
+        sizes = self.upstream.sizes(chunk, self.config.length_field).astype(np.int64, copy=False)
+        return sizes + (self.config.eos is not None)
+
+    def _check_fit(self, chunk: Chunk, lengths: Ints) -> None:
+        if len(over := (lengths > self.config.length).nonzero()[0]):
+            limit = f"rows of {self.config.length}"
+            raise _lengths.too_long_error(self, chunk, over[0], lengths[over[0]], limit)
+
+    def _ended(self, name: str, column: Spans) -> Spans:
+        """Append the end token to ids and labels, 1 to a mask, and 0 to anything else."""
+        if (eos := self.config.eos) is None:
+            return column
+        if name == self.config.length_field or holds_ids(name):
+            column = column.cast("int64") if column.field.dtype in INTEGERS else column
+        else:
+            eos = name.endswith("mask")
+        ones = np.ones(len(column), np.int64)
+        return column.followed_by(Spans.made(column.field, bits(eos, column.field.dtype), ones))
+
+
+def _packed(field: Field) -> Field:
+    return replace(field, shape=(None, *field.shape[1:])) if field.shape else field
+
+
+def _with_blanks(column: Spans | None, field: Field | None, bad: Array, chunk: Chunk) -> Spans:
+    """Put zeros in place of the spans that could not be read."""
+    field = (
+        column.field
+        if column
+        else field
+        if field and field.shape
+        else Field("array", "int64", (None,))
+    )
+    blanks = Spans.made(field, 0, chunk.refs[bad, LENGTH])
+    if column is None:
+        return blanks
+    joined = columns.concat([column, blanks])
+    assert isinstance(joined, Spans)
+    return joined.take(np.argsort(np.argsort(bad, kind="stable")))

@@ -1,0 +1,218 @@
+"""Mixers with weights: temperature, schedules, and what the weights are at any point."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple, Self
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from feedline.core.chunk import Chunk
+from feedline.core.offsets import Array, Mask
+from feedline.core.plan import Epoch, Era, Reader, begin
+from feedline.core.stage import Stage, State
+from feedline.core.stream import Stream
+from feedline.errors import KeyPath
+from feedline.spec.model import Natural, Options
+from feedline.stages.mixers._base import Mixer
+
+Floats = NDArray[np.float64]
+Weights = dict[str, Annotated[float, pydantic.Field(ge=0)]]
+
+
+class Change(Options):
+    at: Natural = pydantic.Field(description="Units that the stage has given in this epoch.")
+    weights: Weights = pydantic.Field(description="The weights from there on, of all inputs.")
+
+
+class Phase(NamedTuple):
+    """The weights from some point until `end`, over which they change evenly."""
+
+    weights: Floats
+    slopes: Floats
+    end: float
+
+
+class WeightedMixer(Mixer):
+    """Adds to the state "given", the units of this pass, and "earlier", those of other passes."""
+
+    class Config(Mixer.Config):
+        inputs: list[str] = pydantic.Field(
+            [], description="The stages to mix, with equal weights; or, with temperature, by size."
+        )
+        weights: Weights = pydantic.Field(
+            {}, description="The stages to mix, each with its weight. 0 leaves an input out."
+        )
+        temperature: float | None = pydantic.Field(
+            None, gt=0, description="Raise the weights to the power 1 / temperature."
+        )
+        schedule: list[Change] = pydantic.Field([], description="Later weights, in order of `at`.")
+        linear: bool = pydantic.Field(
+            False, description="Move evenly from each entry of the schedule to the next."
+        )
+
+        def wires(self) -> list[tuple[KeyPath, str]]:
+            if self.inputs:
+                return super().wires()
+            if self.weights:
+                return [(("weights", name), name) for name in self.weights]
+            return [(("schedule", 0, "weights", name), name) for name in self.schedule[0].weights]
+
+        @pydantic.model_validator(mode="after")
+        def _check_weights(self) -> Self:
+            if not (self.inputs or self.weights or self.schedule):
+                raise ValueError(
+                    "name what to mix, with weights: {NAME: 1, ...} or inputs: [NAME, ...]"
+                )
+            names = {name for _, name in self.wires()}
+            named = [("weights", self.weights)] if self.weights else []
+            named += [(f"the schedule at {each.at}", each.weights) for each in self.schedule]
+            for what, weights in named:
+                if odd := sorted(names ^ weights.keys()):
+                    raise ValueError(
+                        f'{what} must name exactly the inputs, but differs in "{odd[0]}"'
+                    )
+                if not 0 < sum(weights.values()) < math.inf:
+                    raise ValueError(f"{what} must give some input a weight above 0")
+            points = [each.at for each in self.schedule]
+            if points != sorted(set(points)):
+                raise ValueError("each entry of the schedule needs a greater `at` than the last")
+            if points and points[0] and not (self.weights or self.inputs):
+                raise ValueError("give weights for the start too, or a first entry with at: 0")
+            if self.linear and not points:
+                raise ValueError("linear needs a schedule")
+            return self
+
+    editable = Mixer.editable | {"weights", "temperature", "schedule", "linear"}
+
+    _sizes: Floats | None = None
+
+    def amounts(self, stage: Stage, chunk: Chunk) -> Array:
+        """Return the units in each item of an input."""
+        return np.ones(len(chunk), np.int64)
+
+    def open(self) -> None:
+        config = self.config
+        for at, stage in enumerate(self.inputs):
+            if stage.stream.size == 0 and self.needs_items(at):
+                raise self.empty_input(at)
+        if self._by_size:
+            self._sizes = np.array([self._measure(at) for at in range(len(self.inputs))], float)
+            if not self._sizes.all():
+                raise self.empty_input(int(self._sizes.argmin()))
+        if "on_exhausted" not in config.model_fields_set and not config.schedule:
+            self._warn_of_unread()
+
+    def describe(self) -> Stream:
+        for (key, name), stage in zip(self.config.wires(), self.inputs, strict=True):
+            if self._by_size and (stage.stream.endless or stage.stream.unsized):
+                message = f'weighs its inputs by size, but "{name}" has none'
+                raise self.fault("endless-input", message, "give weights in place of inputs", *key)
+        return super().describe()
+
+    def lasting(self) -> Mask:
+        return self._points(np.ones(len(self.inputs)))[1][-1] > 0
+
+    def needs_items(self, index: int) -> bool:
+        return any(line[index] for line in self._points(np.ones(len(self.inputs)))[1])
+
+    def start(self, previous: State | None) -> State:
+        state = {**super().start(previous), "given": 0, "earlier": 0}
+        if previous:
+            state["earlier"] = previous["earlier"] + previous["given"]
+        if self._by_size:
+            state["sizes"] = previous["sizes"] if previous else self._sizes
+        return state
+
+    def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
+        sizes = state.pop("sizes", None)
+        if self._by_size:
+            old, now = self.matched(before), self._sizes
+            fits = now is not None and len(now) == len(old)
+            state["sizes"] = now if fits or sizes is None else sizes[old]
+        return super().edit(before, state, rest)
+
+    def phase(self, state: State, given: float) -> Phase:
+        """Return the shares of the active inputs, after so many units of this pass."""
+        points, lines = self._points(state.get("sizes"))
+        now = state["earlier"] + given
+        at = bisect.bisect_right(points, now) - 1
+        weights = self._shares(lines[at], state["active"])
+        slopes, end = np.zeros(len(weights)), math.inf
+        if at + 1 < len(points):
+            end = points[at + 1] - state["earlier"]
+            if self.config.linear:
+                # Where all of one end's inputs have run out, the other end holds throughout.
+                later = self._shares(lines[at + 1], state["active"])
+                weights = weights if weights.any() else later
+                if later.any():
+                    slopes = (later - weights) / (points[at + 1] - points[at])
+                    weights = weights + slopes * (now - points[at])
+        return Phase(weights, slopes, end)
+
+    @property
+    def _by_size(self) -> bool:
+        config = self.config
+        from_start = bool(config.schedule) and config.schedule[0].at == 0
+        return config.temperature is not None and not config.weights and not from_start
+
+    def _points(self, sizes: Floats | None) -> tuple[list[int], list[Floats]]:
+        """Return where weights are given, starting at 0, and the weights there."""
+        config = self.config
+        if self.__dict__.get("_written", (None,))[0] is not config:
+            given = {0: config.weights, **{each.at: each.weights for each in config.schedule}}
+            names = self._names
+            lines = [np.array([w[n] if w else 1 for n in names], float) for w in given.values()]
+            self._written = config, list(given), lines
+        _, points, lines = self._written
+        return points, [sizes, *lines[1:]] if self._by_size and sizes is not None else lines
+
+    def _shares(self, weights: Floats, active: Mask) -> Floats:
+        shares, live = np.zeros(len(weights)), active & (weights > 0)
+        if live.any():
+            own = weights[live]
+            if (temperature := self.config.temperature) not in (None, 1):
+                # A low temperature could overflow, which the same ratios below 1 cannot.
+                scale = own.max() if np.abs(np.log(own)).max() / temperature > 600 else 1
+                own = np.array([math.pow(each / scale, 1 / temperature) for each in own.tolist()])
+            shares[live] = own / np.sum(own)
+        return shares
+
+    def _chunks(self, at: int) -> Iterator[Chunk]:
+        stage = self.inputs[at]
+        while not stage.planned:
+            stage = stage.inputs[0]
+        reader = Reader(begin(Era.of(stage), Epoch(0, 1 << 16)))
+        while count := reader.ready():
+            yield reader.read(count)
+
+    def _measure(self, at: int) -> float:
+        stage = self.inputs[at]
+        if stage.stream.size is not None and not self.asks():
+            return stage.stream.size
+        return sum(float(self.amounts(stage, chunk).sum()) for chunk in self._chunks(at))
+
+    def _warn_of_unread(self) -> None:
+        weights = self.phase(self.start(None), 0).weights
+        live = weights.nonzero()[0].tolist()
+        streams = [self.inputs[at].stream for at in live]
+        if len(live) < 2 or any(each.size is None or each.costly for each in streams):
+            return
+        sizes = np.array([each.size for each in streams], float)
+        if self.asks():
+            for place, at in enumerate(live):
+                some = next(self.inputs[at].candidates(), Chunk.empty())
+                if self.upstream.level != "samples" or not len(some):
+                    some = next(self._chunks(at))
+                some = some[:: len(some) // 2000 + 1]
+                sizes[place] *= self.amounts(self.inputs[at], some).mean()
+        lasts = sizes / weights[live]
+        if sizes.all() and (unread := 1 - lasts.min() / sizes.sum()) > 0.1:
+            first = self._names[live[lasts.argmin()]]
+            message = f'ends when "{first}" runs out, leaving about {unread:.0%} of its data unread'
+            help = "set on_exhausted: continue or repeat to read it all, or stop if this is meant"
+            self.warn("unread-data", message, help)

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+import pydantic
+
+from feedline.core.offsets import Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stream import Stream
+from feedline.stages.mixers._base import Mixer
+
+
+@register("concat")
+class Concat(Mixer):
+    """One input after another. With `repeat`, each has all its passes before the next begins."""
+
+    class Config(Mixer.Config):
+        on_exhausted: Literal["stop", "continue", "repeat"] = pydantic.Field(
+            "continue",
+            description="stop and continue both move on to the next input. repeat first gives "
+            "each input its max_passes.",
+        )
+
+        @pydantic.field_validator("on_exhausted")
+        @classmethod
+        def _never_stop(cls, rule: str) -> str:
+            return "continue" if rule == "stop" else rule
+
+    def describe(self) -> Stream:
+        for at, stage in enumerate(self.inputs[:-1]):
+            if stage.stream.endless or self.passes(at) == math.inf:
+                message = f'never gets past "{stage.name}", which is endless'
+                help = "put a take stage after it, set max_passes, or use a mixer that alternates"
+                raise self.fault("endless-input", message, help, "inputs", at)
+        return super().describe()
+
+    def choose(self, step: Step, turns: int) -> Ints:
+        return np.full(turns, step.state["active"].argmax())

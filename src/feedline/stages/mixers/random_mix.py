@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from feedline.core.chunk import Chunk
+from feedline.core.offsets import Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.stages.mixers._weighted import Floats, WeightedMixer
+
+
+@register("random_mix")
+class RandomMix(WeightedMixer):
+    """An independent weighted draw for each item. Shares hold only on average: see `blend`."""
+
+    def choose(self, step: Step, turns: int) -> Ints:
+        from feedline.kernels.random import uniform
+
+        state, run = step.state, self.config.run_length
+        phase = self.phase(state, state["given"])
+        if not (phase.weights.any() or phase.slopes.any()):
+            return np.empty(0, np.int64)
+        if phase.end < math.inf:
+            turns = min(turns, math.ceil((phase.end - state["given"]) / run))
+        draws = uniform(step.key, state["turns"], turns)
+        if not phase.slopes.any():
+            return _picks(phase.weights, draws)
+        # Between two mixtures: draw first which of them a turn follows, then from that one.
+        points, _ = self._points(None)
+        now = state["earlier"] + state["given"]
+        low = max(point for point in points if point <= now)
+        high = phase.end + state["earlier"]
+        first = self.phase(state, low - state["earlier"]).weights
+        last = self.phase(state, phase.end).weights
+        along = (now - low + run * np.arange(turns)) / (high - low)
+        later = uniform(step.key ^ 1, state["turns"], turns) < along
+        return np.where(later, _picks(last, draws), _picks(first, draws))
+
+    def record(self, step: Step, picks: Ints, chunk: Chunk) -> None:
+        step.state["given"] += len(picks)
+
+
+def _picks(weights: Floats, draws: Floats) -> Ints:
+    live = weights.nonzero()[0]
+    return live[np.searchsorted(np.cumsum(weights[live])[:-1], draws, side="right")]

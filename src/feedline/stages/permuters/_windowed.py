@@ -1,0 +1,106 @@
+"""Stages that rearrange consecutive windows of their input."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from feedline.core.chunk import Chunk
+from feedline.core.keys import random_key
+from feedline.core.offsets import Array, Ints
+from feedline.core.plan import Step
+from feedline.core.stage import Stage, State
+from feedline.core.stream import Stream
+from feedline.errors import DataError
+from feedline.spec.model import Count
+
+Window = Count | Literal["all"]
+
+
+class Windowed(Stage):
+    """Write `arrange`, and give the options a `window`; without one, it is the whole input.
+
+    One window stays in memory. A resume plans it again, and reads no sample.
+    """
+
+    regroup: ClassVar[frozenset[str]] = frozenset()
+    """The editable options that make the rest of an open window go through `arrange` again."""
+
+    def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
+        """Return a window's items, using `key` for any randomness.
+
+        Unless it is the `last`, samples may be put in `step.state["carry"]` for the next window.
+        """
+        raise NotImplementedError
+
+    @property
+    def window(self) -> int:
+        size = getattr(self.config, "window", "all")
+        return 2**62 if size == "all" else int(size)
+
+    def describe(self) -> Stream:
+        source = self.inputs[0]
+        if self.window == 2**62:
+            at = ("window",) if "window" in self.config.model_fields_set else ()
+            sized = "window" in self.Config.model_fields
+            if source.stream.endless:
+                message = f'needs all of "{source.name}" at once, but that is endless'
+                help = "set window to a number, or " * sized + "put this stage before what repeats"
+                raise self.fault("endless-input", message, help, *at)
+            if source.stream.blocks and sized:
+                message = f'reorders all of "{source.name}", which undoes its shuffle by blocks'
+                help = "set window to about the rows of one group of blocks"
+                self.warn("undoes-blocks", message, help, *at)
+        return replace(source.stream, blocks=source.stream.blocks and self.window < 2**62)
+
+    def start(self, previous: State | None) -> State:
+        return {"windows": 0}
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        state = step.state
+        carry: Chunk = state.pop("carry", Chunk.empty())
+        if state.pop("drain", False):
+            window, last = carry, True
+        else:
+            fresh = step.input.read(self.window)
+            window, last = Chunk.concat([carry, fresh]), len(fresh) < self.window
+            if not len(window):
+                return None
+        state["windows"] += 1
+        if not len(window):
+            return window
+        return self.arrange(step, window, random_key(step.key, state["windows"]), last)
+
+    def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
+        old, new = before.config, self.config
+        if not len(rest) or all(getattr(old, key) == getattr(new, key) for key in self.regroup):
+            return rest
+        held = rest.lowered(self.upstream.level)
+        state["carry"], state["drain"] = (
+            Chunk.concat([held, state.get("carry", Chunk.empty())]),
+            True,
+        )
+        return Chunk.empty()
+
+    def groups(self, chunk: Chunk, name: str) -> tuple[Ints, Ints]:
+        """Number each item's value of a field, in sorted order. Also count each number's items."""
+        keys: Array = chunk.firsts(self.upstream.values(chunk, name))
+        found: Any
+        try:
+            if keys.dtype == object:
+                listed = keys.tolist()
+                numbers = {key: at for at, key in enumerate(sorted(set(listed)))}
+                found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
+            else:
+                found = np.unique(keys, return_inverse=True)[1].astype(np.int64, copy=False)
+        except TypeError:
+            odd = [at for at, key in enumerate(listed) if not isinstance(key, str | int | float)]
+            item = chunk[odd[0] :] if odd else chunk
+            where = self.context.sources[item.source[0]].at(int(item.row[0]))
+            raise DataError(
+                f'{self} needs "{name}" to be text in all samples, or a number in all. '
+                f"See {where}. A filter stage can leave out the others."
+            ) from None
+        return found, np.bincount(found)

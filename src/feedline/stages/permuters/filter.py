@@ -1,0 +1,149 @@
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pydantic
+
+from feedline.core import columns
+from feedline.core.chunk import Chunk
+from feedline.core.fields import ANY, find
+from feedline.core.imports import Target
+from feedline.core.offsets import Array, Mask
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig, Stage
+from feedline.core.stream import Stream
+from feedline.errors import DataError
+
+
+@register("filter")
+class Filter(Stage):
+    """Keep the items that pass a test, and count the rest as dropped.
+
+    Bounds and values use the index alone. A function reads every sample, on every rank.
+    """
+
+    class Config(InputConfig):
+        field: str | None = pydantic.Field(None, description="The field to test.")
+        min: float | None = pydantic.Field(
+            None, description="The least value kept, or length for a sequence or text."
+        )
+        max: float | None = pydantic.Field(None, description="The greatest value or length kept.")
+        values: list[bool | int | float | str | None] | None = pydantic.Field(
+            None, min_length=1, description="The values kept."
+        )
+        fn: Target | None = pydantic.Field(
+            None, description="module:function, given a sample, which returns whether to keep it."
+        )
+
+        @pydantic.model_validator(mode="after")
+        def _check_test(self) -> Self:
+            tests = (self.min, self.max, self.values) != (None, None, None)
+            if tests != (self.field is not None) or tests == (self.fn is not None):
+                raise ValueError("give either field with min, max or values; or fn alone")
+            if self.min is not None and self.max is not None and self.min > self.max:
+                raise ValueError("min is greater than max, so nothing would be kept")
+            return self
+
+    examples = ({"field": "input_ids", "min": 4}, {"field": "label", "values": [0, 2]})
+
+    def describe(self) -> Stream:
+        stream, config = self.inputs[0].stream, self.config
+        if config.fn is not None and stream.level != "samples":
+            help = "put it before pack and batching"
+            raise self.fault(
+                "wrong-level", "can give only single samples to a function", help, "fn"
+            )
+        if config.field is not None:
+            field = self.need(config.field, "field")
+            for at, value in enumerate(config.values or ()):
+                if (field.kind == "text" or field.is_number) and (
+                    value is not None and isinstance(value, str) == field.is_number
+                ):
+                    message = f'can never find {value!r} in "{config.field}", which is {field}'
+                    help = "write text in quotes, and numbers without"
+                    raise self.fault("bad-value", message, help, "values", at)
+        return replace(stream, size=None, costly=stream.costly or config.fn is not None)
+
+    def asks(self) -> Collection[str]:
+        return [self.config.field] if self.config.fn is None else list(self.stream.fields) or [ANY]
+
+    def open(self) -> None:
+        if self.config.fn is not None:
+            self._function = self.imported(self.config.fn, "fn")
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        cheap = not self.stream.costly and not self.stream.unsized
+        ahead = step.input.peek(max(count, min(step.input.ready(), 4096)) if cheap else count)
+        if not len(ahead):
+            return None
+        keep, bad = self._test(ahead)
+        kept = keep.nonzero()[0][:count]
+        used = int(kept[-1]) + 1 if len(kept) else len(ahead)
+        step.input.skip(used)
+        step.drop("filtered", ahead.take((~(keep | bad))[:used].nonzero()[0]))
+        step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
+        return ahead.take(kept)
+
+    def candidates(self) -> Iterator[Chunk]:
+        if not self.stream.costly and self.stream.level == "samples":
+            for chunk in self.upstream.candidates():
+                yield chunk.take(self._test(chunk)[0].nonzero()[0])
+
+    def _test(self, chunk: Chunk) -> tuple[Mask, Mask]:
+        """Return which items pass, and which could not be tested and are skipped."""
+        config, keep, bad = self.config, np.ones(len(chunk), bool), np.zeros(len(chunk), bool)
+        if config.fn is not None:
+            for at in range(len(chunk)):
+                try:
+                    keep[at] = self._call(chunk[at : at + 1])
+                except DataError as error:
+                    self.skip_or_raise(chunk[at : at + 1], error)
+                    keep[at], bad[at] = False, True
+            return keep, bad
+        if config.values is not None:
+            keys = chunk.firsts(self.upstream.values(chunk, config.field))
+            if keys.dtype == object:
+                keep = np.array([_is_in(key, config.values) for key in keys.tolist()], bool)
+            else:
+                numbers = [each for each in config.values if isinstance(each, int | float)]
+                keep = np.isin(
+                    keys, np.array(numbers, keys.dtype if keys.dtype.kind == "f" else None)
+                )
+        if config.min is not None or config.max is not None:
+            sizes = chunk.totals(self._measure(chunk))
+            keep &= sizes >= (-np.inf if config.min is None else config.min)
+            keep &= sizes <= (np.inf if config.max is None else config.max)
+        return keep, bad
+
+    def _measure(self, chunk: Chunk) -> Array:
+        name = self.config.field
+        field = find(self.inputs[0].stream.fields, name)
+        if chunk.packs is not None or (field and field.shape):
+            return self.upstream.sizes(chunk, name)
+        keys = self.upstream.values(chunk, name)
+        if keys.dtype != object:
+            return keys
+        try:
+            # A null is within no bounds.
+            sizes = [
+                k if k is None or isinstance(k, int | float) else len(k) for k in keys.tolist()
+            ]
+        except TypeError as error:
+            raise DataError(f'{self} cannot compare "{name}" with bounds: {error}') from None
+        return np.array(sizes, float)
+
+    def _call(self, item: Chunk) -> bool:
+        table = self.upstream.read(item, None)
+        sample = {name: columns.to_list(column)[0] for name, column in table.items()}
+        try:
+            return bool(self._function(sample))
+        except Exception as error:
+            raise DataError(f"{self}: {self.config.fn} raised {error!r}") from error
+
+
+def _is_in(key: Any, values: list[Any]) -> bool:
+    return not isinstance(key, np.ndarray) and key in values

@@ -1,0 +1,98 @@
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Literal, Self
+
+import numpy as np
+import pydantic
+
+from feedline.core import offsets
+from feedline.core.chunk import Chunk
+from feedline.core.offsets import Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig
+from feedline.core.stream import Stream
+from feedline.spec.model import Count
+from feedline.stages.permuters._windowed import Window, Windowed
+
+
+@register("stratify")
+class Stratify(Windowed):
+    """Order samples so that every batch holds its share of each class, shuffled within classes.
+
+    It only orders: follow it with `batch`. A packed row or a batch has its first sample's class.
+    """
+
+    class Config(InputConfig):
+        key: str = pydantic.Field(description="The field that holds the class: text or a number.")
+        batch_size: Count | None = pydantic.Field(
+            None, description="The size of the batches that follow. mode: equal needs it."
+        )
+        window: Window = pydantic.Field("all", description="Items ordered together.")
+        mode: Literal["proportional", "equal"] = pydantic.Field(
+            "proportional",
+            description="proportional keeps each class within one sample of its share, at every "
+            "point. equal takes rounds of ceil(batch_size / classes) from each class.",
+        )
+        on_exhausted: Literal["continue", "stop", "repeat"] = pydantic.Field(
+            "continue",
+            description="For equal: go on without a spent class, cut all to the smallest, or "
+            "repeat each up to the largest.",
+        )
+
+        @pydantic.model_validator(mode="after")
+        def _check_mode(self) -> Self:
+            if self.mode == "equal" and self.batch_size is None:
+                raise ValueError("mode: equal needs batch_size")
+            if self.mode != "equal" and self.on_exhausted != "continue":
+                raise ValueError(
+                    "on_exhausted needs mode: equal; in proportion, classes end together"
+                )
+            return self
+
+    editable = frozenset({"batch_size", "window"})
+    examples = (
+        {"key": "label", "window": 9},
+        {"key": "label", "mode": "equal", "batch_size": 4},
+        {"key": "label", "mode": "equal", "batch_size": 4, "on_exhausted": "stop"},
+    )
+
+    def describe(self) -> Stream:
+        self.need_key(self.config.key, "key")
+        stream = super().describe()
+        return stream if self.config.on_exhausted == "continue" else replace(stream, size=None)
+
+    def asks(self) -> Collection[str]:
+        return [self.config.key]
+
+    def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
+        from feedline.kernels.grouping import earliest_slots
+        from feedline.kernels.random import shuffle_runs
+
+        classes, sizes = self.groups(window, self.config.key)
+        members = np.argsort(classes, kind="stable")
+        rule, wanted = self.config.on_exhausted, sizes
+        if rule != "continue":
+            wanted = np.full(len(sizes), sizes.min() if rule == "stop" else sizes.max())
+        # Each class once for each time that it is gone through, each time in a new order.
+        laps = -(-wanted // sizes)
+        runs, items = offsets.take(
+            offsets.from_sizes(sizes), np.repeat(np.arange(len(sizes)), laps)
+        )
+        items = members[items[shuffle_runs(key, 0, runs)]]
+        owner = np.repeat(np.arange(len(sizes)), sizes * laps)
+        nth = offsets.within(offsets.from_sizes(sizes * laps))
+        kept = nth < wanted[owner]
+        if rule == "stop":
+            step.drop("unbalanced", window.take(items[~kept]))
+        items, owner, nth = items[kept], owner[kept], nth[kept]
+        if self.config.mode == "equal":
+            order: Ints = np.argsort(nth // -(-self.config.batch_size // len(sizes)), kind="stable")
+        else:
+            # Each sample has a span of places that keeps its class on target: earliest end first.
+            total, size = len(items), sizes[owner]
+            due = np.argsort(-(-(nth + 1) * total // size), kind="stable")
+            order = earliest_slots(due, nth * total // size)
+        return window.take(items[order])

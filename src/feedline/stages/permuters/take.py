@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pydantic
+
+from feedline.core.chunk import Chunk
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig, Stage
+from feedline.core.stream import Stream
+from feedline.spec.model import Count
+
+
+@register("take")
+class Take(Stage):
+    """The first items of the input, counted over all ranks. It gives an endless input an end."""
+
+    class Config(InputConfig):
+        count: Count = pydantic.Field(description="Items to keep.")
+
+    editable = frozenset({"count"})
+    examples = ({"count": 7},)
+
+    def describe(self) -> Stream:
+        stream, count = self.inputs[0].stream, self.config.count
+        size = count if stream.endless else stream.size and min(stream.size, count)
+        return replace(
+            stream, size=size, endless=False, unsized=stream.unsized and not stream.endless
+        )
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        return step.input.read(min(count, self.config.count - step.position)) or None
+
+    def candidates(self) -> Iterator[Chunk]:
+        return iter(())

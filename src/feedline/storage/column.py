@@ -1,0 +1,193 @@
+"""One column of a store. Its values lie in indexes or data files, in many parts."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from feedline.core import columns, offsets
+from feedline.core.columns import ADDRESS, CODES, COUNT, Column, Spans
+from feedline.core.fields import INTEGERS, Field, unify
+from feedline.core.offsets import Array, Ints
+from feedline.core.values import sizes_of
+from feedline.errors import DataError
+from feedline.storage.files import File
+from feedline.storage.index import Unit
+from feedline.storage.writer import unit_bytes
+
+# Words of a line of the table that the `resolve` kernel reads.
+_UNIT, _ORIGIN = 5, 7
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    unit: Unit
+    index: Array
+    rows: int
+    block: bool
+    columns: dict[str, dict[str, Any]]
+
+
+def _field(entry: dict[str, Any]) -> Field:
+    kind, dtype, shape = entry["field"]
+    return Field(kind, dtype, tuple(shape))
+
+
+def _widest(one: Field, other: Field) -> Field:
+    """Return the type of a column whose parts differ. What has no common type stays as it is."""
+    if {one.dtype, other.dtype} <= INTEGERS - {"uint64"} and one.dtype != other.dtype:
+        one, other = replace(one, dtype="int64"), replace(other, dtype="int64")
+    return unify(one, other) or Field("object")
+
+
+class StoredColumn:
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[Part],
+        firsts: Ints,
+        mapped: Callable[[File], Array | None],
+        decode: Callable[[str, bytes, Unit], Any],
+    ) -> None:
+        self.name = name
+        self._parts, self._firsts, self._mapped, self._decode = parts, firsts, mapped, decode
+        self._entries = [part.columns.get(name) for part in parts]
+        present = [entry for entry in self._entries if entry]
+        kinds = {_field(entry) for entry in present}
+        self.field = reduce(_widest, sorted(kinds, key=str))
+        holes = len(present) < len(parts) or any(entry.get("nulls") for entry in present)
+        coded = any(entry.get("codec") or "arrow" in entry for entry in present)
+        if holes and self.field.kind == "array":
+            self.field = Field("object")
+        # Whether one call of the kernel gives the whole answer, whichever parts are asked for.
+        self._uniform = not coded and self.field.kind != "object"
+        if self.field.dtype != "int64":
+            self._uniform &= len({kind.dtype for kind in kinds}) == 1
+        lines = [self._line(*pair) for pair in zip(parts, self._entries, strict=True)]
+        self._table = np.array(lines, np.int64)
+        self._outside = np.array([bool(entry and "file" in entry) for entry in self._entries])
+        self._unmapped = bool(self._outside.any())
+        self._arrows: dict[int, Any] = {}
+
+    @staticmethod
+    def _line(part: Part, entry: dict[str, Any] | None) -> list[int]:
+        if entry is None or "arrow" in entry:
+            return [0, 0, 0, -1, 0, 1, 0, 0]
+        field, codec, index = _field(entry), entry.get("codec"), part.index.ctypes.data
+        place = [index + entry["pairs"], 0, 0, 0] if "pairs" in entry else [0, *entry["even"]]
+        code = CODES["uint8" if codec else field.dtype or "uint8"]
+        if "file" not in entry:
+            return [*place, code, unit_bytes(field, codec), len(part.index), index]
+        files = part.unit.files
+        return [
+            *place,
+            code,
+            unit_bytes(field, codec),
+            files[entry["file"]].size if files else 2**62,
+            0,
+        ]
+
+    def sizes(self, rows: Ints) -> Array:
+        """Return lengths, or a number field's values. Those of arrays come from the index alone."""
+        if self._uniform and self.field.shape:
+            return self._resolve(rows)[0][:, COUNT]
+        return sizes_of(self.read(rows), self.name)
+
+    def read(self, rows: Ints) -> Column:
+        pieces, parts, owners = self._locate(rows)
+        if self._uniform:
+            return self._values(self.field, pieces, owners)
+        order = np.argsort(parts, kind="stable")
+        found = [
+            self._of_part(part, rows[chosen], pieces[chosen], owners)
+            for part, chosen in _groups(parts, order)
+        ]
+        joined = columns.concat(found) if found else []
+        if isinstance(joined, Spans) and self.field.kind == "array":
+            joined = replace(joined.cast(self.field.dtype), field=self.field)
+        return columns.take(joined, np.argsort(order))
+
+    def _of_part(self, part: int, rows: Ints, pieces: Ints, owners: tuple[Any, ...]) -> Column:
+        entry, unit = self._entries[part], self._parts[part].unit
+        if entry is None:
+            return [None] * len(rows)
+        if "arrow" in entry:
+            return list(self._arrow(part).take(rows - self._firsts[part]).to_pylist())
+        if codec := entry.get("codec"):
+            data = _bytes(pieces)
+            return [None if each is None else self._decode(codec, each, unit) for each in data]
+        field, nulls = _field(entry), (pieces[:, COUNT] < 0).tolist()
+        if field.kind != "array" or self.field.kind == "array":
+            return self._values(field, pieces, owners)
+        # Beside nested values or nulls, numbers are plain Python too, in whichever part they lie.
+        full = Spans(field, pieces[np.logical_not(nulls)], None, owners).tolist()
+        values = iter([each.tolist() if field.shape else each for each in full])
+        return [None if null else next(values) for null in nulls]
+
+    def _values(self, field: Field, pieces: Ints, owners: tuple[Any, ...]) -> Column:
+        if field.kind == "array":
+            return Spans(field, pieces, None, owners)
+        data = _bytes(pieces)
+        if field.kind != "text":
+            return data
+        try:
+            return [
+                None if each is None else each.decode("utf-8", "surrogatepass") for each in data
+            ]
+        except UnicodeDecodeError as error:
+            raise DataError(f'field "{self.name}" is not UTF-8 text: {error}') from None
+
+    def _arrow(self, part: int) -> Any:
+        if part not in self._arrows:
+            from feedline.storage.arrow import deserialize
+
+            start, size = (self._entries[part] or {})["arrow"]
+            self._arrows[part] = deserialize(self._parts[part].index[start : start + size])
+        return self._arrows[part]
+
+    def _resolve(self, rows: Ints) -> tuple[Ints, Ints]:
+        from feedline.kernels.memory import resolve
+
+        pieces, parts = np.empty((len(rows), 3), np.int64), np.empty(len(rows), np.int64)
+        if (at := resolve(self._firsts, self._table, rows, pieces, parts)) >= 0:
+            raise DataError(f'field "{self.name}" of row {rows[at]} lies outside its file')
+        return pieces, parts
+
+    def _locate(self, rows: Ints) -> tuple[Ints, Ints, tuple[Any, ...]]:
+        """Resolve rows to addresses, mapping or fetching what is not in memory yet."""
+        if not self._unmapped:
+            return *self._resolve(rows), (self,)
+        parts = np.searchsorted(self._firsts, rows, side="right") - 1
+        for part in np.unique(parts[self._outside.take(parts, mode="clip")]).tolist():
+            if (data := self._mapped(self._file(part))) is not None:
+                # In this order, since other threads read both without a lock.
+                self._table[part, _ORIGIN] = data.ctypes.data
+                self._outside[part] = False
+        self._unmapped = bool(self._outside.any())
+        pieces, parts = self._resolve(rows)
+        owners: list[Any] = [self]
+        outside = self._outside[parts].nonzero()[0]
+        for part, chosen in _groups(parts, outside[np.argsort(parts[outside], kind="stable")]):
+            sizes = np.maximum(pieces[chosen, COUNT], 0) * self._table[part, _UNIT]
+            owners.append(data := self._file(part).ranges(pieces[chosen, ADDRESS], sizes))
+            pieces[chosen, ADDRESS] = data.ctypes.data + offsets.from_sizes(sizes)[:-1]
+        return pieces, parts, tuple(owners)
+
+    def _file(self, part: int) -> File:
+        return self._parts[part].unit.files[(self._entries[part] or {})["file"]]  # type: ignore[no-any-return]
+
+
+def _groups(parts: Ints, order: Ints) -> Iterator[tuple[int, Ints]]:
+    """Cut `order`, which sorts by part, into each part's positions."""
+    found, starts = np.unique(parts[order], return_index=True)
+    return zip(found.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def _bytes(pieces: Ints) -> list[Any]:
+    pairs = zip(pieces[:, ADDRESS].tolist(), pieces[:, COUNT].tolist(), strict=True)
+    return [None if size < 0 else ctypes.string_at(address, size) for address, size in pairs]

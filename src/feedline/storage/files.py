@@ -1,0 +1,126 @@
+"""Files and file systems, as readers see them. Remote ones extend these."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from feedline.core import offsets
+from feedline.core.offsets import Array, Ints
+from feedline.errors import DataError
+from feedline.storage.mapping import mapped
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file as it was when it was listed."""
+
+    path: str
+    size: int
+    stamp: str
+    """Changes whenever the file does, as far as its file system tells."""
+
+    def __str__(self) -> str:
+        """The name to show in messages, which never holds credentials."""
+        return self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """Open the file for reading and seeking."""
+        try:
+            stream = Path(self.path).open("rb")  # noqa: SIM115 (errors in the body are not ours)
+        except OSError as error:
+            raise DataError(f"{self} cannot be read: {error.strerror}") from None
+        with stream:
+            if (size := os.fstat(stream.fileno()).st_size) != self.size:
+                raise DataError(
+                    f"{self} changed from {self.size:,} to {size:,} bytes while in use. "
+                    "Start again once it is complete."
+                )
+            yield stream
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """Return `size` bytes from `start`, or as many as there are."""
+        left = max(self.size - start, 0)
+        with self.open() as stream:
+            stream.seek(min(start, self.size))
+            return stream.read(left if size is None else min(size, left))
+
+    def ranges(self, starts: Ints, sizes: Ints) -> Array:
+        """Return these byte ranges, end to end. Used where the file is not mapped."""
+        ends = offsets.from_sizes(sizes).tolist()
+        out = np.empty(ends[-1], np.uint8)
+        with self.open() as stream:
+            for start, low, high in zip(starts.tolist(), ends, ends[1:], strict=False):
+                stream.seek(start)
+                out[low:high] = np.frombuffer(stream.read(high - low), np.uint8)
+        return out
+
+    def mapped(self) -> Array | None:
+        """Return all the bytes without reading them, or None where that cannot be done."""
+        with self.open() as stream:
+            return mapped(stream.fileno())
+
+    def digest(self) -> str:
+        with self.open() as stream:
+            found = hashlib.sha256()
+            while data := stream.read(1 << 20):
+                found.update(data)
+        return found.hexdigest()[:32]
+
+
+class FileSystem:
+    """The local disk. Paths are absolute, with forward slashes."""
+
+    def file(self, path: str) -> File | None:
+        """Return the file at a path, or None if there is none."""
+        try:
+            found = os.stat(path)  # noqa: PTH116 (called for every file, and Path is slow)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        except OSError as error:
+            raise DataError(f"{path} cannot be read: {error.strerror}") from None
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        return File(path, found.st_size, str(found.st_mtime_ns))
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)  # noqa: PTH112 (Path's raises on a name that is too long)
+
+    def walk(self, folder: str) -> list[File]:
+        """List the files under a folder, at any depth, apart from hidden ones."""
+        return list(self._walk(folder, ()))
+
+    def glob(self, pattern: str) -> list[str]:
+        """List the files and folders that match a pattern."""
+        return glob.glob(pattern, recursive=True)  # noqa: PTH207 (Path's needs a relative one)
+
+    def _walk(self, folder: str, above: tuple[Path, ...]) -> Iterator[File]:
+        if (real := Path(folder).resolve()) in above:
+            return
+        try:
+            entries = list(os.scandir(folder))
+        except OSError as error:
+            raise DataError(f"{folder} cannot be listed: {error.strerror}") from None
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__MACOSX":
+                continue
+            if entry.is_dir():
+                yield from self._walk(entry.path, (*above, real))
+            elif file := self.file(entry.path):
+                yield file
+            elif entry.is_symlink():
+                raise DataError(f"{entry.path} is a link to nothing. Mend or remove it.")
