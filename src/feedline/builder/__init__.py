@@ -1,1 +1,31 @@
 """From a spec to a checked graph of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from feedline.builder.blueprint import Blueprint
+from feedline.builder.graph import Graph, assemble
+from feedline.spec.read import SpecLike, read
+
+__all__ = ["Blueprint", "Graph", "assemble", "build"]
+
+
+def build(
+    spec: SpecLike,
+    overrides: Sequence[str] = (),
+    *,
+    output: str | None = None,
+    key: str | None = None,
+    offline: bool = False,
+) -> Graph:
+    """Return the graph of one output, with no data opened, or raise every fault found."""
+    blueprint = Blueprint(read(spec, overrides, key=key, offline=offline))
+    if any(each.severity == "error" for each in blueprint.diagnostics):
+        for name in blueprint.outputs:
+            assemble(blueprint, name)
+        blueprint.raise_errors()
+    graph = assemble(blueprint, blueprint.choose(output))
+    blueprint.raise_errors()
+    assert graph is not None
+    return graph

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-slow lint bench
+
+run: .venv/dev
+	test -f demo/pipeline.yaml || $(BIN)/feedline init demo
+	$(BIN)/feedline run demo/pipeline.yaml
+
+test: .venv/dev
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-slow: .venv/dev-slow
+	$(BIN)/pytest -q -n 2 -m slow
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python tests/benchmarks/run.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/dev .venv/dev-slow: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$(@F)]"
+	touch $@

@@ -1,0 +1,221 @@
+"""Check a spec's options and wiring, and keep what is sound for building outputs from."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from feedline.builder.options import validate
+from feedline.core import imports, registry
+from feedline.core.stage import Stage, StageConfig
+from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
+from feedline.spec.document import Document
+from feedline.spec.model import Spec
+
+MOST_DEPTH = 48
+
+
+@dataclass(frozen=True)
+class Node:
+    stage: type[Stage]
+    config: StageConfig
+
+
+class Blueprint:
+    """A spec, checked as far as that needs no stage objects. Faults are in `diagnostics`."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.diagnostics: list[Diagnostic] = list(document.diagnostics)
+        self.nodes: dict[str, Node] = {}
+        """The stages whose own options are sound."""
+        self.wires: dict[str, list[tuple[KeyPath, str]]] = {}
+        self.spec = self._top()
+        self._plugins_sound = self._import_plugins()
+        for name, options in self.spec.stages.items():
+            self._stage(name, options)
+        self._check_wires()
+        self._check_names()
+
+    def folder(self, key: KeyPath) -> Path:
+        """Return where a relative path that is written at this key starts."""
+        document = self.document
+        if key and document.overridden(key):
+            return document.launch
+        if self.spec.root is None:
+            return document.folder
+        base = document.launch if document.overridden(("root",)) else document.folder
+        return base / Path(self.spec.root).expanduser() if "://" not in self.spec.root else base
+
+    def report(self, found: Iterable[Diagnostic]) -> None:
+        """Add findings, apart from repeats and those about a value that could not be read."""
+        unread = [each.path for each in self.document.diagnostics if each.path and not each.on_key]
+        seen = {(each.code, each.message, each.location) for each in self.diagnostics}
+        for each in map(self.document.located, found):
+            if (each.code, each.message, each.location) not in seen and not any(
+                each.path[: len(path)] == path for path in unread
+            ):
+                seen.add((each.code, each.message, each.location))
+                self.diagnostics.append(each)
+
+    def raise_errors(self) -> None:
+        if errors := [each for each in self.diagnostics if each.severity == "error"]:
+            raise SpecError(*errors)
+
+    @property
+    def sinks(self) -> list[str]:
+        """The stages that no other reads."""
+        read = {name for wires in self.wires.values() for _, name in wires}
+        return [name for name in self.spec.stages if name not in read]
+
+    @property
+    def outputs(self) -> list[str]:
+        """Every stage that the spec treats as an output."""
+        named = [*filter(None, [self.spec.output]), *self.sinks, *self.spec.runner.outputs]
+        return [name for name in dict.fromkeys(named) if name in self.spec.stages]
+
+    def choose(self, output: str | None) -> str:
+        """Return the stage to iterate."""
+        name = self.spec.output if output is None else output
+        if name is None and len(self.sinks) == 1:
+            return self.sinks[0]
+        if name is not None and name in self.spec.stages:
+            return name
+        if name is None:
+            message = f"the spec has several outputs: {', '.join(self.sinks)}"
+            help = 'choose one with "output:" in the spec, --output, or load(..., output=...)'
+            found = Diagnostic("ambiguous-output", message, help, ("stages",), True)
+        else:
+            help = suggest(name, self.spec.stages, "Stages")
+            found = Diagnostic(
+                "unknown-output", f'there is no stage "{name}"', help, ("stages",), True
+            )
+        raise SpecError(self.document.located(found))
+
+    def _top(self) -> Spec:
+        data = self.document.data
+        spec, found = validate(Spec, data, (), "the spec")
+        self.report(found)
+        if spec is not None:
+            return spec
+        # The stages are still worth checking.
+        faulty = {each.path[0] for each in found if each.path}
+        sound = {key: data[key] for key in Spec.model_fields if key in data and key not in faulty}
+        stages = data.get("stages")
+        stages = stages if isinstance(stages, dict) else {}
+        named = {name: options for name, options in stages.items() if isinstance(name, str)}
+        return Spec.model_validate({**sound, "stages": {"": None}}).model_copy(
+            update={"stages": named}
+        )
+
+    def _import_plugins(self) -> bool:
+        sound = True
+        for at, module in enumerate(self.spec.plugins):
+            try:
+                imports.load(module, [self.folder(()), self.document.launch])
+            except Exception as error:
+                message = (
+                    f'the plugin "{module}" cannot be imported: {type(error).__name__}: {error}'
+                )
+                help = "name a module that is installed, or that lies beside the spec"
+                self.report([Diagnostic("bad-plugin", message, help, ("plugins", at))])
+                sound = False
+        return sound
+
+    def _stage(self, name: str, options: Any) -> None:
+        at, subject = ("stages", name), f'stage "{name}"'
+        if not isinstance(options, dict):
+            help = "write its options as a mapping, such as {type: batch, input: rows, size: 32}"
+            self.report([Diagnostic("bad-stage", f"{subject} is not a mapping", help, at)])
+            return
+        self.wires[name] = _written_wires(options)
+        kind, options = options.get("type"), {k: v for k, v in options.items() if k != "type"}
+        if (stage := self._lookup(kind, subject, at)) is None:
+            return
+        config, found = validate(stage.Config, options, at, f"{subject} (type {kind})")
+        self.report(found)
+        if config is not None:
+            self.nodes[name], self.wires[name] = Node(stage, config), config.wires()
+
+    def _lookup(self, kind: Any, subject: str, at: KeyPath) -> type[Stage] | None:
+        if not isinstance(kind, str):
+            help = suggest("", registry.names(), "Types")
+            self.report([Diagnostic("missing-type", f'{subject} needs a "type"', help, at, True)])
+            return None
+        try:
+            stage = registry.lookup(kind)
+        except Exception as error:
+            message = f'the plugin for type "{kind}" is broken: {type(error).__name__}: {error}'
+            help = "mend or reinstall the package that provides it"
+            self.report([Diagnostic("bad-plugin", message, help, (*at, "type"))])
+            return None
+        if stage is None and self._plugins_sound:
+            message, help = (
+                f'{subject} has the unknown type "{kind}"',
+                suggest(kind, registry.names(), "Types"),
+            )
+            self.report([Diagnostic("unknown-type", message, help, (*at, "type"))])
+        return stage
+
+    def _check_wires(self) -> None:
+        stages = self.spec.stages
+        for name, wires in self.wires.items():
+            for key, other in wires:
+                if other not in stages:
+                    message = f'stage "{name}" reads "{other}", which is not a stage'
+                    help, path = (
+                        suggest(other, stages.keys() - {name}, "Stages"),
+                        ("stages", name, *key),
+                    )
+                    self.report(
+                        [Diagnostic("unknown-input", message, help, path, key[-1] == other)]
+                    )
+                    self.nodes.pop(name, None)
+        edges = {name: [other for _, other in wires] for name, wires in self.wires.items()}
+        while True:
+            try:
+                order = list(graphlib.TopologicalSorter(edges).static_order())
+                break
+            except graphlib.CycleError as error:
+                cycle = error.args[1]
+            key = next(key for key, other in self.wires[cycle[1]] if other == cycle[0])
+            message = f"stages feed each other in a cycle: {' -> '.join(cycle)}"
+            help = "data flows one way, from the sources to the output"
+            self.report([Diagnostic("cycle", message, help, ("stages", cycle[1], *key))])
+            for name in cycle:
+                edges.pop(name, None)
+                self.nodes.pop(name, None)
+        depths: dict[str, int] = {}
+        for name in order:
+            depths[name] = 1 + max((depths[other] for other in edges.get(name, ())), default=0)
+            if depths[name] > MOST_DEPTH:
+                self.nodes.pop(name, None)
+            if depths[name] == MOST_DEPTH + 1:
+                message = f'stage "{name}" ends a chain of over {MOST_DEPTH} stages'
+                help = "give one mixer many inputs, in place of a chain of mixers"
+                self.report([Diagnostic("too-deep", message, help, ("stages", name), True)])
+
+    def _check_names(self) -> None:
+        spec = self.spec
+        named: list[tuple[KeyPath, str]] = [
+            (("runner", "outputs", n), n) for n in spec.runner.outputs
+        ]
+        named += [(("output",), spec.output)] if spec.output is not None else []
+        for path, name in named:
+            if spec.stages and name not in spec.stages:
+                message, help = f'there is no stage "{name}"', suggest(name, spec.stages, "Stages")
+                self.report([Diagnostic("unknown-output", message, help, path, len(path) > 1)])
+
+
+def _written_wires(options: dict[str, Any]) -> list[tuple[KeyPath, str]]:
+    """Read the wiring of a stage whose options are faulty, to find the graph's faults too."""
+    one, many, weights = (options.get(key) for key in ("input", "inputs", "weights"))
+    wires: list[tuple[KeyPath, Any]] = [(("input",), one)]
+    wires += (
+        [(("inputs", at), name) for at, name in enumerate(many)] if isinstance(many, list) else []
+    )
+    wires += [(("weights", name), name) for name in weights] if isinstance(weights, dict) else []
+    return [(key, name) for key, name in wires if isinstance(name, str)]

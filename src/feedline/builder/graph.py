@@ -1,0 +1,141 @@
+"""The stages that feed one output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from feedline.builder.blueprint import Blueprint
+from feedline.builder.branches import Branch, branches
+from feedline.builder.jobs import run_jobs
+from feedline.core.stage import Context, Job, Stage
+from feedline.errors import DataError, Diagnostic, SpecError
+from feedline.stages.sources._base import Source
+
+
+@dataclass
+class Graph:
+    blueprint: Blueprint
+    context: Context
+    stages: list[Stage]
+    """Each stage comes after its inputs, and the last is the output."""
+    sources: list[Source]
+    branches: list[Branch]
+
+    @property
+    def output(self) -> Stage:
+        return self.stages[-1]
+
+    @property
+    def top(self) -> Stage:
+        """The last stage that takes part in the plan."""
+        stage = self.output
+        while not stage.planned:
+            stage = stage.inputs[0]
+        return stage
+
+    def open(self, run: Callable[[Sequence[Job]], None] = run_jobs) -> None:
+        """Open the data, and check the graph again with what that tells.
+
+        `run` does the stages' slow work. Warnings are added to the blueprint's diagnostics.
+        """
+        heights: dict[str, int] = {}
+        for stage in self.stages:
+            heights[stage.name] = 1 + max((heights[each.name] for each in stage.inputs), default=0)
+        try:
+            # All stages of one height at once, so that many small sources are indexed in parallel.
+            for height in range(1, heights[self.output.name] + 1):
+                ready = [stage for stage in self.stages if heights[stage.name] == height]
+                jobs: list[Job] = []
+                for stage in ready:
+                    with _blamed(stage):
+                        if stage.inputs:
+                            stage.stream = stage.describe()
+                        jobs += [partial(_do, stage, job) for job in stage.jobs()]
+                run(jobs)
+                for stage in ready:
+                    with _blamed(stage):
+                        stage.open()
+                    stage.stream = stage.describe()
+            self.branches = branches(self.output)
+        except SpecError as error:
+            raise self.located(error) from error.__cause__
+        finally:
+            self.blueprint.report(self.context.warnings)
+
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()
+
+    def located(self, error: SpecError) -> SpecError:
+        return SpecError(*map(self.blueprint.document.located, error.diagnostics))
+
+
+def assemble(blueprint: Blueprint, output: str) -> Graph | None:
+    """Build an output without opening data. On faults, add them to the blueprint and give None."""
+    spec = blueprint.spec
+    context = Context(spec.seed, spec.runner.for_output(output), blueprint.folder)
+    stages: list[Stage] = []
+    consumers: dict[str, str] = {}
+
+    def build(name: str) -> Stage | None:
+        inputs: list[Stage | None] = []
+        for key, other in blueprint.wires.get(name, ()):
+            if other in consumers or other == output:
+                if name in blueprint.nodes and other in blueprint.nodes:
+                    blueprint.report([_shared(other, consumers[other], name, key)])
+                inputs.append(None)
+            else:
+                consumers[other] = name
+                inputs.append(build(other) if other in blueprint.nodes else None)
+        if (node := blueprint.nodes.get(name)) is None or None in inputs:
+            return None
+        try:
+            stage = node.stage(name, node.config, list(filter(None, inputs)), context)
+            stage.check_levels()
+            stage.stream = stage.describe()
+        except SpecError as error:
+            blueprint.report(error.diagnostics)
+            return None
+        stages.append(stage)
+        return stage
+
+    graph = None
+    if last := build(output):
+        try:
+            _demand(last, set())
+            graph = Graph(blueprint, context, stages, list(context.sources), branches(last))
+        except SpecError as error:
+            blueprint.report(error.diagnostics)
+    blueprint.report(context.warnings)
+    return graph
+
+
+def _demand(stage: Stage, names: set[str]) -> None:
+    names = stage.demand(names)
+    for each in stage.inputs:
+        _demand(each, names)
+
+
+def _shared(name: str, first: str, second: str, key: tuple[str | int, ...]) -> Diagnostic:
+    readers = f'twice by "{first}"' if first == second else f'by both "{first}" and "{second}"'
+    message = f'stage "{name}" is read {readers}, but within an output it can have one consumer'
+    help = "define it twice, under two names"
+    return Diagnostic("shared-input", message, help, ("stages", second, *key), key[-1] == name)
+
+
+def _do(stage: Stage, job: Job) -> None:
+    with _blamed(stage):
+        job()
+
+
+@contextmanager
+def _blamed(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        if str(error).startswith('stage "'):
+            raise
+        raise DataError(f"{stage}: {error}") from error.__cause__

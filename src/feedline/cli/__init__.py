@@ -1,0 +1,57 @@
+"""The `feedline` command. Each subcommand is the function `command` in the file of its name."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+from feedline.errors import FeedlineError
+
+COMMANDS = (
+    "init",
+    "run",
+    "validate",
+    "plan",
+    "peek",
+    "graph",
+    "index",
+    "export",
+    "stages",
+    "schema",
+)
+
+
+def main() -> None:
+    """Exit with 0 if all is well, 1 for a fault in the spec or data, and 2 for wrong usage."""
+    import typer
+
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+    @app.callback(invoke_without_command=True)
+    def feedline(
+        version: bool = typer.Option(False, "--version", help="Print the version."),
+    ) -> None:
+        """Feed PyTorch training from one YAML file."""
+        if version:
+            print(importlib.import_module("feedline").__version__)
+            raise typer.Exit
+
+    # Only the command that was asked for is imported, so that `validate` starts quickly.
+    for name in [each for each in sys.argv[1:2] if each in COMMANDS] or COMMANDS:
+        app.command(name)(importlib.import_module(f"feedline.cli.{name}").command)
+    try:
+        app(prog_name="feedline")
+    except FeedlineError as error:
+        text = str(error)
+        print(text if "error[" in text else f"error: {text}", file=sys.stderr)
+        sys.exit(1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

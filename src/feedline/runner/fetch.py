@@ -1,0 +1,189 @@
+"""Turn this rank's planned items into batches."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline.builder import Graph
+from feedline.builder.branches import Branch
+from feedline.core import columns
+from feedline.core.chunk import Chunk
+from feedline.core.clock import Clock
+from feedline.core.columns import CARRIERS, Spans, Table
+from feedline.core.delivery import Block, Delivery, Slab
+from feedline.core.fields import Field, find, holds_ids
+from feedline.core.offsets import Mask
+from feedline.core.stream import Layout
+from feedline.core.values import numeric, sizes_of
+from feedline.errors import DataError
+from feedline.runner.collate import collate
+from feedline.runner.salvage import salvage, sound_rows
+from feedline.runner.schedule import Stretch
+from feedline.runner.tally import Tally, by_branch
+
+_PROBED = 32
+
+
+@dataclass
+class Fetched:
+    stretch: Stretch
+    batches: list[Any] = field(default_factory=list)
+    skipped: dict[int, list[DataError]] = field(default_factory=dict)
+    """The bad samples that filler stands for, by batch."""
+    error: BaseException | None = None
+    """What to raise after the batches."""
+    size: int = 0
+    """About how many bytes the batches hold."""
+    tally: Tally | None = None
+
+
+class Fetcher:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        chosen = (stage.delivery() for stage in reversed(graph.stages))
+        self.delivery = next(filter(None, chosen), None) or Delivery()
+        self.clock = Clock()
+        runner = graph.context.runner
+        self._flagged = runner.on_error == "skip" or runner.uneven == "pad"
+        self._varies: dict[tuple[int, str], bool] = {}
+        self._probes: dict[int, list[Table]] = {}
+        self._lock = threading.Lock()
+
+    def fetch(self, stretch: Stretch) -> Fetched:
+        """Fetch all steps at once; or, if a sample is bad, one by one up to where that is fatal."""
+        return self.clock.run(self._fetch, stretch)
+
+    def _fetch(self, stretch: Stretch) -> Fetched:
+        out, chunk = Fetched(stretch), stretch.chunk
+        filler = np.zeros(len(chunk.refs), bool) if self._flagged else None
+        if filler is not None and stretch.repeat:
+            filler[-len(chunk[-1:].refs) :] = True
+        try:
+            try:
+                self._together(out, chunk, filler)
+            except DataError:
+                out.batches = []
+                for at in range(len(chunk)):
+                    self._alone(out, chunk[at : at + 1], stretch.repeat and at == len(chunk) - 1)
+            out.tally = Tally.of(self.graph, chunk[:-1] if stretch.repeat else chunk)
+        except BaseException as error:
+            out.error = error
+        return out
+
+    def _together(self, out: Fetched, chunk: Chunk, filler: Mask | None) -> None:
+        output = self.graph.output
+        if filler is not None:
+            chunk = chunk.with_extra("filler", filler)
+        out.batches = [None] * len(chunk)
+        try:
+            for branch, part, places in by_branch(self.graph, chunk):
+                table = output.clock.run(output.read, part, None)
+                batches = self._batches(out, branch, table, part, part.extras.get("filler"))
+                if places is None:
+                    out.batches = batches
+                else:
+                    for place, batch in zip(places.tolist(), batches, strict=True):
+                        out.batches[place] = batch
+        except BaseException:
+            out.batches = []
+            raise
+
+    def _alone(self, out: Fetched, item: Chunk, repeat: bool) -> None:
+        branch, _, _ = next(by_branch(self.graph, item))
+        filler = np.full(len(item.refs), repeat) if self._flagged else None
+        try:
+            table = self.graph.output.read(item, None)
+        except DataError:
+            found = salvage(self.graph, branch, item)
+            table, filler = found.table, None if filler is None else filler | found.filler
+            if not repeat:
+                out.skipped[len(out.batches)] = found.errors
+        try:
+            out.batches += self._batches(out, branch, table, item, filler)
+        except DataError as error:
+            where = self.graph.sources[item.source[0]].at(int(item.row[0]))
+            raise DataError(f"in the batch that starts at {where}: {error}") from error.__cause__
+
+    def _batches(
+        self, out: Fetched, branch: Branch, table: Table, chunk: Chunk, filler: Mask | None
+    ) -> list[Any]:
+        loose = [
+            name
+            for name, column in table.items()
+            if isinstance(column, list) and _field(branch, name).kind in ("array", "unknown")
+        ]
+        if len(chunk) > 1 and (loose or branch.layout.function):
+            # Typed batch by batch, so that no batch depends on which were fetched beside it.
+            return [
+                batch
+                for each in _apart(table, chunk, filler)
+                for batch in self._batches(out, branch, *each)
+            ]
+        table = {**table, **{name: numeric(table[name]) or table[name] for name in loose}}  # type: ignore[arg-type]
+        if branch.layout.function:
+            return [self.delivery.move(_call(branch.layout, table, chunk, filler))]
+        block = collate(table, chunk, branch.layout, partial(self._is_variable, branch), filler)
+        out.size += _size(block, table)
+        return self.delivery.send(block, len(chunk))
+
+    def _is_variable(self, branch: Branch, name: str) -> bool:
+        layout, known = branch.layout, _field(branch, name)
+        if known.is_ragged or name in (*layout.lengths, *layout.aligned, *layout.variable):
+            return True
+        if known.kind != "unknown" or holds_ids(name):
+            return known.kind == "unknown"
+        # Nothing declares it, and the keys must not vary: the first samples decide.
+        with self._lock:
+            if (key := (id(branch), name)) not in self._varies:
+                if id(branch) not in self._probes:
+                    self._probes[id(branch)] = list(islice(sound_rows(self.graph, branch), _PROBED))
+                seen = [table[name] for table in self._probes[id(branch)] if name in table]
+                listed = any(isinstance(each, list) and isinstance(each[0], list) for each in seen)
+                self._varies[key] = listed or len({sizes_of(each, name)[0] for each in seen}) > 1
+            return self._varies[key]
+
+
+def _field(branch: Branch, name: str) -> Field:
+    return find(branch.fields, name) or Field()
+
+
+def _apart(table: Table, chunk: Chunk, filler: Mask | None) -> Any:
+    rows = np.arange(len(chunk) + 1) if chunk.batches is None else chunk.batches
+    refs = rows if chunk.packs is None else chunk.packs[rows]
+    for at in range(len(chunk)):
+        own = np.arange(rows[at], rows[at + 1])
+        yield (
+            {name: columns.take(column, own) for name, column in table.items()},
+            chunk[at : at + 1],
+            None if filler is None else filler[refs[at] : refs[at + 1]],
+        )
+
+
+def _call(layout: Layout, table: Table, chunk: Chunk, filler: Mask | None) -> Any:
+    """Hand a collate function its samples, as an output with no batching would give them."""
+    assert layout.function is not None
+    rows, plain = chunk.lowered("rows"), replace(layout, single=None)
+    block = collate(table, rows, plain, lambda name: False, filler)
+    return layout.function(Delivery().send(block, len(rows)))
+
+
+def _size(block: Block, table: Table) -> int:
+    size = 0
+    for name, value in block.items():
+        if isinstance(value, Slab):
+            size += (
+                int(value.shapes.prod(axis=1).sum()) * CARRIERS[value.spans.field.dtype].itemsize
+            )
+        elif not isinstance(column := table.get(name, []), Spans):
+            some = column[:16]
+            sizes = (
+                len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 0) for v in some
+            )
+            size += (sum(sizes) // max(len(some), 1) + 64) * len(column)
+    return size

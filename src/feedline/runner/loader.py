@@ -1,0 +1,298 @@
+"""The object that a training loop iterates."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any, Self
+
+from feedline.builder import Graph, build
+from feedline.core.chunk import Chunk
+from feedline.core.cpus import cpus_for_rank
+from feedline.core.plan import add_drops
+from feedline.errors import DataError, FeedlineWarning, SpecError
+from feedline.runner import state as states
+from feedline.runner.fetch import Fetched, Fetcher
+from feedline.runner.prefetch import Pace, Prefetcher
+from feedline.runner.ranks import Ranks, find_ranks
+from feedline.runner.restore import restore
+from feedline.runner.schedule import Cursor, Schedule, drops_at, start_of
+from feedline.runner.stats import Stats, bad_rows, left_over
+from feedline.runner.tally import Tally
+from feedline.spec.read import SpecLike
+
+log = logging.getLogger("feedline")
+
+_MOST_WORKERS = 16
+
+
+def load(
+    spec: SpecLike,
+    overrides: Sequence[str] = (),
+    *,
+    output: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    group: Any = None,
+) -> Loader:
+    """Check a spec (a path, a dict or a `DictConfig`), open its data, and return a loader.
+
+    Rank and size are data-parallel: as given, or from `group`, else from torch.distributed, else
+    from torchrun's variables, else 0 and 1.
+    """
+    rank, world_size = find_ranks(rank, world_size, group)
+    graph = build(spec, overrides, output=output)
+    graph.open()
+    for found in graph.blueprint.diagnostics:
+        warnings.warn(str(found), FeedlineWarning, stacklevel=2)
+    return Loader(graph, rank, world_size)
+
+
+class Loader:
+    """This rank's batches of one output. `feedline.load` makes one."""
+
+    def __init__(self, graph: Graph, rank: int = 0, world_size: int = 1) -> None:
+        self._graph = graph
+        self._ranks = Ranks(rank, world_size, graph.context.runner.uneven)
+        self._fetcher, self._pace, self._stats = Fetcher(graph), Pace(), Stats(graph)
+        self._prefetcher: Prefetcher | None = None
+        self._block: Fetched | None = None
+        self._given = 0
+        self._total: int | None = None
+        self._go(start_of(graph, 0))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress; once a loop has reached the end, the next one."""
+        return self._cursor.epoch
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.size
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the sources, which a batch's `source_id` indexes."""
+        return [source.name for source in self._graph.sources]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Start the next epoch, unless a place has just been chosen or the output is endless."""
+        prefetcher = self._start()
+        receive = self._fetcher.delivery.receive
+        try:
+            prefetcher.start()
+            while block := self._next_block(prefetcher):
+                batches, skipped = block.batches, block.skipped
+                for at in range(len(batches)):
+                    if skipped and at in skipped:
+                        self._skip(skipped[at])
+                    # Only what the caller has been handed counts, however far the threads are.
+                    batch, batches[at], self._given = receive(batches[at]), None, at + 1
+                    yield batch
+                    if prefetcher.stopped:
+                        raise RuntimeError(
+                            "this iterator is stale: the loader was closed, moved or iterated "
+                            "again. Call iter(loader) for a new one."
+                        )
+                if block.error is not None:
+                    raise block.error
+            self._end_epoch(prefetcher.schedule)
+        except SpecError as error:
+            raise self._graph.located(error) from error.__cause__
+        finally:
+            prefetcher.stop()
+
+    def __len__(self) -> int:
+        """This rank's steps in this epoch. Unless sizes tell, it costs one planning pass."""
+        stream = self._graph.output.stream
+        if stream.endless or stream.unsized:
+            why = "is endless" if stream.endless else "reads an iterable of unknown size"
+            raise TypeError(f'the output "{self._graph.output.name}" {why}, so it has no length')
+        if self._total is None:
+            known = stream.size is not None and not self._edited
+            self._total = stream.size if known else self._here().skipping(2**62).position
+        assert self._total is not None
+        before, extra = divmod(self._origin, self._ranks.size)
+        return before + self._ranks.steps(self._total - before * self._ranks.size - extra)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. A place just chosen within that epoch is kept."""
+        if (epoch := operator.index(epoch)) < 0:
+            raise ValueError(f"an epoch cannot be negative, but is {epoch}")
+        if epoch != self.epoch or not (self._chosen or self._graph.output.stream.endless):
+            self._go(start_of(self._graph, epoch))
+
+    def seek(self, step: int) -> None:
+        """Go to a step of this epoch, by planning up to it. No sample is read."""
+        if (step := operator.index(step)) < 0:
+            raise ValueError(f"a step cannot be negative, but is {step}")
+        size, here = self._ranks.size, self._here()
+        target = step * size + self._origin % size * (step >= self._origin // size)
+        if target < here.position:
+            here = self._resumed if self._resumed.position <= target else None  # type: ignore[assignment]
+        if here is None and self._edited:
+            raise ValueError(
+                f"step {step} is before the edit of the spec that this run resumed with"
+            )
+        here = here or start_of(self._graph, self.epoch)
+        found = here.skipping(target - here.position)
+        if found.position <= target - size or (
+            found.position < target and self._ranks.uneven == "drop"
+        ):
+            raise ValueError(
+                f"step {step} is past the end of the epoch, which has {len(self)} steps"
+            )
+        self._move(found)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch handed out: JSON-safe, the same on all ranks."""
+        return self._bookmark()()
+
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+        """Go on from a saved state. If that fails, with a `StateError`, nothing has changed."""
+        cursor, edited = restore(self._graph, state, allow_changes)
+        self._go(cursor, edited)
+
+    def stats(self) -> dict[str, float]:
+        """Return this rank's counts and times since it was made, as flat numbers."""
+        block, pending = self._block, Chunk.empty()
+        if block is not None:
+            real = len(block.stretch.chunk) - block.stretch.repeat
+            pending = block.stretch.chunk[: min(self._given, real)]
+        dropped = add_drops(bad_rows(self._graph), drops_at(self._here().place))
+        found = self._stats.flat(pending, dropped, self._fetcher.clock.seconds)
+        found["batches"] += self._given - len(pending)
+        return found
+
+    def close(self) -> None:
+        """Stop the threads and release memory. The position stays."""
+        self._halt()
+        self._fetcher.delivery.close()
+        self._graph.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        name, ranks = self._graph.output.name, self._ranks
+        return f'<Loader of "{name}", rank {ranks.rank} of {ranks.size}, epoch {self.epoch}>'
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from feedline.runner.transfer import pack_up
+
+        return pack_up(self._graph, self._ranks, self.state_dict(), self._chosen)
+
+    def _bookmark(self) -> Callable[[], dict[str, Any]]:
+        """Note the position at almost no cost. Calling the result gives its state, at any time."""
+        return partial(states.save, self._graph, self._here(), self._edited)
+
+    def _here(self) -> Cursor:
+        if self._block is None or not self._given:
+            return self._cursor
+        stretch = self._block.stretch
+        return stretch.start.after(min(self._given * self._ranks.size, stretch.span))
+
+    def _go(self, cursor: Cursor, edited: bool = False) -> None:
+        """Take up another epoch or a loaded state."""
+        self._move(cursor)
+        self._origin, self._edited = cursor.position, edited
+        # Apart from the stream that is read, or it would keep every segment of the epoch alive.
+        self._resumed = cursor.skipping(0)
+        self._total = None
+
+    def _move(self, cursor: Cursor) -> None:
+        self._halt()
+        self._cursor, self._chosen = cursor, True
+
+    def _halt(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.stop()
+        self._prefetcher = None
+        self._settle()
+
+    def _settle(self) -> None:
+        """Fold what was handed out of the present block into the position and the counts."""
+        if (block := self._block) is None:
+            return
+        stats, stretch, given = self._stats, block.stretch, self._given
+        real = min(given, len(stretch.chunk) - stretch.repeat)
+        whole = block.tally if given == len(stretch.chunk) else None
+        stats.tally += whole or Tally.of(self._graph, stretch.chunk[:real])
+        stats.repeats += given - real
+        self._cursor, self._block, self._given = self._here(), None, 0
+
+    def _start(self) -> Prefetcher:
+        data = sys.modules.get("torch.utils.data")
+        if data and (worker := data.get_worker_info()) and worker.num_workers > 1:
+            raise RuntimeError(
+                "a Feedline loader cannot run in a DataLoader's workers, each of which would give "
+                "all its batches. Iterate it directly: it fetches on threads of its own."
+            )
+        import torch  # noqa: F401 (here, so that no fetching thread is the first to import it)
+
+        self._halt()
+        if not (self._chosen or self._graph.output.stream.endless):
+            self._stats.dropped = add_drops(self._stats.dropped, drops_at(self._cursor.place))
+            self._go(start_of(self._graph, self.epoch + 1))
+        self._chosen = False
+        runner = self._graph.context.runner
+        workers = min(cpus_for_rank(), _MOST_WORKERS) if runner.workers is None else runner.workers
+        schedule = Schedule(self._cursor, self._ranks)
+        self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, workers, runner.prefetch)
+        return self._prefetcher
+
+    def _next_block(self, prefetcher: Prefetcher) -> Fetched | None:
+        start = perf_counter()
+        block = prefetcher.get()
+        self._stats.waited += perf_counter() - start
+        if prefetcher.stopped:
+            raise RuntimeError("the loader was closed or moved while a batch was awaited")
+        self._settle()
+        self._block = block
+        return block
+
+    def _skip(self, errors: list[DataError]) -> None:
+        limit = self._graph.context.runner.max_errors
+        for error in errors:
+            if self._stats.skipped >= limit:
+                message = f"{error}\n  That is more bad samples than runner.max_errors ({limit})."
+                raise DataError(message) from error.__cause__
+            self._stats.skipped += 1
+            log.warning("replaced by filler: %s", error)
+
+    def _end_epoch(self, schedule: Schedule) -> None:
+        assert schedule.end is not None
+        total, ranks, graph = schedule.cursor.position, self._ranks, self._graph
+        if self._origin == 0 and total < (ranks.size if ranks.uneven == "drop" else 1):
+            help = "Use smaller batches, or runner.uneven: pad." if total else _why_empty(schedule)
+            raise DataError(
+                f'the output "{graph.output.name}" has no steps in epoch {self.epoch}: it gives '
+                f"{total} batches, for {ranks.size} rank{'s' * (ranks.size > 1)}. {help}"
+            )
+        dropped = add_drops(drops_at(schedule.end), left_over(graph, schedule.left_over))
+        self._stats.dropped = add_drops(self._stats.dropped, dropped)
+        self._go(start_of(graph, self.epoch + 1))
+
+
+def _why_empty(schedule: Schedule) -> str:
+    assert schedule.end is not None
+    found = [
+        f'"{stage}" dropped {samples:,} samples ({reason})'
+        for (stage, reason), (samples, _) in drops_at(schedule.end).items()
+    ]
+    return f"{'; '.join(found)}." if found else "Its sources, or their slices, are empty."

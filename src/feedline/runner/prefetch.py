@@ -1,0 +1,162 @@
+"""Fetch ahead on threads, and hand over in order."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from time import perf_counter
+
+from feedline.runner.fetch import Fetched, Fetcher
+from feedline.runner.schedule import Schedule, Stretch
+
+# A hand-over costs tens of microseconds, so quick batches travel many at a time.
+_BLOCK_SECONDS = 0.03
+_MOST_STEPS = 4096
+# How long to wait for a thread that is stuck in the user's code or on the network.
+_PATIENCE = 5.0
+
+_running: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+
+
+@dataclass
+class Pace:
+    """How many steps to fetch at a time. It is learnt as batches come, and kept between epochs."""
+
+    steps: int = 1
+
+    def learn(self, fetched: Fetched, seconds: float, block_bytes: int) -> None:
+        if count := len(fetched.batches):
+            fits = min(block_bytes / max(fetched.size, 1), _BLOCK_SECONDS / max(seconds, 1e-6))
+            self.steps = max(min(int(count * fits), 4 * self.steps, _MOST_STEPS), 1)
+
+
+@dataclass
+class _Slot:
+    steps: int = 0
+    fetched: Fetched | None = None
+    error: BaseException | None = None
+    done: bool = False
+
+
+class Prefetcher:
+    """With no workers, fetches on the caller's thread. Threads never refer to the loader."""
+
+    def __init__(
+        self, schedule: Schedule, fetcher: Fetcher, pace: Pace, workers: int, limit: int | None
+    ) -> None:
+        self.schedule = schedule
+        self.stopped = False
+        self._fetcher, self._pace, self._limit = fetcher, pace, limit
+        self._slots: deque[_Slot] = deque()
+        self._in_hand = 0
+        self._ended = False
+        self._process = os.getpid()
+        self._planning = threading.Lock()
+        self._guard = threading.Lock()
+        self._room, self._ready = threading.Condition(self._guard), threading.Condition(self._guard)
+        self._threads = [
+            threading.Thread(target=self._work, name=f"feedline-fetch-{at}", daemon=True)
+            for at in range(workers)
+        ]
+        _running.add(self)
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def get(self) -> Fetched | None:
+        """Return the next batches, or None at the end of the epoch."""
+        if not self._threads:
+            stretch = self.schedule.next(min(self._pace.steps, self._limit or _MOST_STEPS))
+            return None if stretch is None else self._fetch(stretch)
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "an iterator cannot go on in a forked process; call iter(loader) there"
+            )
+        with self._guard:
+            if self._in_hand and self._limit:
+                self._room.notify()
+            self._in_hand = 0
+            while not self.stopped and not (self._slots and self._slots[0].done):
+                self._ready.wait()
+            if self.stopped:
+                return None
+            slot = self._slots.popleft()
+            self._in_hand = slot.steps - 1
+            self._room.notify()
+        if slot.error is not None:
+            raise slot.error
+        return slot.fetched
+
+    def stop(self) -> None:
+        if os.getpid() != self._process:
+            self.stopped = True
+            return
+        self.stopped = True
+        # A collection of garbage can get here on a worker, even one that holds the guard.
+        if threading.current_thread() in self._threads:
+            threading.Thread(target=self.stop, daemon=True).start()
+            return
+        with self._guard:
+            self._slots.clear()
+            self._room.notify_all()
+            self._ready.notify_all()
+        deadline = perf_counter() + _PATIENCE
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join(max(deadline - perf_counter(), 0))
+        _running.discard(self)
+
+    def _fetch(self, stretch: Stretch) -> Fetched:
+        start = perf_counter()
+        fetched = self._fetcher.fetch(stretch)
+        self._pace.learn(fetched, perf_counter() - start, self._fetcher.delivery.block_bytes)
+        return fetched
+
+    def _work(self) -> None:
+        while self._turn():
+            pass
+
+    def _turn(self) -> bool:
+        stretch = None
+        with self._planning:
+            with self._guard:
+                while not (self.stopped or self._ended or (steps := self._allowance())):
+                    self._room.wait()
+                if self.stopped or self._ended:
+                    return False
+                self._slots.append(slot := _Slot(steps))
+            try:
+                stretch = self.schedule.next(steps)
+            except BaseException as error:
+                slot.error = error
+            self._ended = stretch is None
+        if stretch is not None:
+            slot.fetched = self._fetch(stretch)
+        with self._guard:
+            slot.done = True
+            if self._slots and self._slots[0] is slot:
+                self._ready.notify()
+        return True
+
+    def _allowance(self) -> int:
+        """Return how many steps may be fetched now."""
+        blocks = len(self._threads) + 2
+        if self._limit is None:
+            return self._pace.steps if len(self._slots) < blocks else 0
+        steps = min(self._pace.steps, max(self._limit // blocks, 1))
+        ahead = self._in_hand + sum(slot.steps for slot in self._slots)
+        return steps if ahead + steps <= self._limit else 0
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is inside torch when the interpreter ends would abort the process."""
+    for each in list(_running):
+        each.stopped = True
+    for each in list(_running):
+        each.stop()

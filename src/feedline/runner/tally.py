@@ -1,0 +1,93 @@
+"""Count what planned batches hold, from indexes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.builder import Graph
+from feedline.builder.branches import Branch
+from feedline.core import offsets
+from feedline.core.chunk import Chunk
+from feedline.core.offsets import Ints
+from feedline.core.upstream import partition
+
+
+@dataclass(frozen=True)
+class Tally:
+    batches: int
+    samples: Ints
+    """For each source. A sample that is cut into spans counts where it begins."""
+    tokens: Ints
+    filled: float = 0
+    """The lengths of all rows, in the unit of the length fields."""
+    room: float = 0
+    """The same with padding."""
+
+    @classmethod
+    def empty(cls, graph: Graph) -> Tally:
+        return cls(0, *np.zeros((2, len(graph.sources)), np.int64))
+
+    @classmethod
+    def of(cls, graph: Graph, chunk: Chunk) -> Tally:
+        if not len(chunk):
+            return cls.empty(graph)
+        sources, count = chunk.source, len(graph.sources)
+        tokens = graph.output.tokens(chunk)
+        filled = room = 0.0
+        for branch, part, _ in by_branch(graph, chunk):
+            own = tokens if part is chunk else graph.output.tokens(part)
+            more = _padding(graph, branch, part, own)
+            filled, room = filled + more[0], room + more[1]
+        return cls(
+            len(chunk),
+            np.bincount(sources[chunk.opens], minlength=count),
+            np.bincount(sources, tokens, minlength=count).astype(np.int64),
+            filled,
+            room,
+        )
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(
+            self.batches + other.batches,
+            self.samples + other.samples,
+            self.tokens + other.tokens,
+            self.filled + other.filled,
+            self.room + other.room,
+        )
+
+    @property
+    def padding(self) -> float:
+        return 1 - self.filled / self.room if self.room else 0.0
+
+
+def by_branch(graph: Graph, chunk: Chunk) -> Iterator[tuple[Branch, Chunk, Ints | None]]:
+    """Split items by how they are delivered. Also yield where in the chunk each part's stand."""
+    if len(graph.branches) == 1:
+        yield graph.branches[0], chunk, None
+        return
+    route = np.zeros(len(graph.sources), np.int64)
+    for at, branch in enumerate(graph.branches):
+        route[list(branch.sources)] = at
+    groups = route[chunk.firsts(chunk.source)]
+    for at, part in partition(chunk, groups)[0]:
+        yield graph.branches[at], part, (groups == at).nonzero()[0]
+
+
+def _padding(graph: Graph, branch: Branch, chunk: Chunk, tokens: Ints) -> tuple[float, float]:
+    layout, total = branch.layout, float(tokens.sum())
+    if layout.width is not None:
+        loose = layout.padded and layout.boundaries != "flat"
+        return total, float(chunk.row_count * layout.width) if loose else total
+    if chunk.batches is None:
+        return total, total
+    filled = room = 0.0
+    for sizes in [graph.output.sizes(chunk, name) for name in layout.lengths] or [tokens]:
+        longest = np.maximum.reduceat(sizes, chunk.batches[:-1])
+        if layout.multiple > 1:
+            longest = -(-longest // layout.multiple) * layout.multiple
+        filled += float(sizes.sum())
+        room += float(longest @ offsets.sizes(chunk.batches))
+    return filled, room
