@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 
@@ -81,3 +82,42 @@ def _first_length(idx: File, head: bytes, count: int) -> int:
             "It is cut short or damaged. Copy it again."
         )
     return 34
+
+
+class PairWriter:
+    """Writes a `.bin` as sequences come, and its `.idx` at `finish`. The streams stay open.
+
+    Each sequence is one document. Four bytes for each are kept in memory.
+    """
+
+    def __init__(self, data: IO[bytes], index: IO[bytes], dtype: str) -> None:
+        codes = {name: code for code, name in DTYPES.items()}
+        if dtype not in codes:
+            raise DataError(f"a Megatron file holds one of {', '.join(codes)}, and not {dtype}")
+        self._data, self._index, self._code = data, index, codes[dtype]
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        self._lengths = bytearray()
+
+    def add(self, tokens: Array, lengths: Ints) -> None:
+        """Append sequences, given end to end in `tokens`."""
+        if tokens.ndim != 1 or len(tokens) != lengths.sum() or lengths.min(initial=0) < 0:
+            raise ValueError(f"the lengths do not describe an array of shape {tokens.shape}")
+        if (longest := lengths.max(initial=0)) >= 2**31:
+            raise DataError(f"a sequence of {longest:,} tokens is too long for a Megatron index")
+        if len(tokens) and tokens.dtype != self._dtype:
+            if tokens.dtype.kind not in "iub":
+                raise DataError(f"token ids must be integers, but are {tokens.dtype}")
+            limits = np.iinfo(self._dtype)
+            for token in int(tokens.min()), int(tokens.max()):
+                if not limits.min <= token <= limits.max:
+                    raise DataError(f"the token id {token} does not fit in {self._dtype.name}")
+        self._data.write(np.ascontiguousarray(tokens, self._dtype).data)
+        self._lengths += lengths.astype("<i4").tobytes()
+
+    def finish(self) -> None:
+        lengths = np.frombuffer(self._lengths, "<i4")
+        count = len(lengths)
+        starts = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._dtype.itemsize
+        self._index.write(MAGIC + struct.pack("<QBQQ", 1, self._code, count, count + 1))
+        for array in lengths, starts.astype("<i8"), np.arange(count + 1, dtype="<i8"):
+            self._index.write(array.data)
