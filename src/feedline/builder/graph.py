@@ -23,6 +23,8 @@ class Graph:
     """Each stage comes after its inputs, and the last is the output."""
     sources: list[Source]
     branches: list[Branch]
+    chunk: int = 1 << 16
+    """About how many references to plan at a time. It never changes the result."""
 
     @property
     def output(self) -> Stage:

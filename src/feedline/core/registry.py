@@ -37,7 +37,8 @@ def register(name: str) -> Callable[[S], S]:
 
 def names() -> list[str]:
     """List every stage type, without importing any."""
-    return list(dict.fromkeys([*_built_in(), *_installed(), *_registered]))
+    found = dict.fromkeys([*_built_in(), *_installed(), *_registered])
+    return [name for name in found if not name.startswith("_")]
 
 
 def lookup(name: str) -> type[Stage] | None:

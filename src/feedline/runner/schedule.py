@@ -33,7 +33,7 @@ class Cursor(NamedTuple):
 
 def new_epoch(graph: Graph, number: int) -> Epoch:
     costly = any(stage.stream.costly or stage.stream.unsized for stage in graph.stages)
-    return Epoch(number, 256 if costly else 1 << 16)
+    return Epoch(number, min(graph.chunk, 256) if costly else graph.chunk)
 
 
 def start_of(graph: Graph, epoch: int) -> Cursor:

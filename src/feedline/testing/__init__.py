@@ -1,1 +1,5 @@
 """Checks for stage authors."""
+
+from feedline.testing.check import check_stage
+
+__all__ = ["check_stage"]

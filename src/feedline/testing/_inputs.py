@@ -1,0 +1,63 @@
+"""Small inputs to put before a stage that is being checked."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline.core.chunk import Level
+from feedline.core.columns import Spans, Table
+from feedline.core.fields import TOKENS, Field, Fields
+from feedline.core.offsets import Ints
+from feedline.core.registry import register
+from feedline.core.stage import Stage
+from feedline.stages.sources._base import Source
+
+_SIZES = (23, 9, 14)
+
+
+@register("_numbered")
+class Numbered(Source):
+    """Samples of 1 to 12 tokens, in which no token comes twice."""
+
+    class Config(Source.Config):
+        rows: int
+
+    fields: Fields = {"input_ids": TOKENS, "label": Field("array", "int64"), "text": Field("text")}
+
+    def open(self) -> None:
+        self.rows = self.config.rows
+
+    def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
+        lengths = (rows * 7 + self.id * 3) % 12 + 1
+        firsts = (self.id * 100 + rows) * 16 + 1
+        ids = [first + at for first, n in zip(firsts, lengths, strict=True) for at in range(n)]
+        table: Table = {
+            "input_ids": Spans.of(np.array(ids, np.int64), lengths),
+            "label": Spans.of(rows * rows % 5 % 3 + rows % 2),
+            "text": [f"sample {row} of {self.name}" for row in rows.tolist()],
+        }
+        return {name: table[name] for name in (table if names is None else names)}
+
+
+def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) -> dict[str, Any]:
+    """Return a spec in which the stage reads items of one level, and is named "checked"."""
+    takes = stage.Config.model_fields
+    stages: dict[str, Any] = {}
+    tops = []
+    for at, rows in enumerate(_SIZES[: 3 if "inputs" in takes else int("input" in takes)]):
+        top = f"source{at}"
+        stages[top] = {"type": "_numbered", "rows": rows, "shuffle": True}
+        if level != "samples":
+            grouped = (
+                {"type": "pack", "length": 7} if level == "rows" else {"type": "batch", "size": 2}
+            )
+            stages[f"{level}{at}"], top = {**grouped, "input": top}, f"{level}{at}"
+        tops.append(top)
+    wiring = {"inputs": tops} if "inputs" in takes else {"input": tops[0]} if tops else {}
+    return {
+        "seed": 5,
+        "stages": {**stages, "checked": {"type": stage.type_name, **wiring, **options}},
+    }

@@ -1,0 +1,137 @@
+"""The promises that every stage must keep."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from feedline.builder import Graph, build
+from feedline.core import registry
+from feedline.core.chunk import Chunk
+from feedline.core.plan import Mark, Place, Reader, drawn
+from feedline.core.stage import Stage
+from feedline.errors import SpecError
+from feedline.runner.loader import Loader
+from feedline.runner.schedule import drops_at, start_of
+from feedline.testing._inputs import spec_around
+
+_MOST_STEPS = 120
+
+
+def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = None) -> None:
+    """Raise `AssertionError` unless a registered stage keeps the contract.
+
+    It must give the same items under any chunking, worker count and world size; resume at every
+    step; and neither lose nor repeat a sample. `options` default to each of the class's `examples`.
+    A source needs options that name small data. Other stages are wired to samples with the fields
+    `input_ids`, `label` and `text`, and also to packed rows and batches where they take those.
+    """
+    found = registry.lookup(stage) if isinstance(stage, str) else stage
+    if found is None or registry.lookup(found.type_name) is not found:
+        raise ValueError(f"{stage!r} is not a registered stage")
+    for example in found.examples if options is None else [options]:
+        refusals = []
+        levels = found.accepts[:1] if found.kind == "source" else found.accepts
+        for level in levels:
+            spec = spec_around(found, example, level)
+            try:
+                build(spec).open()
+            except SpecError as error:
+                refusals.append(error)
+                continue
+            _Check(spec, f"{found.type_name} with {dict(example)}, on {level}").run()
+        if len(refusals) == len(levels):
+            raise refusals[0]
+
+
+class _Check:
+    def __init__(self, spec: dict[str, Any], subject: str) -> None:
+        self.spec, self.subject = spec, subject
+
+    def run(self) -> None:
+        expected, states = self._walk(self._loader())
+        self._expect(bool(expected), "gives nothing")
+        for chunk, workers in [(1, 0), (5, 1), (1 << 16, 3)]:
+            items, others = self._walk(self._loader(chunk, workers))
+            how = f"when planning {chunk} at a time, with {workers} workers"
+            self._expect(items == expected, f"gives other items {how}")
+            self._expect(others == states, f"saves other states {how}")
+        self._ranks(expected)
+        self._resume(expected, states)
+        self._accounts()
+
+    def _ranks(self, expected: list[Any]) -> None:
+        for size in (2, 3):
+            for rank in range(size):
+                wanted = expected[rank::size]
+                items, _ = self._walk(self._loader(rank=rank, size=size), _MOST_STEPS // size)
+                self._expect(items == wanted, f"gives other items as rank {rank} of {size}")
+
+    def _resume(self, expected: list[Any], states: list[Any]) -> None:
+        with self._loader(3) as loader:
+            for step, state in enumerate(states):
+                loader.load_state_dict(json.loads(json.dumps(state)))
+                self._expect(loader.state_dict() == state, f"changes the state of step {step}")
+                rest = [_plain(item) for item in islice(loader, _MOST_STEPS - step)]
+                self._expect(rest == expected[step:], f"gives other items when resumed at {step}")
+
+    def _accounts(self) -> None:
+        graph = self._graph(4, 0)
+        reader = Reader(start_of(graph, 0).place)
+        chunk = reader.read(10 * _MOST_STEPS)
+        opened = chunk.refs[chunk.opens, :2].tolist()
+        repeats = [key for key, count in Counter(map(tuple, opened)).items() if count > 1]
+        self._expect(not repeats, "gives a sample twice in one pass of its source")
+        taken = held = 0
+        for mark, rest in _marks(reader.place):
+            held += int(rest.opens.sum() + mark.state.get("carry", Chunk.empty()).opens.sum())
+            if not mark.inputs:
+                taken += mark.pass_ * (mark.era.stage.stream.size or 0) + mark.position
+        dropped = sum(samples for samples, _ in drops_at(reader.place).values())
+        self._expect(
+            taken == len(opened) + dropped + held,
+            f"reads {taken} samples, but gives {len(opened)}, drops {dropped} and holds {held}",
+        )
+
+    def _graph(self, chunk: int, workers: int) -> Graph:
+        graph = build({**self.spec, "runner": {"workers": workers, "uneven": "keep"}})
+        graph.chunk = chunk
+        graph.open()
+        return graph
+
+    def _loader(
+        self, chunk: int = 1 << 16, workers: int = 0, rank: int = 0, size: int = 1
+    ) -> Loader:
+        return Loader(self._graph(chunk, workers), rank, size)
+
+    @staticmethod
+    def _walk(loader: Loader, steps: int = _MOST_STEPS) -> tuple[list[Any], list[Any]]:
+        with loader:
+            items, states = [], [loader.state_dict()]
+            for item in islice(loader, steps):
+                items.append(_plain(item))
+                states.append(loader.state_dict())
+        return items, states
+
+    def _expect(self, holds: bool, fault: str) -> None:
+        if not holds:
+            raise AssertionError(f"{self.subject}: {fault}")
+
+
+def _marks(place: Place) -> Iterator[tuple[Mark, Chunk]]:
+    mark, rest = drawn(place)
+    yield mark, rest
+    for each in mark.inputs:
+        yield from _marks(each)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    # As text, so that NaN equals itself.
+    return (str(value.dtype), repr(value.tolist())) if hasattr(value, "dtype") else repr(value)
