@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -31,8 +31,8 @@ class InFile:
     stride: int = 0
     codec: str | None = None
     """Counts are then bytes, which the source's `decode` turns into a value when it is read."""
-    file: int = 0
-    """Which of the unit's files."""
+    file: int | None = 0
+    """Which of the unit's files; None for the index itself, at offsets from `Writer.keep`."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,14 @@ class Writer:
         if len(self._bad) < _MOST_NOTED:
             self._bad.append((self.rows + after, where, cause))
 
+    def keep(self, pieces: Iterable[bytes | memoryview]) -> int:
+        """Copy bytes into the index, end to end, and return where they start."""
+        self._write(bytes(-self._size % _ALIGN))
+        start = self._size
+        for piece in pieces:
+            self._write(piece)
+        return start
+
     def footer(self) -> dict[str, Any]:
         return {
             "parts": self._parts,
@@ -95,7 +103,8 @@ class Writer:
     def _column(self, values: Any) -> dict[str, Any]:
         if isinstance(values, InFile):
             found = self._placed(values.field, values.starts, values.counts, values.stride)
-            return {**found, "file": values.file, "codec": values.codec}
+            file = {} if values.file is None else {"file": values.file}
+            return {**found, **file, "codec": values.codec}
         if isinstance(values, Encoded):
             raw = [
                 v.encode(errors="surrogatepass") if isinstance(v, str) else v for v in values.values
@@ -147,13 +156,12 @@ class Writer:
         return {**_named(field), "pairs": self._blob(pairs), "nulls": bool((pairs[:, 1] < 0).any())}
 
     def _blob(self, array: Array) -> int:
-        start = self._size
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        for each in (data, bytes(-len(data) % _ALIGN)):
-            self._stream.write(each)
-            self.crc = zlib.crc32(each, self.crc)
-            self._size += len(each)
-        return start
+        return self.keep([np.ascontiguousarray(array).reshape(-1).view(np.uint8).data])
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self._stream.write(data)
+        self.crc = zlib.crc32(data, self.crc)
+        self._size += len(data)
 
 
 def _named(field: Field) -> dict[str, Any]:

@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+
+from feedline.core.fields import ANY, Field, Fields
+from feedline.core.registry import register
+from feedline.core.stream import Stream
+from feedline.core.values import numeric
+from feedline.errors import DataError
+from feedline.formats.tar import Archive
+from feedline.formats.webdataset import KEY, Sample, TooManyFields, dot_hint, read_samples
+from feedline.stages.sources._files import FileSource
+from feedline.storage.index import Unit
+from feedline.storage.writer import Encoded, InFile, Writer
+
+_Name = Annotated[str, pydantic.Field(min_length=1)]
+
+
+@register("webdataset")
+class WebDataset(FileSource):
+    """Tar shards in which the members that share a name up to its first dot are one sample.
+
+    A sample has that name in `__key__`, and each member's bytes under its extension, in lower
+    case. Plain tars are read where they lie. Compressed ones are unpacked once, into the cache.
+    """
+
+    class Config(FileSource.Config):
+        columns: dict[_Name, _Name] = pydantic.Field(
+            {},
+            description="Small values to keep in the index, where the plan can use them: a new "
+            "field's name, and an extension or a path into a JSON member, as in "
+            "{label: cls, seconds: json.duration}.",
+        )
+
+        @pydantic.field_validator("columns")
+        @classmethod
+        def _check_names(cls, columns: dict[str, str]) -> dict[str, str]:
+            if taken := {KEY, ANY} & columns.keys():
+                raise ValueError(f'a column cannot be named "{taken.pop()}"')
+            return columns
+
+    fields: Fields = {KEY: Field("text"), ANY: Field("bytes")}
+    suffixes = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+
+    def describe(self) -> Stream:
+        if ANY in self.fields:
+            self.fields = {**self.fields, **dict.fromkeys(self.config.columns, Field())}
+        return super().describe()
+
+    def hint(self, name: str) -> str:
+        return dot_hint(name, self.fields)
+
+    def index_options(self) -> Any:
+        return list(self.config.columns.items())
+
+    def scan(self, unit: Unit, out: Writer) -> None:
+        file, columns = unit.files[0], self.config.columns
+        with file.open() as stream:
+            archive = Archive(stream, file.size)
+            try:
+                found, damage = read_samples(archive, list(columns.values()), out.keep)
+            except TooManyFields as error:
+                raise DataError(f"{file}: {error}") from None
+        unpacked = " once unpacked" * archive.compressed
+        samples: list[Sample] = []
+        for sample in found:
+            if sample.fault:
+                where = f"sample {sample.key} at byte {sample.offset:,}{unpacked}"
+                out.bad(where, sample.fault, after=len(samples))
+            else:
+                samples.append(sample)
+        if damage:
+            lost = f"{damage}. Only {len(samples):,} of its samples can be read."
+            out.bad(f"byte {damage.offset:,}{unpacked}", lost, after=len(samples))
+        if not samples:
+            return
+        table: dict[str, Any] = {KEY: Encoded(Field("text"), [each.key for each in samples])}
+        for name in dict.fromkeys(name for each in samples for name in each.members):
+            starts, sizes = np.array([each.members.get(name, (0, -1)) for each in samples]).T
+            table[name] = InFile(Field("bytes"), starts, sizes, file=None if unpacked else 0)
+        for name, path in columns.items():
+            table[name] = _column([each.values[path] for each in samples])
+        out.add(len(samples), table)
+
+
+def _column(values: list[Any]) -> Any:
+    types = set(map(type, values))
+    if (types <= {int, float} or types in ({bool}, {list})) and (numbers := numeric(values)):
+        return numbers
+    if types <= {str, type(None)}:
+        return Encoded(Field("text"), values)
+    return Encoded(Field("object"), [json.dumps(each) for each in values], "json")
