@@ -220,6 +220,8 @@ class Stage:
             if (known := find(fields, name)) is None:
                 message = f'needs the field "{name}", which "{stage.name}" does not have'
                 help = suggest(name, fields.keys() - {ANY}, "Fields")
+                hints = (self.context.sources[at].hint(name) for at in stage.source_ids)
+                help += next(filter(None, hints), "")
                 raise self.fault("unknown-field", message, help, *option)
             if known.clash:
                 help = "give every input this field, with one type"
