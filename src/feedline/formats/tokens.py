@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import numpy as np
 
 from feedline.core.offsets import Ints
 from feedline.errors import DataError
+from feedline.formats import npy
 from feedline.storage.files import File
 
 _LLM_C = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
@@ -27,8 +26,8 @@ class Tokens:
 
 def find_tokens(file: File, dtype: str | None) -> Tokens:
     """Return where a file's tokens lie. `dtype` is needed only where there is no header."""
-    head = file.read(0, 1 << 16)
-    found = _npy(file, head) if head.startswith(b"\x93NUMPY") else _llm_c(head)
+    head = file.read(0, npy.HEAD)
+    found = _npy(file, head) if head.startswith(npy.MAGIC) else _llm_c(head)
     if found is None:
         if dtype is None:
             raise DataError(
@@ -77,16 +76,11 @@ def _llm_c(head: bytes) -> Tokens | None:
 
 
 def _npy(file: File, head: bytes) -> Tokens:
-    stream, npy = io.BytesIO(head), np.lib.format
-    try:
-        old = npy.read_magic(stream) == (1, 0)
-        read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-        shape, by_columns, dtype = read(stream)
-    except Exception as error:
-        raise DataError(f"{file} has a damaged NumPy header: {error}") from None
-    if dtype.kind not in "iu" or not dtype.isnative or (by_columns and len(shape) > 1):
+    found = npy.read_header(head, file)
+    dtype, shape = found.dtype, found.shape
+    if dtype.kind not in "iu" or not dtype.isnative or (found.by_columns and len(shape) > 1):
         raise DataError(
             f"{file} holds {dtype.str} in shape {shape}, not little-endian integers row by row. "
             "Read it with type: arrays."
         )
-    return Tokens(dtype.name, stream.tell(), math.prod(shape))
+    return Tokens(dtype.name, found.start, found.count)

@@ -44,6 +44,13 @@ class Encoded:
     codec: str | None = None
 
 
+@dataclass(frozen=True)
+class Constant:
+    """One text for all the rows of a part, kept once."""
+
+    text: str
+
+
 def unit_bytes(field: Field, codec: str | None) -> int:
     """Return the size of what a column's counts count."""
     if codec or field.kind != "array":
@@ -68,8 +75,8 @@ class Writer:
     def add(self, rows: int, columns: Mapping[str, Any], *, block: bool = False) -> None:
         """Add rows. With `block`, they start a block for `shuffle: {blocks: N}`, as a file does.
 
-        A column is a NumPy array, `Spans`, a PyArrow array, `InFile` or `Encoded`. One that a
-        part lacks is null there. A part of no rows only tells the fields.
+        A column is a NumPy array, `Spans`, a PyArrow array, `InFile`, `Encoded` or `Constant`. One
+        that a part lacks is null there. A part of no rows only tells the fields.
         """
         described = {name: self._column(values) for name, values in columns.items()}
         self._parts.append({"rows": rows, "block": block or not self._parts, "columns": described})
@@ -112,6 +119,9 @@ class Writer:
             counts = np.array([-1 if value is None else len(value) for value in raw], np.int64)
             data = np.frombuffer(b"".join(value for value in raw if value), np.uint8)
             return {**self._runs(values.field, data, counts, 1), "codec": values.codec}
+        if isinstance(values, Constant):
+            data = np.frombuffer(values.text.encode(errors="surrogatepass"), np.uint8)
+            return self._placed(Field("text"), self._blob(data), len(data), 0)
         if isinstance(values, Spans):
             return self._array(values.field, values.flat(), values.lengths)
         if isinstance(values, np.ndarray):

@@ -1,0 +1,50 @@
+"""The header of NumPy's `.npy` files."""
+
+from __future__ import annotations
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import DataError
+
+MAGIC = b"\x93NUMPY"
+HEAD = 1 << 16
+"""So many bytes hold any header that is accepted."""
+
+
+@dataclass(frozen=True)
+class Header:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    by_columns: bool
+    start: int
+    """Where the values begin."""
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+def read_header(head: bytes, name: object) -> Header:
+    """Parse the first `HEAD` bytes of the file called `name`."""
+    stream, npy = io.BytesIO(head), np.lib.format
+    try:
+        version = npy.read_magic(stream)
+        if version not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"version {version} is unknown")
+        read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        with warnings.catch_warnings(action="ignore"):
+            shape, by_columns, dtype = read(stream, max_header_size=HEAD)
+        if version == (3, 0) and dtype.names:
+            # It differs from version 2 only in that the names of fields are UTF-8.
+            dtype.names = tuple(each.encode("latin-1").decode() for each in dtype.names)
+        if any(size < 0 or isinstance(size, bool) for size in shape):
+            raise ValueError(f"the shape is {shape}")
+    except Exception as error:
+        raise DataError(f"{name} has a damaged NumPy header: {str(error)[:200]}") from None
+    return Header(dtype, shape, by_columns, stream.tell())

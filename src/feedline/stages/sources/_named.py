@@ -1,0 +1,63 @@
+"""What sources share whose files hold whole columns under names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from feedline.core.fields import Field
+from feedline.errors import DataError, suggest
+from feedline.formats.tensors import write_parts
+from feedline.stages.sources._files import FileSource
+from feedline.storage.index import Unit
+from feedline.storage.writer import Writer
+
+
+class NamedColumns(FileSource):
+    """Only the columns in `fields` are indexed, so the others may be of any length or type."""
+
+    def index_options(self) -> Any:
+        return [super().index_options(), sorted(self.config.fields or ())]
+
+    def write(self, unit: Unit, out: Writer, found: Mapping[str, Any]) -> None:
+        """Write the wanted ones of a unit's columns, as `read_arrays` gives them."""
+        wanted = {name: found[name] for name in self.config.fields or found if name in found}
+        out.meta.update(names=list(found), kept=list(wanted))
+        if not found:
+            raise DataError(f"{unit} holds no arrays")
+        for column in wanted.values():
+            if isinstance(column, DataError):
+                raise column
+        sizes = {name: column.shape[:1] for name, column in wanted.items()}
+        if len(set(sizes.values())) > 1 or () in sizes.values():
+            listed = [
+                f"{name} has {size[0] if size else 'no'} rows" for name, size in sizes.items()
+            ]
+            raise DataError(
+                f"the arrays of {unit} must all have a row for each sample, but "
+                f"{', '.join(listed[:20])}. Name those that belong together in `fields`."
+            )
+        for name, column in wanted.items():
+            column.check(name)
+        fills = {
+            name: partial(each.column, file=unit.files.index(each.region.file))
+            for name, each in wanted.items()
+        }
+        rows = next(iter(sizes.values()), (0,))[0]
+        write_parts(out, rows, sum(each.copied_bytes for each in wanted.values()), fills)
+
+    def open(self) -> None:
+        super().open()
+        pairs = list(zip(self.store.units, self.store.indexes, strict=True))
+        for name in self.store.columns:
+            for unit, index in pairs:
+                if name not in index.meta["kept"]:
+                    raise DataError(
+                        f'{unit} has no "{name}", which other files have; '
+                        f"{suggest(name, index.meta['names'], 'It holds')}. Name the fields that "
+                        "all files share in `fields`, or narrow `path`."
+                    )
+        if self.config.fields:
+            names = {name: Field() for _, index in pairs for name in index.meta["names"]}
+            self.fields = {**names, **{n: each.field for n, each in self.store.columns.items()}}

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import pydantic
+
+from feedline.core.registry import register
+from feedline.errors import DataError
+from feedline.formats.array_files import read_arrays
+from feedline.stages.sources._named import NamedColumns
+from feedline.storage.files import File
+from feedline.storage.index import Unit
+from feedline.storage.writer import Writer
+
+_SHARD = re.compile(r"(.*?)(?:(?:^|[-_. ])(\d{1,18})(?:-of-\d+|-\d+)?)?", re.DOTALL)
+_UNNAMED = "data"
+
+
+@register("arrays")
+class Arrays(NamedColumns):
+    """Arrays in `.npy`, `.npz`, safetensors or torch files. The first axis is the sample.
+
+    Each array is a field. A `.npy` file's is named after the file, less any shard number: `x.npy`
+    and `y.npy` give the fields `x` and `y`, and `x-0.npy` and `x-1.npy` give `x`, end to end.
+    Values are read where they lie; compressed ones are unpacked once, into the cache.
+    """
+
+    class Config(NamedColumns.Config):
+        name: str | None = pydantic.Field(
+            None,
+            min_length=1,
+            description="Read all .npy files as shards of one field of this name, whatever they "
+            "are called.",
+        )
+
+    suffixes = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+
+    def units(self) -> list[Unit]:
+        files = self.files()
+        lone = [file for file in files if file.name.lower().endswith(".npy")]
+        if self.config.name or not lone:
+            return [Unit([file], tag=[self.config.name or _UNNAMED]) for file in files]
+        if len(lone) < len(files):
+            other = next(file for file in files if file not in lone)
+            raise DataError(
+                f"path matches both {lone[0]} and {other}. Narrow it to one kind of file, as in "
+                "*.npy, or set `name` to what the other files call the array."
+            )
+        shards: dict[str, list[File]] = {}
+        for file in lone:
+            shards.setdefault(_parts(file)[0], []).append(file)
+        if self.config.fields and shards.keys() >= set(self.config.fields):
+            shards = {name: each for name, each in shards.items() if name in self.config.fields}
+        if len({tuple(_parts(file)[1] for file in each) for each in shards.values()}) > 1:
+            listed = "; ".join(
+                ", ".join(f.name for f in each[:4]) for each in list(shards.values())[:4]
+            )
+            raise DataError(
+                f".npy files of different names are fields of the same samples, and so need the "
+                f"same shard numbers, but there are {listed}. Pick some with `fields`, or set "
+                "`name` to read them all as shards of one field."
+            )
+        return [Unit(each, tag=list(shards)) for each in zip(*shards.values(), strict=True)]
+
+    def scan(self, unit: Unit, out: Writer) -> None:
+        found: dict[str, Any] = {}
+        for file, default in zip(unit.files, unit.tag, strict=True):
+            for name, column in read_arrays(file).items():
+                if (name or default) in found:
+                    raise DataError(f'{file} and a file beside it both hold "{name or default}"')
+                found[name or default] = column
+        self.write(unit, out, found)
+
+
+def _parts(file: File) -> tuple[str, int | None]:
+    """Return the field that a .npy file holds, and its shard number."""
+    match = _SHARD.fullmatch(file.name[:-4])
+    assert match is not None
+    return match[1] or _UNNAMED, int(match[2]) if match[2] else None

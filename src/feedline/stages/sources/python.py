@@ -1,0 +1,240 @@
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Set
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from feedline.core.chunk import Chunk
+from feedline.core.columns import Table
+from feedline.core.imports import Target
+from feedline.core.keys import digest
+from feedline.core.offsets import Array, Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stream import Stream
+from feedline.core.values import sizes_of
+from feedline.errors import DataError, suggest
+from feedline.stages.sources._base import Source
+from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
+
+_TRIED_FOR_KEYS = 1000
+
+
+@register("python")
+class Python(Source):
+    """Any Dataset, sequence or iterable that a function or class of yours returns.
+
+    A dict's keys are the fields; a tuple gives `item0`, `item1` and so on, and anything else
+    `value`. What has `__len__` and `__getitem__` is read by row, each rank reading only its own.
+    An iterable is read in full by every rank, and again on a resume, so it must give the same
+    samples each time that `target` is called.
+    """
+
+    class Config(Source.Config):
+        target: Target = pydantic.Field(description="What to call for the data, as module:name.")
+        args: dict[str, Any] | list[Any] = pydantic.Field(
+            {}, repr=False, description="Its arguments: a mapping by name, or a list by position."
+        )
+        thread_safe: bool = pydantic.Field(
+            False, description="Let several threads read a Dataset at once."
+        )
+
+    incidental = frozenset({"fields", "thread_safe"})
+
+    _planned_with = False
+    _iterable = False
+    _keys: list[str] | None = None
+
+    def demand(self, names: set[str]) -> set[str]:
+        self._planned_with = bool(names)
+        return names
+
+    def open(self) -> None:
+        self._target = self.imported(self.config.target, "target")
+        self._lock: AbstractContextManager[Any] = (
+            nullcontext() if self.config.thread_safe else threading.RLock()
+        )
+        data = self._call()
+        self._iterable = self._is_iterable(data)
+        if self._iterable:
+            self._unread, self._last, self._recall = [data], None, Recall(self._samples)
+            return
+        try:
+            self._data, self.rows = data, len(data)
+        except Exception as error:
+            raise DataError(f"len() of its data raised {_told(error)}") from error
+
+    def close(self) -> None:
+        if self._iterable:
+            self._recall = Recall(self._samples)
+
+    def describe(self) -> Stream:
+        for option in ("shuffle", "slice"):
+            if self._iterable and getattr(self.config, option):
+                message = f"cannot {option} an iterable, which can only be read in order"
+                help = (
+                    "add a shuffle stage with a window, or a take stage, after it; or return "
+                    "something with __len__ and __getitem__"
+                )
+                raise self.fault("needs-rows", message, help, option)
+        costly = self._iterable or self._planned_with
+        return replace(super().describe(), unsized=self._iterable, costly=costly)
+
+    def signature(self) -> dict[str, Any]:
+        found = super().signature()
+        # Arguments may hold credentials, which a state must not.
+        return {**found, "args": digest(found["args"])} if "args" in found else found
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        if not self._iterable:
+            return super().plan(step, count)
+        key = (self.name, "walk", step.pass_)
+        walk = step.epoch.scratch.setdefault(key, Walk(self._samples))
+        if not (found := walk.take(step.position, count)):
+            del step.epoch.scratch[key]
+            if walk.position < step.position:
+                raise self._changed(step.position - 1)
+            return None
+        held = np.empty(len(found), object)
+        held[:] = found
+        rows = np.arange(step.position, step.position + len(found))
+        return Chunk.of(self.id, rows, self.visit(step)).with_extra("held", held)
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        if not self._iterable:
+            return super().read(chunk, names)
+        rows = chunk.row.tolist()
+        held: list[Any] = chunk.extras.get("held", np.zeros(len(rows))).tolist()
+        # References from a saved state come without their samples.
+        if lost := [at for at, each in enumerate(held) if not isinstance(each, dict)]:
+            found = self._recall.get([rows[at] for at in lost])
+            for at in lost:
+                if (sample := found[rows[at]]) is None:
+                    raise self._changed(rows[at])
+                held[at] = sample
+        return self._table(rows, held, self.config.fields if names is None else names)
+
+    def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
+        if names is None and self._keys is None:
+            self._find_keys()
+        return self._table(rows.tolist(), self._fetch(rows.tolist()), names)
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        column = self.read(chunk, [name])[name]
+        try:
+            return sizes_of(column, name)
+        except DataError:
+            for row, value in zip(chunk.row.tolist(), column, strict=True):  # type: ignore[arg-type]
+                try:
+                    sizes_of([value], name)
+                except DataError as error:
+                    raise DataError(f"{self.at(row)}: {error}") from None
+            raise
+
+    def _call(self) -> Any:
+        if not callable(self._target):
+            message = f"cannot call {self.config.target}, which is a {type(self._target).__name__}"
+            raise self.fault("bad-target", message, "name a function that returns it", "target")
+        args = copy.deepcopy(self.config.args)
+        try:
+            return self._target(**args) if isinstance(args, dict) else self._target(*args)
+        except Exception as error:
+            raise DataError(f"{self}: {self.config.target} raised {_told(error)}") from error
+
+    def _is_iterable(self, data: Any) -> bool:
+        """Tell an iterable from what can be read by row, and refuse what is neither."""
+        kind, torch = type(data), sys.modules.get("torch.utils.data")
+        if torch and isinstance(data, torch.IterableDataset):
+            return True
+        by_row = hasattr(kind, "__getitem__")
+        if isinstance(data, Mapping):
+            keys = suggest("", map(str, data), "Keys")
+            help = f"return one of its values, or a list of samples. {keys}"
+        elif isinstance(data, Set):
+            help = "a set's order differs between processes: return it sorted"
+        elif isinstance(data, str | bytes) or not (by_row or hasattr(kind, "__iter__")):
+            help = "return a Dataset, a sequence or an iterable of samples"
+        else:
+            return not (by_row and hasattr(kind, "__len__"))
+        message = f"cannot read the {kind.__name__} that {self.config.target} returned"
+        raise self.fault("bad-target", message, help, "target")
+
+    def _samples(self) -> Iterator[Sample]:
+        """Go through a new iterable, since two walks at once could disturb each other in one."""
+        try:
+            data = self._unread.pop()
+        except IndexError:
+            data = self._call()
+        if isinstance(data, Iterator):
+            if data is self._last:
+                raise DataError(
+                    f"{self}: {self.config.target} returned an iterator that was read before. "
+                    "It must make a new one on each call."
+                )
+            self._last = data  # type: ignore[assignment]
+        row = 0
+        try:
+            for value in data:
+                sample = as_sample(value)
+                if self._keys is None:
+                    self._keys = list(sample)
+                yield sample
+                row += 1
+        except Exception as error:
+            raise DataError(f"{self.at(row)}: the iterable raised {_told(error)}") from error
+
+    def _fetch(self, rows: list[int]) -> list[Sample]:
+        data, found = self._data, []
+        with self._lock:
+            if len(rows) > 1 and callable(getattr(data, "__getitems__", None)):
+                # On failure, the loop below finds the row to blame.
+                with suppress(Exception):
+                    if len(together := data.__getitems__(list(rows))) == len(rows):
+                        return [as_sample(together[at]) for at in range(len(rows))]
+            for row in rows:
+                try:
+                    found.append(as_sample(data[row]))
+                except Exception as error:
+                    raise DataError(f"{self.at(row)}: the dataset raised {_told(error)}") from error
+        return found
+
+    def _find_keys(self) -> None:
+        """The first sound sample decides the fields, so that they are the same on every rank."""
+        for row in range(min(self.rows or 0, _TRIED_FOR_KEYS)):
+            with suppress(DataError):
+                self._keys = list(self._fetch([row])[0])
+                return
+
+    def _table(
+        self, rows: list[int], samples: list[Sample], names: Collection[str] | None
+    ) -> Table:
+        wanted = list(names if names is not None else self._keys or next(iter(samples), ()))
+        needed = set(wanted)
+        for row, sample in zip(rows, samples, strict=True):
+            if not needed <= sample.keys():
+                name = min(needed - sample.keys())
+                help = suggest(name, sample, "It has")
+                raise DataError(f'{self.at(row)}: the sample has no field "{name}"; {help}')
+            if names is None and len(sample) > len(needed):
+                raise DataError(
+                    f'{self.at(row)}: the sample has the field "{min(sample.keys() - needed)}", '
+                    "which the first one lacks. Name the fields to keep in `fields`."
+                )
+        return {name: [sample[name] for sample in samples] for name in wanted}
+
+    def _changed(self, row: int) -> DataError:
+        return DataError(
+            f"{self.at(row)}: the iterable ended before this row, which it had earlier. "
+            f"{self.config.target} must give the same samples each time that it is called."
+        )
+
+
+def _told(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
