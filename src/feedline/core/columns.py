@@ -132,11 +132,21 @@ class Spans:
         values = self.flat()
         if self.field.dtype == "bfloat16":
             values = (values.astype(np.int32) << 16).view(np.float32)
-        result = values.astype(dtype)
-        if values.dtype.kind in "iu" and (
-            (result.astype(values.dtype) != values).any() or ((result < 0) != (values < 0)).any()
-        ):
-            raise DataError(f"a value of type {self.field.dtype} does not fit in {dtype}")
+        if dtype == "bfloat16":
+            wide = values.astype(np.float32).view(np.uint32)
+            # To the nearest, and to even on a tie, as torch rounds. A NaN stays one.
+            halves = np.where(np.isnan(values), 0x7FC0, (wide + 0x7FFF + (wide >> 16 & 1)) >> 16)
+            narrow = Spans.of(halves.astype(np.uint16), self.lengths)
+            narrow.pieces[:, CODE] = CODES[dtype]
+            return replace(narrow, field=field)
+        with np.errstate(invalid="ignore"):
+            result = values.astype(dtype)
+            rounds = values.dtype.kind == result.dtype.kind == "f"
+            if not rounds and (
+                (result.astype(values.dtype) != values).any()
+                or ((result < 0) != (values < 0)).any()
+            ):
+                raise DataError(f"a value of type {self.field.dtype} does not fit in {dtype}")
         return replace(Spans.of(result, self.lengths), field=field)
 
     def gather(self, to: int, pads: Ints | None = None, pad: float = 0, left: bool = False) -> None:
