@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from feedline.stages.mixers._base import Mixer
     from feedline.stages.permuters._windowed import Windowed
     from feedline.stages.sources._base import Source
+    from feedline.stages.transforms._base import Transform
 
 __all__ = [
     "Chunk",
@@ -29,6 +30,7 @@ __all__ = [
     "Stage",
     "StateError",
     "Step",
+    "Transform",
     "Windowed",
     "load",
     "register",
@@ -42,6 +44,7 @@ _HOMES = {
     "Source": "stages.sources._base",
     "Stage": "core.stage",
     "Step": "core.plan",
+    "Transform": "stages.transforms._base",
     "Windowed": "stages.permuters._windowed",
     "load": "runner.loader",
     "register": "core.registry",

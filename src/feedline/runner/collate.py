@@ -12,7 +12,7 @@ from feedline.core import offsets
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Spans, Table, take, to_list
 from feedline.core.delivery import Block, Slab
-from feedline.core.fields import INTEGERS, TOKENS, holds_ids, prefix_of
+from feedline.core.fields import ANY, INTEGERS, TOKENS, holds_ids, prefix_of
 from feedline.core.offsets import Ints, Mask
 from feedline.core.stream import Layout
 from feedline.errors import DataError
@@ -95,9 +95,8 @@ class _Collator:
                 f'field "{name}" had one length in the first samples, but here has several. To '
                 f"have it padded, add a collate stage with pad: {{{name}: 0}}."
             )
-        pad = IGNORE if prefix_of(name, "labels") is not None else -(name == "source_id")
         shapes, left = self._shapes(longest, shape), self.layout.pad_left
-        self.out[name] = Slab(column, shapes, pads, self.layout.pad_values.get(name, pad), left)
+        self.out[name] = Slab(column, shapes, pads, self._pad(name, column) if padded else 0, left)
         if not padded or self.layout.boundaries:
             return
         if (prefix := prefix_of(name, "input_ids")) is not None:
@@ -106,6 +105,25 @@ class _Collator:
                 self.out[mask] = Slab(ones, shapes[:, : 1 + self.batched], pads, 0, left)
         elif not self._aligned(name) and f"{name}_length" not in self.table:
             self._numbers(f"{name}_length", self._typed(f"{name}_length", Spans.of(lengths)))
+
+    def _pad(self, name: str, column: Spans) -> float:
+        chosen, dtype = self.layout.pad_values, column.field.dtype
+        if name in chosen:
+            pad = chosen[name]
+        elif prefix_of(name, "labels") is not None:
+            pad = IGNORE
+        elif name not in self.read or any(prefix_of(name, r) is not None for r in _COMPANIONS):
+            pad = -(name == "source_id")
+        else:
+            pad = chosen.get(ANY, 0)
+        if pad and "float" not in dtype:
+            low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if not low <= pad <= high or pad != int(pad):
+                raise DataError(
+                    f'field "{name}" is {dtype}, which cannot hold the pad value {pad}. Set pad '
+                    "or dtypes for it on a collate stage."
+                )
+        return pad
 
     def _aligned(self, name: str) -> bool:
         if name in self.layout.aligned or name not in self.read:

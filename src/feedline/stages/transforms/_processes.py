@@ -1,0 +1,166 @@
+"""Worker processes that need no shared memory, and that never outlive their parent.
+
+They are fresh interpreters, not `multiprocessing` children. So they work under any start method,
+from a daemon process, and from a script with no main guard, and no thread's lock is ever forked.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from feedline.errors import DataError, FeedlineError
+
+_START = (
+    "import sys; from multiprocessing.connection import Connection; "
+    "line = Connection(int(sys.argv[1])); sys.path[:] = line.recv(); "
+    f"from {__name__} import serve; serve(line, int(sys.argv[2]))"
+)
+
+
+class WorkerError(FeedlineError):
+    """The workers cannot run at all, so no sample is to blame."""
+
+
+class _Worker:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.line, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+            )
+        self.line.send(sys.path)
+        self.line.send(function)
+
+    def stop(self) -> int:
+        with suppress(OSError):
+            self.process.kill()
+        return self.process.wait()
+
+
+class Pool:
+    """Shared by the fetching threads. Workers start on first use, and again after `close`."""
+
+    def __init__(self, size: int, function: Callable[[Any], Any]) -> None:
+        self._size, self._function = size, function
+        self._workers: list[_Worker] = []
+        self._adopt()
+
+    def map(self, tasks: Sequence[Any]) -> list[Any]:
+        """Return the function's results, spreading the tasks over the workers that are free."""
+        if self._owner != os.getpid():
+            self._adopt()
+        workers = self._borrow(len(tasks)) if tasks else []
+        size = -(-len(tasks) // max(len(workers), 1))
+        pending = set(workers)
+        try:
+            for at, worker in enumerate(workers):
+                with suppress(OSError):
+                    worker.line.send_bytes(pickle.dumps(tasks[at * size : (at + 1) * size], -1))
+            replies = [self._reply(worker, pending) for worker in workers]
+        finally:
+            self._give_back(workers, pending)
+        for reply in replies:
+            if isinstance(reply, BaseException):
+                raise reply
+        return [result for reply in replies for result in reply]
+
+    def close(self) -> None:
+        if self._owner == os.getpid():
+            with self._changed:
+                _stop(self._workers, self._owner)
+                self._idle.clear()
+                self._changed.notify_all()
+
+    def _adopt(self) -> None:
+        """Start afresh. After a fork, the workers belong to the other process."""
+        self._owner, self._workers = os.getpid(), []
+        self._idle: list[_Worker] = []
+        self._changed = threading.Condition()
+        weakref.finalize(self, _stop, self._workers, self._owner)
+
+    def _borrow(self, most: int) -> list[_Worker]:
+        with self._changed:
+            while True:
+                while len(self._workers) < self._size:
+                    self._workers.append(worker := _Worker(self._function))
+                    self._idle.append(worker)
+                if self._idle:
+                    taken, self._idle = self._idle[:most], self._idle[most:]
+                    return taken
+                self._changed.wait()
+
+    def _give_back(self, workers: list[_Worker], broken: set[_Worker]) -> None:
+        with self._changed:
+            for worker in workers:
+                if worker in broken:
+                    worker.stop()
+                    with suppress(ValueError):
+                        self._workers.remove(worker)
+                elif worker in self._workers:
+                    self._idle.append(worker)
+            self._changed.notify_all()
+
+    def _reply(self, worker: _Worker, pending: set[_Worker]) -> Any:
+        try:
+            data = worker.line.recv_bytes()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(1)
+            code = worker.stop()
+            if worker not in self._workers:
+                return WorkerError("the loader was closed while its processes were at work")
+            how = f"signal {-code}" if code < 0 else f"exit code {code}"
+            return DataError(f"its process ended with {how}")
+        pending.remove(worker)
+        return pickle.loads(data)
+
+
+def _stop(workers: list[_Worker], owner: int) -> None:
+    while workers and owner == os.getpid():
+        workers.pop().stop()
+
+
+def serve(line: Connection, parent: int) -> None:
+    # Ctrl-C is for the parent to act on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+    with suppress(EOFError, OSError):
+        function = line.recv()
+        while True:
+            line.send_bytes(_answer(function, line.recv_bytes()))
+
+
+def _answer(function: Callable[[Any], Any], tasks: bytes) -> bytes:
+    # Plain pickle, since that of multiprocessing would send tensors through shared memory.
+    try:
+        return pickle.dumps([function(task) for task in pickle.loads(tasks)], -1)
+    except Exception as error:
+        where = "".join(traceback.format_tb(error.__traceback__))
+        try:
+            sent = pickle.loads(pickle.dumps(error))
+        except Exception:
+            sent = RuntimeError(f"{type(error).__name__}: {error}")
+        sent.add_note(f"In the worker process:\n{where}")
+        return pickle.dumps(sent)
+
+
+def _watch(parent: int) -> None:
+    """End a worker that is busy, or whose pipe a forked sibling holds, when its parent is gone."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)

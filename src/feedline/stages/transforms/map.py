@@ -1,0 +1,171 @@
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from feedline.core import imports
+from feedline.core.chunk import Chunk
+from feedline.core.columns import Table
+from feedline.core.imports import Target
+from feedline.core.registry import register
+from feedline.errors import DataError
+from feedline.spec.model import Natural
+from feedline.stages.transforms import _samples
+from feedline.stages.transforms._base import Transform, generator, takes_rng
+from feedline.stages.transforms._code import code_digest
+from feedline.stages.transforms._processes import Pool
+
+Values = dict[str, Any]
+
+
+@register("map")
+class Map(Transform):
+    """Call a function on each sample, a dict, and go on with the dict that it returns.
+
+    A function with a parameter `rng` is handed a NumPy generator that follows the seed, the epoch
+    and the sample. It runs on the fetching threads, or in `processes`.
+    """
+
+    class Config(Transform.Config):
+        fn: Target = pydantic.Field(description="The function, as module:name.")
+        args: dict[str, Any] = pydantic.Field({}, description="Keyword arguments for it.")
+        batched: bool = pydantic.Field(
+            False, description="Give it many samples at once, as a dict of lists."
+        )
+        writes: list[str] | None = pydantic.Field(
+            None,
+            min_length=1,
+            description="The only fields that it adds or changes. The plan can then use the "
+            "others without running it.",
+        )
+        processes: Natural = pydantic.Field(
+            0, le=1024, description="Processes to run it in, for code that holds the GIL."
+        )
+
+    incidental = frozenset({"processes"})
+    examples = ({"fn": "builtins:dict"}, {"fn": "builtins:dict", "batched": True})
+
+    _call: _Call | None = None
+    _pool: Pool | None = None
+
+    def writes(self) -> Collection[str] | None:
+        return self.config.writes  # type: ignore[no-any-return]
+
+    @property
+    def random(self) -> bool:
+        return self._call is not None and self._call.random
+
+    def fingerprint(self) -> Any:
+        return self._code
+
+    def open(self) -> None:
+        config = self.config
+        if not callable(function := self.imported(config.fn, "fn")):
+            raise self.fault("bad-import", f"cannot call {config.fn}", "name a function", "fn")
+        # Taken now, since running the function may change what it refers to.
+        self._code = code_digest(function)
+        self._call = _Call(
+            config.fn, config.args, config.batched, config.writes, takes_rng(function), function
+        )
+        if config.processes:
+            self._pool = Pool(config.processes, replace(self._call, function=None))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+    def compute(self, table: Table, chunk: Chunk) -> Table:
+        assert self._call is not None
+        count = chunk.row_count
+        seeds = self.seeds(chunk) if self.random else [0] * count
+        tasks: list[tuple[Values, int]]
+        if self.config.batched:
+            lists = {name: _samples.values(name, column) for name, column in table.items()}
+            tasks = [
+                ({name: each[start:stop] for name, each in lists.items()}, seeds[start])
+                for start, stop in pairwise(self._groups(chunk))
+            ]
+        else:
+            tasks = list(zip(_samples.of(table, count), seeds, strict=True))
+        found = self._pool.map(tasks) if self._pool else [self._call(task) for task in tasks]
+        made = _samples.table(found)
+        if self.config.batched:
+            return {name: [v for part in parts for v in part] for name, parts in made.items()}  # type: ignore[union-attr]
+        return made
+
+    def _groups(self, chunk: Chunk) -> list[int]:
+        """Return the bounds of the rows in each call. A generator serves a batch or a sample."""
+        if chunk.batches is not None:
+            return list(chunk.batches.tolist())
+        count = chunk.row_count
+        size = 1 if self.random else max(-(-count // max(self.config.processes, 1)), 1)
+        return [*range(0, count, size), count]
+
+
+@dataclass
+class _Call:
+    """One call of the function, with its checks. Sent to a process, it imports the function."""
+
+    target: str
+    args: Values
+    batched: bool
+    writes: list[str] | None
+    random: bool
+    function: Callable[..., Any] | None
+
+    def __call__(self, task: tuple[Values, int]) -> Values:
+        if self.function is None:
+            self.function = imports.load(self.target, [])
+        given, seed = task
+        count = len(next(iter(given.values()), ())) if self.batched else 1
+        fixed = {n: _copy(v) for n, v in given.items() if self.writes and n not in self.writes}
+        rng = {"rng": generator(seed)} if self.random else {}
+        result = self.function(given, **self.args, **rng)
+        _samples.check(result)
+        result = dict(result)
+        if self.batched:
+            result = {name: _listed(name, value, count) for name, value in result.items()}
+        for name, value in fixed.items():
+            if not _same(value, result.pop(name, given.get(name, value))):
+                raise DataError(f'{self.target} changed "{name}", which is not listed in writes')
+        return dict(result)
+
+
+def _listed(name: str, values: Any, count: int) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
+        raise DataError(f'a batched function must return lists, but "{name}" is not one')
+    if len(found := list(values)) != count:
+        raise DataError(f'"{name}" has {len(found)} values for {count} samples')
+    return found
+
+
+def _copy(value: Any) -> Any:
+    """Copy whatever `_same` can see a change in."""
+    if isinstance(value, list):
+        return [_copy(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _copy(each) for key, each in value.items()}
+    return copy.deepcopy(value) if hasattr(value, "shape") else value
+
+
+def _same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if hasattr(one, "shape") or hasattr(other, "shape"):
+        if type(one) is not type(other):
+            one, other = np.asarray(one), np.asarray(other)
+        if one.shape != other.shape:
+            return False
+    # NaN differs from itself.
+    equal = (one == other) | ((one != one) & (other != other))
+    return bool(equal if isinstance(equal, bool) else equal.all())
