@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import logging
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from feedline.builder import Graph, build
 from feedline.core.chunk import Chunk
@@ -24,6 +23,7 @@ from feedline.runner.restore import restore
 from feedline.runner.schedule import Cursor, Schedule, drops_at, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
 from feedline.runner.tally import Tally
+from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
 from feedline.spec.read import SpecLike
 
 log = logging.getLogger("feedline")
@@ -123,6 +123,10 @@ class Loader:
         assert self._total is not None
         before, extra = divmod(self._origin, self._ranks.size)
         return before + self._ranks.steps(self._total - before * self._ranks.size - extra)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        """A DataLoader or a trainer that took the loader for a dataset gets here."""
+        raise TypeError(f"a Feedline loader is not a dataset, and has no items. {DIRECTLY}")
 
     def __bool__(self) -> bool:
         return True
@@ -237,12 +241,7 @@ class Loader:
         self._cursor, self._block, self._given = self._here(), None, 0
 
     def _start(self) -> Prefetcher:
-        data = sys.modules.get("torch.utils.data")
-        if data and (worker := data.get_worker_info()) and worker.num_workers > 1:
-            raise RuntimeError(
-                "a Feedline loader cannot run in a DataLoader's workers, each of which would give "
-                "all its batches. Iterate it directly: it fetches on threads of its own."
-            )
+        refuse_wrappers(self._ranks.size)
         import torch  # noqa: F401 (here, so that no fetching thread is the first to import it)
 
         self._halt()
@@ -251,7 +250,7 @@ class Loader:
             self._go(start_of(self._graph, self.epoch + 1))
         self._chosen = False
         runner = self._graph.context.runner
-        workers = min(cpus_for_rank(), _MOST_WORKERS) if runner.workers is None else runner.workers
+        workers = workers_for(self._graph)
         schedule = Schedule(self._cursor, self._ranks)
         self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, workers, runner.prefetch)
         return self._prefetcher
@@ -277,16 +276,28 @@ class Loader:
 
     def _end_epoch(self, schedule: Schedule) -> None:
         assert schedule.end is not None
-        total, ranks, graph = schedule.cursor.position, self._ranks, self._graph
-        if self._origin == 0 and total < (ranks.size if ranks.uneven == "drop" else 1):
-            help = "Use smaller batches, or runner.uneven: pad." if total else _why_empty(schedule)
-            raise DataError(
-                f'the output "{graph.output.name}" has no steps in epoch {self.epoch}: it gives '
-                f"{total} batches, for {ranks.size} rank{'s' * (ranks.size > 1)}. {help}"
-            )
+        graph = self._graph
+        if self._origin == 0:
+            check_steps(graph, schedule)
         dropped = add_drops(drops_at(schedule.end), left_over(graph, schedule.left_over))
         self._stats.dropped = add_drops(self._stats.dropped, dropped)
         self._go(start_of(graph, self.epoch + 1))
+
+
+def workers_for(graph: Graph) -> int:
+    workers = graph.context.runner.workers
+    return min(cpus_for_rank(), _MOST_WORKERS) if workers is None else workers
+
+
+def check_steps(graph: Graph, schedule: Schedule) -> None:
+    """Refuse an epoch that has ended with no step."""
+    total, ranks = schedule.cursor.position, schedule.ranks
+    if total < (ranks.size if ranks.uneven == "drop" else 1):
+        help = "Use smaller batches, or runner.uneven: pad." if total else _why_empty(schedule)
+        raise DataError(
+            f'the output "{graph.output.name}" has no steps in epoch {schedule.cursor.epoch}: it '
+            f"gives {total} batches, for {ranks.size} rank{'s' * (ranks.size > 1)}. {help}"
+        )
 
 
 def _why_empty(schedule: Schedule) -> str:
