@@ -25,6 +25,11 @@ from feedline.spec.model import Count, Options
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
+def visit_of(epoch: int, pass_: int) -> int:
+    # The stride is odd and large, so that no epoch's passes meet another's.
+    return (epoch * 663_608_943 + pass_) % 2**30
+
+
 class Blocks(Options):
     blocks: Count = pydantic.Field(description="Files or row groups that are shuffled together.")
 
@@ -142,8 +147,7 @@ class Source(Stage):
 
     @staticmethod
     def visit(step: Step) -> int:
-        # The stride is odd and large, so that no epoch's passes meet another's.
-        return step.epoch.number * 663_608_943 + step.pass_
+        return visit_of(step.epoch.number, step.pass_)
 
     def candidates(self) -> Iterator[Chunk]:
         size = len(self._kept())

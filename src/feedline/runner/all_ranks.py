@@ -1,0 +1,80 @@
+"""Walk the batches of all ranks in one process, for `feedline plan` and `feedline run`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Generator
+
+from feedline.builder import Graph
+from feedline.core.chunk import Chunk
+from feedline.core.plan import Reader
+from feedline.errors import DataError
+from feedline.runner.fetch import Fetched, Fetcher
+from feedline.runner.loader import workers_for
+from feedline.runner.prefetch import Pace, Prefetcher
+from feedline.runner.ranks import Ranks
+from feedline.runner.schedule import Cursor, Schedule, Stretch
+
+log = logging.getLogger("feedline")
+
+
+class AllRanks(Schedule):
+    """Gives every batch that some rank gets, once, in the global order, for up to `steps`."""
+
+    def __init__(self, cursor: Cursor, ranks: Ranks, steps: int | None) -> None:
+        super().__init__(cursor, ranks)
+        self._steps_left = 2**62 if steps is None else steps
+        self._held = Stretch(cursor, 0, Chunk.empty())
+
+    def next(self, steps: int) -> Stretch | None:
+        """Return up to so many batches, since one step of many ranks may not fit in memory."""
+        held = self._held if self._held.span else self._whole_steps(steps)
+        if held is None or not held.span:
+            return None
+        count = min(steps, held.span)
+        self._held = Stretch(held.start.after(count), held.span - count, held.chunk[count:])
+        return held if count == held.span else Stretch(held.start, count, held.chunk[:count])
+
+    def _whole_steps(self, batches: int) -> Stretch | None:
+        if self.end is not None or not self._steps_left:
+            return None
+        start, size, reader = self.cursor, self.ranks.size, Reader(self.cursor.place)
+        steps = min(-(-min(batches, reader.ready()) // size) or 1, self._steps_left)
+        chunk = reader.read(steps * size)
+        self._steps_left -= steps
+        self.cursor = Cursor(start.epoch, start.position + len(chunk), reader.place)
+        if len(chunk) < steps * size:
+            self.end = reader.place
+            if self.ranks.uneven == "drop":
+                whole = len(chunk) // size * size
+                chunk, self.left_over = chunk[:whole], chunk[whole:]
+        return Stretch(start, len(chunk), chunk)
+
+
+def fetch_all(graph: Graph, schedule: AllRanks) -> Generator[Fetched, None, None]:
+    """Fetch and deliver the batches as a loader does, on its threads, and yield block by block."""
+    fetcher, runner, size = Fetcher(graph), graph.context.runner, schedule.ranks.size
+    prefetcher = Prefetcher(schedule, fetcher, Pace(), workers_for(graph), runner.prefetch)
+    origin, skipped = schedule.cursor.position, [0] * size
+    try:
+        prefetcher.start()
+        while block := prefetcher.get():
+            for at, errors in block.skipped.items():
+                rank = (block.stretch.start.position + at - origin) % size
+                for error in errors:
+                    if skipped[rank] >= runner.max_errors:
+                        raise DataError(
+                            f"{error}\n  That is more bad samples than runner.max_errors "
+                            f"({runner.max_errors})."
+                        ) from error.__cause__
+                    skipped[rank] += 1
+                    log.warning("replaced by filler: %s", error)
+            if block.error is not None:
+                raise block.error
+            for batch in block.batches:
+                fetcher.delivery.receive(batch)
+            block.batches.clear()
+            yield block
+    finally:
+        prefetcher.stop()
+        fetcher.delivery.close()
