@@ -11,12 +11,12 @@ from feedline.runner.survey import Figures
 Rows = list[list[str]]
 
 _REASONS = {
-    "bad": "could not be read",
-    "empty": "had no tokens",
-    "last": "did not fill a last row or batch",
-    "too_long": "were too long",
-    "truncated": "were cut off samples that were too long",
-    "uneven": "were in a last step with too few batches for all ranks",
+    "bad": "samples that cannot be read",
+    "empty": "samples with no tokens",
+    "last": "too little for a last row or batch",
+    "too_long": "samples over the length limit",
+    "truncated": "the ends of samples over the length limit",
+    "uneven": "a last step with too few batches for all ranks",
 }
 
 
@@ -65,6 +65,9 @@ def totals(figures: Figures) -> Rows:
         ["padding", percent(figures["padding"])],
         ["dropped", lost if figures["drops"] else "nothing"],
     ]
+    if expect := figures.get("expect"):
+        verdict = f"{plural(n, 'check')} failed" if (n := len(expect["broken"])) else "holds"
+        rows.append(["expect", f"{verdict}, over {plural(expect['steps'], 'step')}"])
     return [row for row in rows if row != ["tokens", "0"]]
 
 

@@ -43,8 +43,8 @@ def broken(expect: Expect, figures: Figures) -> list[Diagnostic]:
         if name not in figures["sources"]:
             message = f'expect names "{name}", which is not a source of "{figures["output"]}"'
             help = suggest(name, figures["sources"], "Sources")
-            path = ("expect", "sources", name)
-            found.append(Diagnostic("expect-source", message, help, path, True))
+            key = ("expect", "sources", name)
+            found.append(Diagnostic("unknown-source", message, help, key, True))
     for path, bounds, value in _bounded(expect, figures, ()):
         found += _judge(path, bounds, value, figures)
     return found

@@ -1,0 +1,102 @@
+"""Find a loader's state in a file, and the place in the plan where it resumes."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from feedline.builder import Graph
+from feedline.cli._planning import note
+from feedline.cli._report import printable
+from feedline.errors import StateError
+from feedline.runner import state as states
+from feedline.runner.differences import differences, latest
+from feedline.runner.restore import restore
+from feedline.runner.schedule import Cursor
+
+StateFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--state",
+        metavar="FILE",
+        help="Go on from a loader's state, saved as JSON or by torch.save, allowing edits.",
+    ),
+]
+
+_HOW = "Save loader.state_dict() with json.dump or torch.save."
+
+
+def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
+    """Return the state in a file, which may be a whole checkpoint with several in it."""
+    found = _states_in(_load(path))
+    if not found:
+        raise StateError(f"{path} holds no Feedline state. {_HOW}")
+    try:
+        own = [each for each in found if states.opened(each)["top"]["name"] == graph.top.name]
+    except StateError as error:
+        raise StateError(f"{path}: {error}") from None
+    if any(each != own[0] for each in own):
+        raise StateError(
+            f'{path} holds several different states of "{graph.output.name}". '
+            "Save the one that is meant to a file of its own."
+        )
+    return (own or found)[0]
+
+
+def resume(path: Path, state: Mapping[str, Any], graph: Graph) -> tuple[Cursor, list[str]]:
+    """Return where a run would go on, and the edits since the state, which are also printed."""
+    try:
+        cursor, _ = restore(graph, state, allow_changes=True)
+    except StateError as error:
+        raise StateError(f"{path}: {error}") from None
+    body = states.opened(state)
+    edits = [each.text for each in differences(graph, body["seed"], latest(body["top"]))]
+    if edits:
+        note(f"The spec has changed since {path}, so that run needs allow_changes=True:")
+        note("\n".join(f"  - {printable(each)}" for each in edits))
+    return cursor, edits
+
+
+def _load(path: Path) -> Any:
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(2)
+            if head != b"PK" and not head.startswith(b"\x80"):
+                return json.loads(head + stream.read())
+    except OSError as error:
+        raise StateError(f"cannot read the state {path}: {error.strerror}. {_HOW}") from None
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"{path} is not JSON, nor a file of torch.save: {error}") from None
+    import torch
+
+    try:
+        # Mapped, so that the weights in a large checkpoint are never read.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=head == b"PK")
+    except pickle.UnpicklingError:
+        raise StateError(
+            f"{path} holds objects that only running its code would rebuild, so it was not read. "
+            "Save loader.state_dict() to a file of its own, with json.dump or torch.save."
+        ) from None
+    except Exception as error:
+        raise StateError(f"{path} is damaged, or not a file of torch.save: {error}") from None
+
+
+def _states_in(saved: Any) -> list[Mapping[str, Any]]:
+    found, pending, seen = [], [saved], set()
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, Mapping | list | tuple) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if not isinstance(value, Mapping):
+            pending += value
+        elif isinstance(kind := value.get("format"), str) and kind == states.FORMAT:
+            found.append(value)
+        else:
+            pending += value.values()
+    return found

@@ -1,0 +1,169 @@
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from feedline.builder import Graph
+from feedline.cli import _report
+from feedline.cli._planning import Format, FormatOption, WorldSize
+from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
+from feedline.cli._state import StateFile, read_state, resume
+from feedline.core import offsets
+from feedline.core.chunk import LENGTH, START, WHOLE, Chunk
+from feedline.errors import SpecError
+from feedline.runner.fetch import Fetcher
+from feedline.runner.ranks import Ranks
+from feedline.runner.schedule import Schedule, Stretch, start_of
+
+FORMAT = "feedline-peek"
+VERSION = 1
+
+
+def command(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="The step of the epoch, from 0. Default: the first to come."
+        ),
+    ] = None,
+    rank: Annotated[int, typer.Option(metavar="R", min=0, help="The rank, from 0.")] = 0,
+    world_size: WorldSize = 1,
+    epoch: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="The epoch, from 0. Default: 0, or the state's."),
+    ] = None,
+    state: StateFile = None,
+    form: FormatOption = Format.text,
+    output: Output = None,
+    key: Key = None,
+) -> None:
+    """Show one batch: its fields, and the file and row that each sample came from."""
+    if rank >= world_size:
+        message = f"rank {rank} needs a --world-size of over {rank}: give that of the run"
+        raise typer.BadParameter(message, param_hint="--rank")
+    graph = open_graph(spec, overrides, output, key)
+    ranks = Ranks(rank, world_size, graph.context.runner.uneven)
+    try:
+        stretch = _find(graph, ranks, step, epoch, state)
+        fetcher = Fetcher(graph)
+        fetched = fetcher.fetch(stretch)
+        batches = [fetcher.delivery.receive(each) for each in fetched.batches]
+        found = {
+            "format": FORMAT,
+            "version": VERSION,
+            "output": graph.output.name,
+            "epoch": stretch.start.epoch,
+            "step": stretch.start.position // world_size,
+            "rank": rank,
+            "world_size": world_size,
+            "filler": stretch.repeat,
+            "fields": _fields(batches[0]) if batches else None,
+            "samples": _samples(graph, stretch.chunk),
+            "skipped": [str(error) for error in fetched.skipped.get(0, ())],
+        }
+        print(json.dumps(found, indent=2) if form is Format.json else _text(found), flush=True)
+        if fetched.error is not None:
+            raise fetched.error
+    except SpecError as error:
+        raise graph.located(error) from error.__cause__
+    finally:
+        graph.close()
+
+
+def _find(
+    graph: Graph, ranks: Ranks, step: int | None, epoch: int | None, state: Path | None
+) -> Stretch:
+    """Plan up to a step, which is numbered as `Loader.seek` numbers it."""
+    cursor = resume(state, read_state(state, graph), graph)[0] if state else None
+    if cursor is None or (epoch or 0) > cursor.epoch:
+        cursor = start_of(graph, epoch or 0)
+    first = cursor.position // ranks.size
+    step = first if step is None else step
+    if step < first or epoch not in (None, cursor.epoch):
+        raise typer.BadParameter(
+            f"the state goes on from step {first:,} of epoch {cursor.epoch}. For an earlier step, "
+            "give an earlier state, or none, with the spec as it was then",
+            param_hint="--step" if epoch in (None, cursor.epoch) else "--epoch",
+        )
+    schedule = Schedule(cursor.skipping(min((step - first) * ranks.size, 2**62)), ranks)
+    if (stretch := schedule.next(1)) is None:
+        steps = first + ranks.steps(schedule.cursor.position - cursor.position)
+        raise typer.BadParameter(
+            f"step {step:,} is past the end of epoch {cursor.epoch}, in which rank {ranks.rank} "
+            f"has {_report.plural(steps, 'step')}, counted from 0. For a later one, give --epoch",
+            param_hint="--step",
+        )
+    return stretch
+
+
+def _fields(batch: Any) -> dict[str, dict[str, Any]]:
+    """A collate function may give anything, so what is not a mapping is shown by position."""
+    if not isinstance(batch, Mapping):
+        batch = dict(enumerate(batch)) if isinstance(batch, list | tuple) else {"batch": batch}
+    return {str(name): _field(value) for name, value in batch.items()}
+
+
+def _field(value: Any) -> dict[str, Any]:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        kind, shape = str(value.dtype).removeprefix("torch."), list(value.shape)
+        value = value.reshape(-1)[:7].tolist() if shape else value.tolist()
+    else:
+        kind, shape = type(value).__name__, [len(value)] if isinstance(value, list) else []
+    return {"type": kind, "shape": shape, "starts": reprlib.repr(value)}
+
+
+def _samples(graph: Graph, batch: Chunk) -> list[dict[str, Any]]:
+    """`at` is the row of the batch. `span` is the part of the sample there, if it may be cut."""
+    places = np.arange(batch.row_count)
+    if batch.packs is not None:
+        places = np.repeat(places, offsets.sizes(batch.packs))
+    found = []
+    for at, number, row, (start, length) in zip(
+        *(each.tolist() for each in (places, batch.source, batch.row)),
+        batch.refs[:, [START, LENGTH]].tolist(),
+        strict=True,
+    ):
+        source = graph.sources[number]
+        file, within = source.where(row)
+        found.append(
+            {
+                "at": at,
+                "source": source.name,
+                "file": None if file == source.name else file,
+                "row": within,
+                "span": None if length == WHOLE else [start, start + length],
+            }
+        )
+    return found
+
+
+def _text(found: dict[str, Any]) -> str:
+    head = "{output}: step {step:,} of epoch {epoch}, on rank {rank} of {world_size}".format(
+        **found
+    )
+    parts = [_report.printable(head)]
+    if found["filler"]:
+        parts.append("This batch is filler: it repeats another rank's, to complete the last step.")
+    if found["fields"] is None:
+        parts.append("The batch cannot be read. It would hold these samples:")
+    else:
+        fields = [[name, *map(str, each.values())] for name, each in found["fields"].items()]
+        parts.append(_report.table([["field", "type", "shape", "starts with"], *fields], range(4)))
+    rows = [["batch row", "source", "file", "row", "span"]] + [
+        [
+            *(str(each["at"]), each["source"], each["file"] or "-", str(each["row"])),
+            "{}:{}".format(*each["span"]) if each["span"] else "whole",
+        ]
+        for each in found["samples"]
+    ]
+    parts.append(_report.table(rows, left=(1, 2, 4)))
+    parts += [f"Replaced by filler: {each}" for each in found["skipped"]]
+    return "\n\n".join(parts)
