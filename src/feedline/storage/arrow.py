@@ -8,44 +8,62 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.core.columns import CODES
 from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
+from feedline.errors import DataError
+
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def plain(values: Any) -> Any:
     """Return one array, without chunks, dictionary encoding or an extension type."""
     if isinstance(values, pa.ChunkedArray):
-        values = values.combine_chunks()
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if isinstance(values, pa.ExtensionArray):
-        values = values.storage
+        kind, values = values.type, values.storage
+        if isinstance(kind, pa.FixedShapeTensorType) and not (
+            values.null_count or kind.permutation not in (None, list(range(len(kind.shape))))
+        ):
+            values = values.flatten()
+            for size in reversed(kind.shape):
+                values = pa.FixedSizeListArray.from_arrays(values, size)
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+
+def is_bytes(kind: Any) -> bool:
+    return kind in _TEXT or kind in _BINARY or bool(pa.types.is_fixed_size_binary(kind))
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+
+
+def blank(values: Any) -> str | None:
+    """Tell a column that says nothing of its type: all "nulls", or all empty "lists"."""
+    if pa.types.is_null(values.type):
+        return "nulls"
+    untyped = _is_list(values.type) and pa.types.is_null(values.type.value_type)
+    return "lists" if untyped and not values.null_count and not len(values.flatten()) else None
 
 
 def flatten(values: Any) -> tuple[Field, Array, Ints | None] | None:
     """Return the field, the values end to end, and each row's count; None for nested values."""
-    kind, types = values.type, pa.types
-    is_text = types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
-    if is_text or any(
-        test(kind)
-        for test in (
-            *(types.is_binary, types.is_large_binary),
-            *(types.is_binary_view, types.is_fixed_size_binary),
-        )
-    ):
-        return Field("text" if is_text else "bytes"), *_bytes(values.cast(pa.large_binary()))
+    types = pa.types
+    if is_bytes(values.type):
+        field = Field("text" if values.type in _TEXT else "bytes")
+        return field, *_bytes(values.cast(pa.large_binary()))
     shape: list[int | None] = []
     counts = None
     while not values.null_count:
         kind = values.type
         if types.is_fixed_size_list(kind):
             shape.append(kind.list_size)
-        elif not shape and (types.is_list(kind) or types.is_large_list(kind)):
+        elif not shape and _is_list(kind):
             shape.append(None)
             counts = pc.list_value_length(values).to_numpy().astype(np.int64)
         elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
             data = values.to_numpy(zero_copy_only=False)
-            assert data.dtype.name in CODES
             return Field("array", data.dtype.name, tuple(shape)), data, counts
         else:
             break
@@ -54,13 +72,16 @@ def flatten(values: Any) -> tuple[Field, Array, Ints | None] | None:
 
 
 def _bytes(values: Any) -> tuple[Array, Ints]:
-    filled = values.fill_null(b"") if values.null_count else values
-    if not len(filled):
+    if not len(values):
         return np.empty(0, np.uint8), np.empty(0, np.int64)
-    _, bounds, data = filled.buffers()
-    ends = np.frombuffer(bounds, np.int64, len(filled) + 1, 8 * filled.offset)
-    counts = np.diff(ends)
-    counts[values.is_null().to_numpy(zero_copy_only=False)] = -1
+    _, bounds, data = values.buffers()
+    ends = np.frombuffer(bounds, np.int64, len(values) + 1, 8 * values.offset)
+    counts, nulls = np.diff(ends), values.is_null().to_numpy(zero_copy_only=False)
+    if counts[nulls].any():
+        # A null may take up room, and the values must lie end to end.
+        data, counts = _bytes(pa.array(values.to_pylist(), values.type))
+        return data, counts
+    counts[nulls] = -1
     return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], counts
 
 
@@ -73,3 +94,30 @@ def serialize(values: Any) -> Array:
 
 def deserialize(blob: Array) -> Any:
     return pa.ipc.open_stream(pa.py_buffer(blob)).read_next_batch().column(0)
+
+
+def to_python(values: Any, rows: Ints, name: str) -> list[Any]:
+    """Return the values of these rows as Python objects."""
+    try:
+        if len(rows) > 8:
+            try:
+                return list(values.take(rows).to_pylist())
+            except (ValueError, OverflowError, NotImplementedError):
+                pass  # Some types cannot be taken, and some values need the care below.
+        return [_value(values[row]) for row in rows.tolist()]
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        raise DataError(
+            f'field "{name}" holds a {values.type} that Python cannot: {error}'
+        ) from None
+
+
+def _value(scalar: Any) -> Any:
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        # Python's times stop at microseconds, and at the year 9999.
+        if pa.types.is_timestamp(scalar.type):
+            return np.datetime64(scalar.value, scalar.type.unit)
+        if pa.types.is_duration(scalar.type):
+            return np.timedelta64(scalar.value, scalar.type.unit)
+        raise

@@ -5,19 +5,19 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from feedline.core import columns, offsets
 from feedline.core.columns import ADDRESS, CODES, COUNT, Column, Spans
-from feedline.core.fields import INTEGERS, Field, unify
+from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
 from feedline.core.values import sizes_of
 from feedline.errors import DataError
 from feedline.storage.files import File
 from feedline.storage.index import Unit
+from feedline.storage.reconcile import field_of, reconcile
 from feedline.storage.writer import unit_bytes
 
 # Words of a line of the table that the `resolve` kernel reads.
@@ -33,18 +33,6 @@ class Part:
     columns: dict[str, dict[str, Any]]
 
 
-def _field(entry: dict[str, Any]) -> Field:
-    kind, dtype, shape = entry["field"]
-    return Field(kind, dtype, tuple(shape))
-
-
-def _widest(one: Field, other: Field) -> Field:
-    """Return the type of a column whose parts differ. What has no common type stays as it is."""
-    if {one.dtype, other.dtype} <= INTEGERS - {"uint64"} and one.dtype != other.dtype:
-        one, other = replace(one, dtype="int64"), replace(other, dtype="int64")
-    return unify(one, other) or Field("object")
-
-
 class StoredColumn:
     def __init__(
         self,
@@ -56,14 +44,10 @@ class StoredColumn:
     ) -> None:
         self.name = name
         self._parts, self._firsts, self._mapped, self._decode = parts, firsts, mapped, decode
-        self._entries = [part.columns.get(name) for part in parts]
+        self.field, self._entries = reconcile([part.columns.get(name) for part in parts])
         present = [entry for entry in self._entries if entry]
-        kinds = {_field(entry) for entry in present}
-        self.field = reduce(_widest, sorted(kinds, key=str))
-        holes = len(present) < len(parts) or any(entry.get("nulls") for entry in present)
+        kinds = {field_of(entry) for entry in present}
         coded = any(entry.get("codec") or "arrow" in entry for entry in present)
-        if holes and self.field.kind == "array":
-            self.field = Field("object")
         # Whether one call of the kernel gives the whole answer, whichever parts are asked for.
         self._uniform = not coded and self.field.kind != "object"
         if self.field.dtype != "int64":
@@ -78,7 +62,7 @@ class StoredColumn:
     def _line(part: Part, entry: dict[str, Any] | None) -> list[int]:
         if entry is None or "arrow" in entry:
             return [0, 0, 0, -1, 0, 1, 0, 0]
-        field, codec, index = _field(entry), entry.get("codec"), part.index.ctypes.data
+        field, codec, index = field_of(entry), entry.get("codec"), part.index.ctypes.data
         place = [index + entry["pairs"], 0, 0, 0] if "pairs" in entry else [0, *entry["even"]]
         code = CODES["uint8" if codec else field.dtype or "uint8"]
         if "file" not in entry:
@@ -117,13 +101,15 @@ class StoredColumn:
         if entry is None:
             return [None] * len(rows)
         if "arrow" in entry:
-            return list(self._arrow(part).take(rows - self._firsts[part]).to_pylist())
+            return self._from_arrow(part, rows - self._firsts[part])
         if codec := entry.get("codec"):
             data = _bytes(pieces)
             return [None if each is None else self._decode(codec, each, unit) for each in data]
-        field, nulls = _field(entry), (pieces[:, COUNT] < 0).tolist()
-        if field.kind != "array" or self.field.kind == "array":
+        field, nulls = field_of(entry), (pieces[:, COUNT] < 0).tolist()
+        if field.kind != "array":
             return self._values(field, pieces, owners)
+        if self.field.kind == "array":
+            return Spans(field, pieces, None, owners).cast(self.field.dtype)
         # Beside nested values or nulls, numbers are plain Python too, in whichever part they lie.
         full = Spans(field, pieces[np.logical_not(nulls)], None, owners).tolist()
         values = iter([each.tolist() if field.shape else each for each in full])
@@ -142,13 +128,13 @@ class StoredColumn:
         except UnicodeDecodeError as error:
             raise DataError(f'field "{self.name}" is not UTF-8 text: {error}') from None
 
-    def _arrow(self, part: int) -> Any:
-        if part not in self._arrows:
-            from feedline.storage.arrow import deserialize
+    def _from_arrow(self, part: int, rows: Ints) -> list[Any]:
+        from feedline.storage.arrow import deserialize, to_python
 
+        if part not in self._arrows:
             start, size = (self._entries[part] or {})["arrow"]
             self._arrows[part] = deserialize(self._parts[part].index[start : start + size])
-        return self._arrows[part]
+        return to_python(self._arrows[part], rows, self.name)
 
     def _resolve(self, rows: Ints) -> tuple[Ints, Ints]:
         from feedline.kernels.memory import resolve

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core import offsets
 from feedline.core.columns import CARRIERS, CODES, Spans
-from feedline.core.fields import Field
+from feedline.core.fields import INTEGERS, TOKENS, Field
 from feedline.core.offsets import Array, Ints
 
 _ALIGN = 64
@@ -49,6 +49,15 @@ class Constant:
     """One text for all the rows of a part, kept once."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Numbers read from text. The text is given instead if another part holds more than numbers."""
+
+    numbers: Any
+    text: Any
+    """Both are PyArrow arrays."""
 
 
 def unit_bytes(field: Field, codec: str | None) -> int:
@@ -122,6 +131,8 @@ class Writer:
         if isinstance(values, Constant):
             data = np.frombuffer(values.text.encode(errors="surrogatepass"), np.uint8)
             return self._placed(Field("text"), self._blob(data), len(data), 0)
+        if isinstance(values, Parsed):
+            return {**self._arrow(values.numbers), "text": self._serialized(values.text)}
         if isinstance(values, Spans):
             return self._array(values.field, values.flat(), values.lengths)
         if isinstance(values, np.ndarray):
@@ -142,15 +153,25 @@ class Writer:
         from feedline.storage import arrow
 
         values = arrow.plain(values)
+        if blank := arrow.blank(values):
+            return {**self._placed(TOKENS, 0, 0, 0), "blank": blank}
         if (flat := arrow.flatten(values)) is None:
-            blob = arrow.serialize(values)
-            field = Field("object")
-            return {**_named(field), "arrow": [self._blob(blob), len(blob)]}
+            return {**_named(Field("object")), "arrow": self._serialized(values)}
         field, data, counts = flat
         if field.kind == "array":
-            return self._array(field, data, counts)
+            found = self._array(field, data, counts)
+            if field.dtype in INTEGERS:
+                low, high = int(data.min(initial=0)), int(data.max(initial=0))
+                found["fits_float"] = max(-low, high) <= 2**53
+            return found
         assert counts is not None
         return self._runs(field, data, counts, 1)
+
+    def _serialized(self, values: Any) -> list[int]:
+        from feedline.storage import arrow
+
+        blob = arrow.serialize(values)
+        return [self._blob(blob), len(blob)]
 
     def _runs(self, field: Field, data: Array, counts: Ints, unit: int) -> dict[str, Any]:
         starts = offsets.from_sizes(np.maximum(counts, 0))[:-1] * unit + self._blob(data)

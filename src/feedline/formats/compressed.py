@@ -1,0 +1,100 @@
+"""Read a file that may be compressed. Its first bytes tell, whatever its name."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import re
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from feedline.errors import DataError
+from feedline.storage import cache
+from feedline.storage.files import File
+
+SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+CHUNK = 8 << 20
+"""Readers work on about this many bytes at a time."""
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<lz4>\x04\x22\x4d\x18)"
+    rb"|(?P<zip>PK\x03\x04)"
+)
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, RuntimeError),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+)
+
+
+def codec_of(head: bytes) -> str | None:
+    match = _MAGIC.match(head)
+    return match.lastgroup if match else None
+
+
+def check_unpacked(file: File, size: int, free: int = 256 << 20) -> None:
+    """Refuse a file that unpacks to far more than any real data does."""
+    if size > free + 1000 * file.size:
+        raise DataError(
+            f"{file} unpacks to over {free >> 20:,} MiB plus 1,000 times its size, which is the "
+            "limit. If the file is sound, store it with less compression."
+        )
+
+
+def chunks(file: File, codec: str | None = None) -> Iterator[bytes]:
+    """Yield the unpacked content. Only the last chunk is short."""
+    with file.open() as raw:
+        codec = codec or codec_of(raw.read(16))
+        raw.seek(0)
+        if codec is None:
+            yield from iter(lambda: raw.read(min(CHUNK, file.size)), b"")
+            return
+        size = 0
+        try:
+            with _unpacker(file, raw, codec) as stream:
+                while data := stream.read(CHUNK):
+                    check_unpacked(file, size := size + len(data))
+                    yield data
+        except _DAMAGE as error:
+            raise DataError(
+                f"{file} is cut short or damaged: its {codec} data cannot be unpacked ({error}). "
+                "Copy or download it again."
+            ) from None
+
+
+@contextmanager
+def seekable(file: File) -> Iterator[IO[bytes]]:
+    """Open the unpacked content for reading in any order."""
+    if codec_of(file.read(0, 16)) is None:
+        with file.open() as stream:
+            yield stream
+        return
+    # Beside the indexes, since the system's temporary folder is often small, or in memory.
+    with tempfile.TemporaryFile(dir=cache.cache_folder()) as copy:
+        copy.writelines(chunks(file))
+        copy.seek(0)
+        yield copy
+
+
+def _unpacker(file: File, raw: IO[bytes], codec: str) -> Any:
+    if codec == "zip":
+        archive = zipfile.ZipFile(raw)
+        names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MAC)", name)]
+        if len(names) != 1:
+            raise DataError(
+                f"{file} is a ZIP archive of {len(names)} files, as a spreadsheet is too. "
+                "Unpack it, or save the table as CSV."
+            )
+        return archive.open(names[0])
+    if codec == "gzip":
+        return gzip.GzipFile(fileobj=raw, mode="rb")
+    if codec in ("bz2", "xz"):
+        return bz2.BZ2File(raw) if codec == "bz2" else lzma.LZMAFile(raw)
+    import pyarrow as pa
+
+    return pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec)
