@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint bench
+.PHONY: run test test-slow lint docs bench
 
 run: .venv/dev
 	test -f demo/pipeline.yaml || $(BIN)/feedline init demo
@@ -18,6 +18,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev
+	$(BIN)/feedline stages --format markdown > .venv/stages.md
+	mv .venv/stages.md docs/stages.md
 
 bench: .venv/dev
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)

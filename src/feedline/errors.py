@@ -82,6 +82,11 @@ class FeedlineWarning(UserWarning):
 def suggest(word: object, choices: Iterable[str], noun: str) -> str:
     """Return help such as `did you mean "window"? Options: input, window`."""
     names = sorted(choices)
-    close = difflib.get_close_matches(str(word), names, n=1)
+    word = str(word)
+    close = (
+        [name for name in names if name.lower() == word.lower()]
+        or difflib.get_close_matches(word, names, n=1)
+        or [name for name in names if name in word.lower().split("_")]  # size, for batch_size
+    )
     listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
     return (f'did you mean "{close[0]}"? ' if close else "") + f"{noun}: {listed or 'none'}"

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import graphlib
+import os
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,8 @@ from feedline.core import imports, registry
 from feedline.core.stage import Stage, StageConfig
 from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
 from feedline.spec.document import Document
-from feedline.spec.model import Spec
+from feedline.spec.model import Runner, Spec
+from feedline.spec.source import mask
 
 MOST_DEPTH = 48
 
@@ -32,11 +36,18 @@ class Blueprint:
         self.diagnostics: list[Diagnostic] = list(document.diagnostics)
         self.nodes: dict[str, Node] = {}
         """The stages whose own options are sound."""
+        self.types: dict[str, type[Stage]] = {}
+        """The class of each stage whose type is known, sound or not."""
         self.wires: dict[str, list[tuple[KeyPath, str]]] = {}
+        self.tangled: set[str] = set()
+        """The stages whose inputs must not be followed: they form a cycle, or too long a chain."""
+        self._seen = {(each.code, each.message, each.location) for each in self.diagnostics}
         self.spec = self._top()
         self._plugins_sound = self._import_plugins()
         for name, options in self.spec.stages.items():
-            self._stage(name, options)
+            self._find_type(name, options)
+        for name in self.types:
+            self._check_options(name)
         self._check_wires()
         self._check_names()
 
@@ -48,22 +59,25 @@ class Blueprint:
         if self.spec.root is None:
             return document.folder
         base = document.launch if document.overridden(("root",)) else document.folder
-        return base / Path(self.spec.root).expanduser() if "://" not in self.spec.root else base
+        return base / os.path.expanduser(self.spec.root)  # noqa: PTH111 (Path's can raise)
 
     def report(self, found: Iterable[Diagnostic]) -> None:
         """Add findings, apart from repeats and those about a value that could not be read."""
         unread = [each.path for each in self.document.diagnostics if each.path and not each.on_key]
-        seen = {(each.code, each.message, each.location) for each in self.diagnostics}
         for each in map(self.document.located, found):
-            if (each.code, each.message, each.location) not in seen and not any(
+            if (each.code, each.message, each.location) not in self._seen and not any(
                 each.path[: len(path)] == path for path in unread
             ):
-                seen.add((each.code, each.message, each.location))
+                self._seen.add((each.code, each.message, each.location))
                 self.diagnostics.append(each)
 
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [each for each in self.diagnostics if each.severity == "error"]
+
     def raise_errors(self) -> None:
-        if errors := [each for each in self.diagnostics if each.severity == "error"]:
-            raise SpecError(*errors)
+        if self.errors:
+            raise SpecError(*self.errors)
 
     @property
     def sinks(self) -> list[str]:
@@ -97,8 +111,12 @@ class Blueprint:
 
     def _top(self) -> Spec:
         data = self.document.data
-        spec, found = validate(Spec, data, (), "the spec")
+        spec, found = validate(Spec, data, (), "the spec", self._top_home)
         self.report(found)
+        if isinstance(root := data.get("root"), str) and "://" in root:
+            message = 'the spec needs "root" to be a local folder, not a URL'
+            help = "put the URL in vars, and start each path with ${vars.NAME}/"
+            self.report([Diagnostic("bad-value", message, help, ("root",))])
         if spec is not None:
             return spec
         # The stages are still worth checking.
@@ -111,44 +129,79 @@ class Blueprint:
             update={"stages": named}
         )
 
+    def _top_home(self, key: str) -> str:
+        value = self.document.data.get(key)
+        if isinstance(value, dict) and "type" in value:
+            return 'if this is a stage, indent it under "stages"'
+        if isinstance(value, dict) and "stages" in value:
+            return (
+                f"if the spec is under this key, pass --key {key}; if it comes from a config "
+                'group, start that file with "# @package _global_"'
+            )
+        return _general_home(key)
+
+    def _stage_home(self, name: str, key: str) -> str:
+        value = self.spec.stages[name].get(key)
+        if isinstance(value, dict) and "type" in value:
+            return f'if this is a stage, indent it as far as "{name}"'
+        if key in ("input", "inputs") and self.types[name].kind == "source":
+            return "a source reads data, not another stage"
+        owners = [other for other, stage in self.types.items() if key in stage.Config.model_fields]
+        if owners and key not in ("input", "inputs", *self.spec.stages[name].keys() - {key}):
+            return f'"{key}" is an option of stage "{owners[0]}"' if name not in owners else ""
+        return _general_home(key)
+
     def _import_plugins(self) -> bool:
         sound = True
         for at, module in enumerate(self.spec.plugins):
             try:
                 imports.load(module, [self.folder(()), self.document.launch])
-            except Exception as error:
-                message = (
-                    f'the plugin "{module}" cannot be imported: {type(error).__name__}: {error}'
-                )
-                help = "name a module that is installed, or that lies beside the spec"
+            except (Exception, SystemExit) as error:
+                message = f'the plugin "{module}" cannot be imported: {failure(error)}'
+                help = "name a module that is installed or lies beside the spec, without .py"
+                if not f"{module}.".startswith(f"{getattr(error, 'name', None)}."):
+                    help = "mend the module, or install what it needs"
                 self.report([Diagnostic("bad-plugin", message, help, ("plugins", at))])
                 sound = False
         return sound
 
-    def _stage(self, name: str, options: Any) -> None:
+    def _find_type(self, name: str, options: Any) -> None:
         at, subject = ("stages", name), f'stage "{name}"'
         if not isinstance(options, dict):
             help = "write its options as a mapping, such as {type: batch, input: rows, size: 32}"
+            help = f"{home}; else {help}" if (home := _general_home(name)) else help
             self.report([Diagnostic("bad-stage", f"{subject} is not a mapping", help, at)])
             return
         self.wires[name] = _written_wires(options)
-        kind, options = options.get("type"), {k: v for k, v in options.items() if k != "type"}
-        if (stage := self._lookup(kind, subject, at)) is None:
-            return
-        config, found = validate(stage.Config, options, at, f"{subject} (type {kind})")
+        if not isinstance(kind := options.get("type"), str):
+            help = _general_home(name) or suggest("", registry.names(), "Types")
+            message = f'{subject} needs a "type"' + " that is a name" * ("type" in options)
+            self.report([Diagnostic("missing-type", message, help, (*at, "type"))])
+        elif stage := self._lookup(kind, subject, at):
+            self.types[name] = stage
+            if stage.kind == "source":
+                self.wires[name] = []
+
+    def _check_options(self, name: str) -> None:
+        stage, at = self.types[name], ("stages", name)
+        subject = f'stage "{name}" (type {stage.type_name})'
+        options = {key: value for key, value in self.spec.stages[name].items() if key != "type"}
+        config = None
+        try:
+            config, found = validate(
+                stage.Config, options, at, subject, partial(self._stage_home, name)
+            )
+        except Exception as error:
+            found = [crashed(name, stage, error)]
         self.report(found)
         if config is not None:
             self.nodes[name], self.wires[name] = Node(stage, config), config.wires()
 
-    def _lookup(self, kind: Any, subject: str, at: KeyPath) -> type[Stage] | None:
-        if not isinstance(kind, str):
-            help = suggest("", registry.names(), "Types")
-            self.report([Diagnostic("missing-type", f'{subject} needs a "type"', help, at, True)])
-            return None
+    def _lookup(self, kind: str, subject: str, at: KeyPath) -> type[Stage] | None:
         try:
             stage = registry.lookup(kind)
-        except Exception as error:
-            message = f'the plugin for type "{kind}" is broken: {type(error).__name__}: {error}'
+        except (Exception, SystemExit) as error:
+            message = f'the plugin for type "{kind}" is broken: {failure(error)}'
             help = "mend or reinstall the package that provides it"
             self.report([Diagnostic("bad-plugin", message, help, (*at, "type"))])
             return None
@@ -185,6 +238,7 @@ class Blueprint:
             message = f"stages feed each other in a cycle: {' -> '.join(cycle)}"
             help = "data flows one way, from the sources to the output"
             self.report([Diagnostic("cycle", message, help, ("stages", cycle[1], *key))])
+            self.tangled.update(cycle)
             for name in cycle:
                 edges.pop(name, None)
                 self.nodes.pop(name, None)
@@ -192,6 +246,7 @@ class Blueprint:
         for name in order:
             depths[name] = 1 + max((depths[other] for other in edges.get(name, ())), default=0)
             if depths[name] > MOST_DEPTH:
+                self.tangled.add(name)
                 self.nodes.pop(name, None)
             if depths[name] == MOST_DEPTH + 1:
                 message = f'stage "{name}" ends a chain of over {MOST_DEPTH} stages'
@@ -208,6 +263,34 @@ class Blueprint:
             if spec.stages and name not in spec.stages:
                 message, help = f'there is no stage "{name}"', suggest(name, spec.stages, "Stages")
                 self.report([Diagnostic("unknown-output", message, help, path, len(path) > 1)])
+        others = {name for name, stage in self.types.items() if stage.kind != "source"}
+        sources = spec.stages.keys() - others
+        for name in spec.expect.sources if spec.expect else ():
+            if name not in sources:
+                message = f'expect names "{name}", which is not a source'
+                help, path = suggest(name, sources, "Sources"), ("expect", "sources", name)
+                self.report([Diagnostic("expect-source", message, help, path, True)])
+
+
+def failure(error: BaseException) -> str:
+    """Say in one line what a plugin's code raised."""
+    return mask(" ".join(f"{type(error).__name__}: {error}".split()))
+
+
+def crashed(name: str, stage: type[Stage], error: Exception) -> Diagnostic:
+    """Report what a plugin's stage raised. In a built-in stage it is a bug, and is raised again."""
+    if stage.__module__.startswith("feedline."):
+        raise error
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = f'stage "{name}" (type {stage.type_name}) failed in its own code: {failure(error)}'
+    help = f"mend the plugin {stage.__module__}; this was raised at {frame.filename}:{frame.lineno}"
+    return Diagnostic("bad-plugin", message, help, ("stages", name, "type"))
+
+
+def _general_home(key: str) -> str:
+    if key in Runner.model_fields:
+        return f'"{key}" goes directly under "runner"'
+    return f'"{key}" goes at the top level of the spec' if key in Spec.model_fields else ""
 
 
 def _written_wires(options: dict[str, Any]) -> list[tuple[KeyPath, str]]:

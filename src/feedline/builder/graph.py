@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from feedline.builder.blueprint import Blueprint
+from feedline.builder.blueprint import Blueprint, crashed
 from feedline.builder.branches import Branch, branches
 from feedline.builder.jobs import run_jobs
+from feedline.builder.stand_in import CERTAIN, stand_in
 from feedline.core.stage import Context, Job, Stage
 from feedline.errors import DataError, Diagnostic, SpecError
 from feedline.stages.sources._base import Source
@@ -79,33 +80,44 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
     """Build an output without opening data. On faults, add them to the blueprint and give None."""
     spec = blueprint.spec
     context = Context(spec.seed, spec.runner.for_output(output), blueprint.folder)
-    stages: list[Stage] = []
+    built: dict[str, Stage] = {}
     consumers: dict[str, str] = {}
 
     def build(name: str) -> Stage | None:
+        if name in blueprint.tangled:
+            return None
         inputs: list[Stage | None] = []
         for key, other in blueprint.wires.get(name, ()):
             if other in consumers or other == output:
-                if name in blueprint.nodes and other in blueprint.nodes:
+                if other in consumers and other in spec.stages:
                     blueprint.report([_shared(other, consumers[other], name, key)])
                 inputs.append(None)
             else:
                 consumers[other] = name
-                inputs.append(build(other) if other in blueprint.nodes else None)
+                inputs.append(build(other))
         if (node := blueprint.nodes.get(name)) is None or None in inputs:
-            return None
+            return stand_in(blueprint, name, inputs, context)
+        sound = all(each and each.name in built for each in inputs)
+        warned = len(context.warnings)
         try:
             stage = node.stage(name, node.config, list(filter(None, inputs)), context)
             stage.check_levels()
             stage.stream = stage.describe()
         except SpecError as error:
-            blueprint.report(error.diagnostics)
-            return None
-        stages.append(stage)
+            blueprint.report(each for each in error.diagnostics if sound or each.code in CERTAIN)
+            return stand_in(blueprint, name, inputs, context)
+        except Exception as error:
+            blueprint.report([crashed(name, node.stage, error)] if sound else [])
+            return stand_in(blueprint, name, inputs, context)
+        if sound:
+            built[name] = stage
+        else:
+            del context.warnings[warned:]
         return stage
 
     graph = None
-    if last := build(output):
+    if (last := build(output)) and output in built:
+        stages = list(built.values())
         try:
             _demand(last, set())
             graph = Graph(blueprint, context, stages, list(context.sources), branches(last))

@@ -7,13 +7,17 @@ import difflib
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from feedline.errors import Diagnostic, KeyPath, SpecError
 from feedline.spec import yaml_file
 from feedline.spec.config_tree import LEVELS, ConfigTree, Entry, config_file, entries, yaml_files
+from feedline.spec.document import Document
 from feedline.spec.interpolate import Context
-from feedline.spec.tree import Fault
+from feedline.spec.read import locate
+from feedline.spec.tree import Fault, Node, nest, split
 
 
 def is_fragment(path: str | os.PathLike[str]) -> bool:
@@ -43,6 +47,54 @@ def is_fragment(path: str | os.PathLike[str]) -> bool:
     if bodies and not any(isinstance(body, dict) and "type" in body for body in bodies):
         return bool(named) or isinstance(stages, list) or file.stem == "dvc" or names != ["stages"]
     return bool(named) and not (isinstance(stages, dict) and _complete(stages))
+
+
+def is_part(path: str | os.PathLike[str]) -> bool:
+    """Whether a YAML file is written to be composed into others."""
+    file = Path(os.path.normpath(Path(path).absolute()))
+    with contextlib.suppress(OSError):
+        if re.search(rb"(?m)^\W*#\s*@package\b", file.read_bytes()):
+            return True
+    return file.is_file() and any(_naming(file))
+
+
+def holds_key(path: str | os.PathLike[str], key: str) -> bool:
+    """Whether a YAML file is a whole config that has this key, or is too broken to tell."""
+    file = Path(os.path.normpath(Path(path).absolute()))
+    if any(_naming(file)):
+        return False
+    try:
+        tree = ConfigTree(file, file.parent, relative=False)
+        if tree.file.package and not any(_builds_on(entry) for _, entry in tree.reached()):
+            return False
+        return not tree.compose([], Context(file.parent), []).nearest(split(key))[1]
+    except Fault:
+        return _looks_like_spec(file)
+
+
+def read_fragment(path: Path) -> Document:
+    """Read a file by itself. Values that other files would complete are `missing-value`."""
+    try:
+        file = yaml_file.load(path, str(path))
+    except Fault as fault:
+        raise SpecError(fault.diagnostic()) from None
+    tree = file.tree
+    if (file.package or "").startswith("stages"):
+        tree = nest(split(file.package or ""), tree, tree.at)
+    found = [fault.diagnostic() for fault in file.faults]
+    found += [Diagnostic("missing-value", "", path=path) for path in _pending(tree, ())]
+    # With no stages beside them, these keys may well belong to another program.
+    kept = ("stages", "runner", "expect") if tree.step("stages") else ()
+    data = {key: node.plain() for key, node in tree.items() if key in kept}
+
+    return Document(data, path.parent, path.parent, partial(locate, tree), tuple(found))
+
+
+def _pending(node: Node, path: KeyPath) -> Iterator[KeyPath]:
+    if node.pending and isinstance(node.value, str):
+        yield path
+    for key, child in node.items():
+        yield from _pending(child, (*path, key)) if child.pending else ()
 
 
 def _builds_on(entry: Entry) -> bool:

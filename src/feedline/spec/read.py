@@ -92,8 +92,8 @@ def _read(
         at = top.value["defaults"].key_at
         found.append(Fault("bad-defaults", message, help, at, ("defaults",), True))
     diagnostics = tuple(fault.diagnostic() for fault in found)
-    locate, from_override = partial(_locate, top), partial(_from_override, top)
-    return Document(data, folder, context.launch, locate, diagnostics, from_override)
+    located, from_override = partial(locate, top), partial(_from_override, top)
+    return Document(data, folder, context.launch, located, diagnostics, from_override)
 
 
 def _parse(texts: Sequence[str], faults: list[Fault]) -> list[Override]:
@@ -144,7 +144,7 @@ def _unresolved(top: Node, offline: bool) -> list[Fault]:
     return found
 
 
-def _locate(top: Node, path: KeyPath, on_key: bool) -> Location | None:
+def locate(top: Node, path: KeyPath, on_key: bool) -> Location | None:
     node, rest = top.nearest(path)
     at = (node.key_at or node.at) if on_key or rest else node.at
     return at.location() if at else None
