@@ -47,7 +47,7 @@ def check_unpacked(file: File, size: int, free: int = 256 << 20) -> None:
 
 
 def chunks(file: File, codec: str | None = None) -> Iterator[bytes]:
-    """Yield the unpacked content. Only the last chunk is short."""
+    """Yield the unpacked content. `codec` names one that has no mark: brotli or snappy."""
     with file.open() as raw:
         codec = codec or codec_of(raw.read(16))
         raw.seek(0)
@@ -68,15 +68,15 @@ def chunks(file: File, codec: str | None = None) -> Iterator[bytes]:
 
 
 @contextmanager
-def seekable(file: File) -> Iterator[IO[bytes]]:
+def seekable(file: File, codec: str | None = None) -> Iterator[IO[bytes]]:
     """Open the unpacked content for reading in any order."""
-    if codec_of(file.read(0, 16)) is None:
+    if not (codec or codec_of(file.read(0, 16))):
         with file.open() as stream:
             yield stream
         return
     # Beside the indexes, since the system's temporary folder is often small, or in memory.
     with tempfile.TemporaryFile(dir=cache.cache_folder()) as copy:
-        copy.writelines(chunks(file))
+        copy.writelines(chunks(file, codec))
         copy.seek(0)
         yield copy
 
@@ -97,4 +97,12 @@ def _unpacker(file: File, raw: IO[bytes], codec: str) -> Any:
         return bz2.BZ2File(raw) if codec == "bz2" else lzma.LZMAFile(raw)
     import pyarrow as pa
 
+    if codec == "snappy":
+        data, size = raw.read(), 0
+        for at, byte in enumerate(data[:5]):
+            size |= (byte & 127) << 7 * at
+            if byte < 128:
+                break
+        check_unpacked(file, size)
+        return pa.BufferReader(pa.decompress(data, size, codec))
     return pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec)

@@ -125,7 +125,7 @@ def _parse(line: bytes) -> Any:
             value = json.loads(line.decode())
         except (ValueError, RecursionError) as error:
             return DataError(_cause(error))
-    if line.count(b"[") + line.count(b"{") > MOST_DEPTH and _too_deep(value):
+    if line.count(b"[") + line.count(b"{") > MOST_DEPTH and too_deep(value):
         return DataError(_TOO_DEEP)
     return value
 
@@ -138,7 +138,7 @@ def _cause(error: Exception) -> str:
     return _TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits"
 
 
-def _too_deep(value: Any) -> bool:
+def too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MOST_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
@@ -165,11 +165,11 @@ def _rows(file: File, parsed: Iterable[tuple[int, Any]], fields: Collection[str]
             f"{file} has {len(kept):,} different keys in {len(rows):,} rows, which is too many "
             "for a table. Name those that you need with the option fields."
         )
-    columns = {name: _column([row.get(name) for row in rows]) for name in kept}
+    columns = {name: column([row.get(name) for row in rows]) for name in kept}
     return Rows(len(rows), columns, names, bad)
 
 
-def _column(values: list[Any]) -> Any:
+def column(values: list[Any]) -> Any:
     if (kind := _type(values)) is not None:
         try:
             return pa.array(values, kind)
@@ -246,7 +246,7 @@ class _Scanner:
                 raise self._fault(_cause(error)) from None
         brackets = sum(self.window.count(sign, self.at, end) for sign in "[{")
         self._move(end)
-        return DataError(_TOO_DEEP) if brackets > MOST_DEPTH and _too_deep(value) else value
+        return DataError(_TOO_DEEP) if brackets > MOST_DEPTH and too_deep(value) else value
 
     def _move(self, to: int) -> None:
         self.line += self.window.count("\n", self.at, to)

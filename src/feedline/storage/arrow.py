@@ -47,6 +47,17 @@ def blank(values: Any) -> str | None:
     return "lists" if untyped and not values.null_count and not len(values.flatten()) else None
 
 
+def integer_facts(values: Any) -> dict[str, bool]:
+    """Say of integers, or lists of them, whether float64 holds them all, should floats follow."""
+    while _is_list(values.type) or pa.types.is_fixed_size_list(values.type):
+        values = values.flatten()
+    if not pa.types.is_integer(values.type):
+        return {}
+    return {
+        "fits_float": all(abs(end or 0) <= 2**53 for end in pc.min_max(values).as_py().values())
+    }
+
+
 def flatten(values: Any) -> tuple[Field, Array, Ints | None] | None:
     """Return the field, the values end to end, and each row's count; None for nested values."""
     types = pa.types

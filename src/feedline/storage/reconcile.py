@@ -20,12 +20,11 @@ def field_of(entry: Entry) -> Field:
 
 def reconcile(entries: Sequence[Entry | None]) -> tuple[Field, list[Entry | None]]:
     """Return the column's type, and the entries to read it by. None stands for nulls."""
+    if _must_stay_text(list(filter(None, entries))):
+        text = {"field": ["text", "", []]}
+        entries = [{**text, "arrow": e["text"]} if e and "text" in e else e for e in entries]
     settled = [None if not each or each.get("blank") == "nulls" else each for each in entries]
     present = list(filter(None, settled))
-    if any("text" in each for each in present) and not all("text" in each for each in present):
-        text = {"field": ["text", "", []]}
-        settled = [{**text, "arrow": e["text"]} if e and "text" in e else e for e in settled]
-        present = list(filter(None, settled))
     typed = [each for each in present if "blank" not in each]
     field = _common(typed) if typed else TOKENS
     if len(typed) < len(present):
@@ -37,6 +36,14 @@ def reconcile(entries: Sequence[Entry | None]) -> tuple[Field, list[Entry | None
             settled = [{**e, **like} if e and "blank" in e else e for e in settled]
     holes = len(present) < len(settled) or any(each.get("nulls") for each in present)
     return Field("object") if holes and field.kind == "array" else field, settled
+
+
+def _must_stay_text(entries: list[Entry]) -> bool:
+    """Whether numbers that were read from text cannot all be given as numbers of one kind."""
+    if not all("text" in each for each in entries):
+        return True
+    exact = {each.get("fits_float") for each in entries if "blank" not in each}
+    return not exact or {None, False} <= exact
 
 
 def _common(entries: list[Entry]) -> Field:

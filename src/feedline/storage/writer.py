@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core import offsets
 from feedline.core.columns import CARRIERS, CODES, Spans
-from feedline.core.fields import INTEGERS, TOKENS, Field
+from feedline.core.fields import TOKENS, Field
 from feedline.core.offsets import Array, Ints
 
 _ALIGN = 64
@@ -156,14 +156,11 @@ class Writer:
         if blank := arrow.blank(values):
             return {**self._placed(TOKENS, 0, 0, 0), "blank": blank}
         if (flat := arrow.flatten(values)) is None:
-            return {**_named(Field("object")), "arrow": self._serialized(values)}
+            found = {**_named(Field("object")), "arrow": self._serialized(values)}
+            return found | arrow.integer_facts(values)
         field, data, counts = flat
         if field.kind == "array":
-            found = self._array(field, data, counts)
-            if field.dtype in INTEGERS:
-                low, high = int(data.min(initial=0)), int(data.max(initial=0))
-                found["fits_float"] = max(-low, high) <= 2**53
-            return found
+            return self._array(field, data, counts) | arrow.integer_facts(values)
         assert counts is not None
         return self._runs(field, data, counts, 1)
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pydantic
 
 from feedline.core.fields import Field
+from feedline.errors import DataError
 from feedline.formats.compressed import SUFFIXES
-from feedline.formats.table import Rows
+from feedline.formats.table import MOST_FIELDS, Rows
 from feedline.stages.sources._files import FileSource
+from feedline.storage.files import File
 from feedline.storage.index import Unit
 from feedline.storage.writer import Writer
 
@@ -19,6 +21,16 @@ from feedline.storage.writer import Writer
 def endings(*plain: str) -> tuple[str, ...]:
     """Return these endings of file names, alone and followed by those of compression."""
     return tuple(one + other for one in plain for other in ("", *SUFFIXES))
+
+
+@contextmanager
+def listed(file: File, writer: str) -> Iterator[None]:
+    """Blame a JSON file that lists a dataset's files for whatever is amiss in it."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as e:
+        cause = f"it lacks the key {e}" if isinstance(e, KeyError) else e
+        raise DataError(f"{file} is not as {writer} writes it: {cause}") from None
 
 
 class TextConfig(FileSource.Config):
@@ -41,6 +53,8 @@ class TextConfig(FileSource.Config):
 class TableSource(FileSource):
     """A source whose index holds only the fields that are asked for. Write `parse`."""
 
+    index_version = 2
+
     def parse(self, unit: Unit) -> Iterable[Rows]:
         raise NotImplementedError
 
@@ -54,13 +68,29 @@ class TableSource(FileSource):
                 out.bad(where, cause, after=after)
             if rows.count or rows.columns:
                 out.add(rows.count, rows.columns, block=rows.block)
-            if self.config.fields and len(names) < 1000:
-                names.update(dict.fromkeys(itertools.islice(rows.names, 1000)))
-        out.meta["fields"] = list(names)
+            if len(names) < 1000:
+                names.update(dict.fromkeys(name for name in rows.names if name not in rows.columns))
+        out.meta["left_out"] = list(names)[:MOST_FIELDS]
 
     def open(self) -> None:
         super().open()
         if self.rows and not set(self.config.fields or ()) <= set(self.store.columns):
             # A field is missing. Its error lists the others, which were not indexed.
-            names = [name for index in self.store.indexes for name in index.meta["fields"]]
-            self.fields = dict.fromkeys([*names, *self.store.columns], Field())
+            self.fields = dict.fromkeys(self.all_names(), Field())
+
+    def all_names(self) -> set[str]:
+        """Return the names of the fields in the files, whether or not they are indexed."""
+        indexes = self.store.indexes
+        return {*self.store.columns, *(name for each in indexes for name in each.meta["left_out"])}
+
+    def beside(self, listing: File, names: Sequence[str]) -> File:
+        """Return the first of these files that is there, named by a list in the same folder."""
+        folder = listing.path.rpartition("/")[0]
+        for name in names:
+            if ".." in name.split("/"):
+                raise DataError(f"{listing} lists {name}, which is outside its folder")
+            if file := self.finder.file(f"{folder}/{name}"):
+                return file
+        raise DataError(
+            f"{listing} lists {' or '.join(names)}, which is missing. Copy the dataset again."
+        )

@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+from feedline.core.registry import register
+from feedline.errors import DataError
+from feedline.formats.table import Rows
+from feedline.stages.sources._tables import TableSource, endings, listed
+from feedline.storage.files import File
+from feedline.storage.index import Unit
+
+_STATE, _SPLITS = "state.json", "dataset_dict.json"
+
+
+@register("arrow")
+class Arrow(TableSource):
+    """Arrow IPC files and streams, Feather files, and Hugging Face `save_to_disk` folders.
+
+    Each column is a field. Text, bytes and sequences of numbers are read from the files where they
+    are not compressed; other columns are copied once into the cache.
+    """
+
+    suffixes = endings(".arrow", ".arrows", ".feather", ".ipc")
+
+    def wants(self, file: File) -> bool:
+        return super().wants(file) or file.name in (_STATE, _SPLITS)
+
+    def files(self) -> list[File]:
+        files = []
+        for pattern, folder in self.patterns():
+            found = self.finder.find(pattern, folder, self.wants)
+            saved = {_folder(file) for file in found if file.name == _STATE}
+            for file in found:
+                if file.name == _SPLITS:
+                    _check_splits(file)
+                elif file.name == _STATE:
+                    files += self._saved(file)
+                elif _folder(file) not in saved:
+                    files.append(file)
+        return files
+
+    def parse(self, unit: Unit) -> Iterable[Rows]:
+        from feedline.formats import columnar
+
+        return columnar.read_arrow(unit.files[0], self.config.fields)
+
+    def _saved(self, state: File) -> list[File]:
+        """Return a saved dataset's files. Others beside them are what `map` has cached."""
+        with listed(state, "save_to_disk"):
+            names = [each["filename"] for each in json.loads(state.read())["_data_files"]]
+            return [self.beside(state, [name]) for name in names]
+
+
+def _folder(file: File) -> str:
+    return file.path.rpartition("/")[0]
+
+
+def _check_splits(file: File) -> None:
+    with listed(file, "save_to_disk"):
+        splits = json.loads(file.read())["splits"]
+        if len(splits) > 1:
+            folder = str(file).rpartition("/")[0]
+            raise DataError(
+                f"{folder} holds the splits {', '.join(splits)}. Name the one to read, as in "
+                f"path: {folder}/{splits[0]}"
+            )

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import pydantic
+
+from feedline.core.registry import register
+from feedline.errors import suggest
+from feedline.formats.table import Rows
+from feedline.spec.model import Count
+from feedline.stages.sources._tables import TableSource, TextConfig, endings
+from feedline.storage.index import Unit
+
+
+@register("csv")
+class Csv(TableSource):
+    """Delimited text, plain or compressed. Each column is a field.
+
+    A column is numeric if all its values in all files are numbers and none would change, so
+    `08123` and a 20-digit id stay text. The separator and the header are found from the first
+    lines. The files are parsed once, and the fields are kept in the cache.
+    """
+
+    class Config(TextConfig):
+        separator: str | None = pydantic.Field(
+            None,
+            description="The character between values. By default a comma, tab, semicolon or bar, "
+            "whichever fits.",
+        )
+        header: Count | Annotated[list[str], pydantic.Field(min_length=1)] | None = pydantic.Field(
+            None,
+            description="The line that names the columns, from 1; or the names, for files without "
+            "a header. By default the first line that is not a title.",
+        )
+        types: dict[str, Literal["text", "int", "float", "bool", "json"]] = pydantic.Field(
+            {}, description="The types of some columns. A value that does not fit is a bad row."
+        )
+        quotes: bool = pydantic.Field(
+            True, description="false: double quotes are ordinary characters, as in many TSV files."
+        )
+        decimal: Literal[".", ","] = pydantic.Field(".", description="The decimal mark.")
+
+        @pydantic.field_validator("separator")
+        @classmethod
+        def _check_separator(cls, value: str | None) -> str | None:
+            value = "\t" if value == r"\t" else value
+            if value is not None and not (len(value.encode()) == 1 and value not in '"\r\n\0'):
+                raise ValueError('must be one ASCII character, such as ";" or "\\t"')
+            return value
+
+    suffixes = endings(".csv", ".tsv")
+
+    def parse(self, unit: Unit) -> Iterable[Rows]:
+        from feedline.formats import csv
+
+        options = self.config.model_dump(include=set(csv.Options.__annotations__))
+        return csv.read(unit.files[0], csv.Options(**options))
+
+    def open(self) -> None:
+        super().open()
+        names = self.all_names()
+        for name in self.config.types:
+            if names and name not in names:
+                message, help = f'has no column "{name}"', suggest(name, names, "Columns")
+                raise self.fault("unknown-field", message, help, "types", name)

@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from feedline.core.registry import register
+from feedline.errors import DataError
+from feedline.formats import mds
+from feedline.formats.table import Rows
+from feedline.stages.sources._tables import TableSource, listed
+from feedline.storage.files import File
+from feedline.storage.index import Unit
+
+
+@register("mds")
+class Mds(TableSource):
+    """MosaicML Streaming datasets: a folder with an `index.json`, that file, or single shards.
+
+    Each column is a field. Plain shards are read where they are, and compressed ones are unpacked
+    once into the cache. Images come as encoded bytes, for `decode`. A `pkl` value is refused when
+    it is read, since loading it could run code.
+    """
+
+    def wants(self, file: File) -> bool:
+        return file.name.lower() == "index.json" or ".mds" in file.name.lower()
+
+    def units(self) -> list[Unit]:
+        units: list[Unit] = []
+        for pattern, folder in self.patterns():
+            found = self.finder.find(pattern, folder, self.wants)
+            # An index that merges those in its subfolders comes first, and sets the order.
+            indexes = [file for file in found if file.name.lower().endswith(".json")]
+            tops = tuple(file.path.rpartition("/")[0] + "/" for file in indexes)
+            merging = [
+                any(top != other and other.startswith(top) for other in tops) for top in tops
+            ]
+            shards: dict[str, Unit] = {}
+            for _, index in sorted(zip(merging, indexes, strict=True), key=lambda at: not at[0]):
+                for unit in self._shards(index):
+                    shards.setdefault(unit.files[0].path, unit)
+            paths = {file.path for file in found}
+            for file in found:
+                # A shard that was unpacked in place lies there twice.
+                if not file.path.startswith(tops) and file.path.rpartition(".")[0] not in paths:
+                    shards[file.path] = Unit([file])
+            units += shards.values()
+        return units
+
+    def parse(self, unit: Unit) -> Iterable[Rows]:
+        return mds.read(unit.files[0], unit.tag, self.config.fields)
+
+    def decode(self, codec: str, data: bytes, unit: Unit) -> Any:
+        return mds.decode(codec, data)
+
+    def _shards(self, index: File) -> list[Unit]:
+        units = []
+        with listed(index, "MosaicML Streaming"):
+            for shard in json.loads(index.read())["shards"]:
+                if shard["format"] != "mds":
+                    raise DataError(
+                        f"{index} lists shards of the format {shard['format']}, not mds. Read "
+                        "them with type: jsonl or type: csv."
+                    )
+                names = [shard[key]["basename"] for key in ("raw_data", "zip_data") if shard[key]]
+                units.append(Unit([self.beside(index, names)], tag=int(shard["samples"])))
+        return units
