@@ -16,6 +16,8 @@ from feedline.core.plan import Step
 from feedline.core.stage import Context, InputConfig, Stage
 from feedline.errors import StateError
 from feedline.stages.sources._base import Source
+from feedline.stages.transforms._base import Transform
+from feedline.stages.transforms.cache import Cache
 from feedline.storage import cache
 from feedline.storage.index import Unit, open_index
 from feedline.storage.store import Store
@@ -77,6 +79,9 @@ class _RetiredSource(Source):
     def _stores(self) -> dict[str, Store]:
         stores = {}
         for role, keys in (cache.recall("sources", self.options["data"]["digest"]) or {}).items():
+            # What a cache stage stored is that stage's to give: another spec may have made it.
+            if role.startswith("cache"):
+                continue
             indexes = [index for key in keys if (index := open_index(key))]
             if len(indexes) == len(keys):
                 store = Store([Unit([], name=self.name)] * len(keys), indexes)
@@ -111,7 +116,12 @@ def stand_in(
         known = {key: value for key, value in options.items() if key in Source.Config.model_fields}
         stage = source = _RetiredSource(name, Source.Config.model_validate(known), (), context)
         source.options, source.rows = options, options["data"]["rows"]
-    elif (found := registry.lookup(kind)) is None or found.kind == "transform" or "fn" in options:
+    elif kind == "cache":
+        stage = held = Cache(name, Cache.Config(input=inputs[0].name), inputs, context)
+        held.retire(options)
+    elif (
+        (found := registry.lookup(kind)) is None or issubclass(found, Transform) or "fn" in options
+    ):
         stage = opaque = _Opaque(name, InputConfig(input=inputs[0].name), inputs, context)
         opaque.options = options
     else:

@@ -1,0 +1,105 @@
+"""How computed values are kept in an index. Nothing is pickled, so reading runs no code."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.core.columns import CODES, Column, Spans
+from feedline.core.fields import Field, holds_ids
+from feedline.core.values import numeric
+from feedline.storage.writer import Encoded
+
+CODEC = "values-1"
+
+_NARROW = ("uint16", "int16", "int32")
+
+
+def encode(name: str, column: Column) -> Spans | Encoded:
+    """Return a column as `Writer.add` takes it. Raise `TypeError` for a value it cannot hold."""
+    if isinstance(column, Spans):
+        return column
+    if (spans := numeric(column)) is not None:
+        listed = any(isinstance(value, list) for value in column)
+        if spans.field.shape and not (listed or holds_ids(name)):
+            lengths = spans.lengths
+            if (lengths == lengths[0]).all():
+                shape = (int(lengths[0]), *spans.field.shape[1:])
+                spans = replace(spans, field=replace(spans.field, shape=shape))
+        return spans
+    for kind, field in ((str, Field("text")), (bytes, Field("bytes"))):
+        if all(type(value) is kind for value in column):
+            return Encoded(field, column)
+    return Encoded(Field("object"), [_packed(value) for value in column], CODEC)
+
+
+def decode(codec: str, data: bytes, unit: Any) -> Any:
+    size = data.index(b"\0")
+    return _revived(json.loads(data[:size]), memoryview(data)[size + 1 :])
+
+
+def narrowed(column: Spans) -> Spans:
+    """Store int64 sequences in the narrowest type that holds them; widening is free at fetch."""
+    if column.field.dtype != "int64" or not column.field.shape:
+        return column
+    values = column.flat()
+    low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
+    for dtype in _NARROW:
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            narrow = Spans.of(values.astype(dtype), column.lengths)
+            return replace(narrow, field=replace(column.field, dtype=dtype))
+    return column
+
+
+def _packed(value: Any) -> bytes:
+    """Return JSON, a zero byte, then the bytes of any arrays. Every JSON object is a tag."""
+    blobs = bytearray()
+    return json.dumps(_tagged(value, blobs), separators=(",", ":")).encode() + b"\0" + blobs
+
+
+def _tagged(value: Any, blobs: bytearray) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_tagged(each, blobs) for each in value]
+    if isinstance(value, tuple):
+        return {"tuple": _tagged(list(value), blobs)}
+    if isinstance(value, dict):
+        return {"dict": _tagged([list(pair) for pair in value.items()], blobs)}
+    if isinstance(value, bytes):
+        blobs += value
+        return {"bytes": [len(blobs) - len(value), len(blobs)]}
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        half = value.dtype == torch.bfloat16
+        return {"tensor": [_tagged((value.float() if half else value).numpy(), blobs), half]}
+    if isinstance(value, np.ndarray) and value.dtype.name in CODES:
+        return {"array": [_tagged(value.tobytes(), blobs), value.dtype.str, value.shape]}
+    raise TypeError(f"a value of type {type(value).__name__}")
+
+
+def _revived(value: Any, blobs: memoryview) -> Any:
+    if isinstance(value, list):
+        return [_revived(each, blobs) for each in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, inner),) = value.items()
+    parts: Sequence[Any] = _revived(inner, blobs)
+    if tag == "bytes":
+        return bytes(blobs[parts[0] : parts[1]])
+    if tag == "array":
+        return np.frombuffer(parts[0], parts[1]).reshape(parts[2]).copy()
+    if tag == "tensor":
+        import torch
+
+        tensor = torch.from_numpy(parts[0])
+        return tensor.bfloat16() if parts[1] else tensor
+    return dict(parts) if tag == "dict" else tuple(parts)

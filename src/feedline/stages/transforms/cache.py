@@ -1,0 +1,304 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from feedline.core import columns
+from feedline.core.chunk import Chunk
+from feedline.core.columns import Table
+from feedline.core.fields import ANY, Field, find, unify
+from feedline.core.keys import digest
+from feedline.core.offsets import Array, Ints
+from feedline.core.plan import Step
+from feedline.core.registry import register
+from feedline.core.stage import InputConfig, Job, Stage
+from feedline.core.stream import Stream
+from feedline.core.upstream import partition
+from feedline.core.values import keys_of
+from feedline.errors import DataError, StateError
+from feedline.stages.sources._base import Source
+from feedline.stages.sources._files import FileSource, remember
+from feedline.stages.transforms._code import code_digest
+from feedline.stages.transforms._early import plan_sound
+from feedline.stages.transforms._stored import Stored, fill
+from feedline.storage import cache
+from feedline.storage.index import Index, build_index, open_index
+
+_FORMAT = 1
+_ORDER = {"shuffle", "slice", "slice_seed"}
+# These say nothing of the sample, and so must never be stored as its fault.
+_PASSING = (ImportError, MemoryError, ConnectionError, TimeoutError)
+
+
+@dataclass
+class _Part:
+    source: Source
+    rows: range
+    key: str
+    index: Index | None = None
+
+
+@register("cache")
+class Cache(Stage):
+    """Run the transforms before it once, and keep their results on disk.
+
+    It stores values by source row, for all rows, and never an order: shuffles, slices and filters
+    before it act on every pass, and changing them computes nothing again.
+    """
+
+    class Config(InputConfig):
+        version: int | str = pydantic.Field(
+            0, description="Change it to compute again, after a change that the cache cannot see."
+        )
+
+    kind = "transform"
+    accepts = ("samples",)
+    planned = False
+
+    _saved: dict[str, Any] | None = None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._stored: dict[int, Stored] = {}
+        self._recipes: dict[int, str] = {}
+        self._held: dict[str, Field] = {}
+        self._bad_rows = 0
+
+    def describe(self) -> Stream:
+        stream = self.inputs[0].stream
+        for path in _paths(self.inputs[0]):
+            for stage in path:
+                if getattr(stage, "random", False):
+                    message = f"would freeze the random draws of {stage}"
+                    raise self.fault("random-before-cache", message, "put that after the cache")
+            if path[0].stream.unsized:
+                message = f'stores values by row, but "{path[0].name}" can only be read in order'
+                help = "give that source something with __len__ and __getitem__"
+                raise self.fault("needs-rows", message, help)
+        fields = {name: replace(field, computed_by=None) for name, field in stream.fields.items()}
+        if self._held:
+            fields = {name: field for name, field in fields.items() if name != ANY} | self._held
+        dropping = self._bad_rows and self.context.runner.on_error == "skip"
+        return replace(stream, fields=fields, size=None if dropping else stream.size)
+
+    def demand(self, names: set[str]) -> set[str]:
+        held = {name for name in names if name == ANY or self._takes(name)}
+        self.planned = bool(held)
+        return names - held
+
+    def jobs(self) -> Sequence[Job]:
+        self._parts: list[_Part] = []
+        fields = self.inputs[0].stream.fields
+        self._names = [name for name in fields if self._takes(name)]
+        if not self._names:
+            message = "has nothing to store, since no field of its input is computed"
+            self.warn("useless-cache", message, "put it after a transform, or remove it")
+            return ()
+        for source, *path in _paths(self.inputs[0]):
+            assert isinstance(source, Source)
+            # Stages that only choose and order rows have no `read` of their own.
+            steps = [[s.type_name, s.signature()] for s in path if type(s).read is not Stage.read]
+            recipe = self._recipes[source.id] = digest([_FORMAT, self.config.version, steps])
+            self._parts += _cut(source, digest([recipe, self._names]))
+        return [partial(self._build, part) for part in self._parts]
+
+    def open(self) -> None:
+        indexes: dict[int, list[Index]] = {each: [] for each in self._recipes}
+        for part in self._parts:
+            indexes[part.source.id].append(part.index or self._build(part))
+        for each, found in indexes.items():
+            source, self._stored[each] = self.context.sources[each], Stored(found)
+            if isinstance(source, FileSource):
+                remember(source, f"cache {self._recipes[each]}", self._stored[each].store)
+        self._held = self._held_fields()
+        self._bad_rows = sum(len(stored.bad) for stored in self._stored.values())
+        self.planned = self.planned or bool(self._bad_rows)
+        if self._bad_rows and not self.inputs[0].stream.costly:
+            for chunk in self.upstream.candidates():
+                for at, error in self._faults(chunk).items():
+                    self.skip_or_raise(chunk[at : at + 1], error)
+
+    def signature(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        found = {"content": sorted(set(self._recipes.values()))}
+        return {**found, "bad_rows": self._bad_rows} if self._bad_rows else found
+
+    def retire(self, signature: dict[str, Any]) -> None:
+        """Stand in for a cache that has left the spec, with what it stored."""
+        self._saved, self._bad_rows = signature, signature.get("bad_rows", 0)
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        if not self._bad_rows:
+            return super().plan(step, count)
+        return plan_sound(self, step, count, self._faults)
+
+    def candidates(self) -> Iterator[Chunk]:
+        for chunk in self.upstream.candidates():
+            bad = list(self._faults(chunk)) if self._bad_rows else []
+            yield chunk.take(np.delete(np.arange(len(chunk)), bad)) if bad else chunk
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        if not self._held:
+            return self.upstream.read(chunk, names)
+        names = self.stream.fields if names is None else names
+        passed = [name for name in names if name not in self._held]
+        table = self.upstream.read(chunk, passed) if passed else {}
+        parts, places = self._split(chunk)
+        for name in self._held.keys() & names:
+            found = [stored.read(part.row, name) for stored, part in parts]
+            joined = columns.concat(found) if found else []
+            table[name] = joined if places is None else columns.take(joined, places)
+        return {name: table[name] for name in names}
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        return self._ask(chunk, name, Stored.sizes, self.upstream.sizes)
+
+    def values(self, chunk: Chunk, name: str) -> Array:
+        def keys(stored: Stored, rows: Ints, name: str) -> Array:
+            return keys_of(stored.read(rows, name))
+
+        return self._ask(chunk, name, keys, self.upstream.values)
+
+    def tokens(self, chunk: Chunk) -> Ints:
+        def count(stored: Stored, rows: Ints, name: str) -> Array:
+            return stored.sizes(rows, name) if stored.fields[name].shape else 0 * rows
+
+        return self._ask(chunk, "input_ids", count, lambda part, _: self.upstream.tokens(part))
+
+    def _takes(self, name: str) -> bool:
+        """Whether a field is stored here. What a file holds already stays there."""
+        field = find(self.inputs[0].stream.fields, name)
+        if field is None or field.clash:
+            return False
+        sources = [self.context.sources[each] for each in self.source_ids]
+        return bool(field.computed_by) or not all(isinstance(s, FileSource) for s in sources)
+
+    def _held_fields(self) -> dict[str, Field]:
+        filled = [stored.fields for stored in self._stored.values() if stored.fields]
+        declared, held = self.inputs[0].stream.fields, {}
+        for name in dict.fromkeys(name for fields in filled for name in fields):
+            if not all(name in fields for fields in filled):
+                held[name] = Field(clash=f'"{name}" is computed for only some inputs of {self}')
+            elif name in declared and declared[name].kind != "unknown":
+                held[name] = replace(declared[name], computed_by=None)
+            else:
+                held[name] = reduce(lambda a, b: unify(a, b) or Field(), (f[name] for f in filled))
+        return held
+
+    def _build(self, part: _Part) -> Index:
+        rows = Chunk.of(part.source.id, np.arange(part.rows.start, part.rows.stop))
+        part.index = build_index(
+            part.key, partial(fill, rows=rows, read=self._compute, on_bad=self._on_bad)
+        )
+        return part.index
+
+    def _compute(self, rows: Chunk) -> Table:
+        if ANY not in self._names:
+            return self.upstream.read(rows, self._names)
+        return {n: column for n, column in self.upstream.read(rows, None).items() if self._takes(n)}
+
+    def _on_bad(self, row: Chunk, error: DataError, count: int) -> None:
+        """Stop now if the run would fail on this row anyway, so that nothing is stored."""
+        source, runner = self.context.sources[row.source[0]], self.context.runner
+        path = next(path for path in _paths(self.inputs[0]) if path[0] is source)
+        reached = source.config.slice is None and not any(
+            stage.type_name in ("filter", "take") for stage in path
+        )
+        fatal = reached and (runner.on_error == "raise" or count > runner.max_errors)
+        if fatal or isinstance(error.__cause__, _PASSING):
+            where = source.at(int(row.row[0]))
+            message = str(error) if str(error).startswith(where) else f"{where}: {error}"
+            if fatal and runner.on_error == "skip":
+                limit = runner.max_errors
+                message += f"\n  That is more bad samples than runner.max_errors ({limit})."
+            raise DataError(message) from error.__cause__
+
+    def _faults(self, chunk: Chunk) -> dict[int, DataError]:
+        found, sources, rows = {}, chunk.source, chunk.row
+        for source in np.unique(sources).tolist():
+            stored = self._of(source)
+            for at in ((sources == source) & np.isin(rows, stored.bad)).nonzero()[0].tolist():
+                again = f'Stage "{self.name}" stored this; change its version to try again.'
+                found[at] = DataError(f"{stored.why(int(rows[at]))}\n  {again}")
+        return dict(sorted(found.items()))
+
+    def _split(self, chunk: Chunk) -> tuple[list[tuple[Stored, Chunk]], Ints | None]:
+        sources = chunk.source
+        if len(sources) and sources.min() == sources.max():
+            return [(self._of(int(sources[0])), chunk)], None
+        parts, places = partition(chunk, sources)
+        return [(self._of(source), part) for source, part in parts], places
+
+    def _ask(
+        self,
+        chunk: Chunk,
+        name: str,
+        held: Callable[[Stored, Ints, str], Array],
+        passed: Callable[[Chunk, str], Array],
+    ) -> Array:
+        if not len(chunk) or not (name in self._held or self._saved):
+            return passed(chunk, name)
+        parts, places = self._split(chunk)
+        found = [
+            held(stored, part.row, name) if name in stored.fields else passed(part, name)
+            for stored, part in parts
+        ]
+        return found[0] if places is None else np.concatenate(found)[places]
+
+    def _of(self, source: int) -> Stored:
+        if source not in self._stored:
+            self._stored[source] = self._recalled(self.context.sources[source])
+        return self._stored[source]
+
+    def _recalled(self, source: Source) -> Stored:
+        """Find what was stored for a source that has left the spec."""
+        known = cache.recall("sources", source.signature()["data"]["digest"]) or {}
+        roles = [r for each in self.signature()["content"] if (r := f"cache {each}") in known]
+        indexes = [open_index(key) for key in known[roles[0]]] if len(roles) == 1 else [None]
+        if None in indexes:
+            raise StateError(
+                f"{source} is no longer in the spec, and the state's open windows need what "
+                f"{self} stored for it. Keep it with weight 0, and remove it at a later resume."
+            )
+        return Stored(list(filter(None, indexes)))
+
+
+def _paths(stage: Stage) -> Iterator[list[Stage]]:
+    """Yield the stages from each source up to this one."""
+    if not stage.inputs:
+        yield [stage]
+    for each in stage.inputs:
+        for path in _paths(each):
+            yield [*path, stage]
+
+
+def _cut(source: Source, recipe: str) -> Iterator[_Part]:
+    """Cut a source into parts, by its data alone, so that every machine makes the same list."""
+    options = source.config.model_dump(
+        mode="json",
+        exclude=_ORDER | (source.incidental - {"fields"}),
+        exclude_defaults=True,
+    )
+    types = {name: str(field) for name, field in source.stream.fields.items()}
+    shared = [recipe, source.type_name, options, types]
+    if isinstance(target := getattr(source.config, "target", None), str):
+        shared.append(code_digest(source.imported(target, "target")))
+    units = [(source.identity(), 0, source.rows or 0)]
+    if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
+        # A file's rows depend on it alone, so adding a file computes only that one.
+        ends = source.store.unit_bounds.tolist()
+        keys = [index.key for index in source.store.indexes]
+        units = list(zip(keys, ends, ends[1:], strict=False))
+    common = digest(shared)
+    for identity, first, last in units:
+        size = max(16 * math.isqrt(last - first), 1024)
+        for start in range(first, last, size):
+            key = digest([common, identity, last - first, start - first, size])
+            yield _Part(source, range(start, min(start + size, last)), key)
