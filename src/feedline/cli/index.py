@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
-from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
+from typing import Annotated
+
+import typer
+
+from feedline.builder import Blueprint, build
+from feedline.cli._preparing import EngineOption, open_all
+from feedline.cli._shared import Key, Overrides, SpecPath
+from feedline.export.settings import EngineName
+from feedline.spec.read import read
 from feedline.storage.cache import cache_folder
 
 
 def command(
-    spec: SpecPath, overrides: Overrides = None, output: Output = None, key: Key = None
+    spec: SpecPath,
+    overrides: Overrides = None,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An output to prepare; repeatable. Default: all."),
+    ] = None,
+    engine: EngineOption = EngineName.local,
+    key: Key = None,
 ) -> None:
     """Index the data and fill the cache stages, so that a run starts at once."""
-    graph = open_graph(spec, overrides, output, key)
-    for source in graph.sources:
-        print(f"{source.name}: " + ("no index" if source.rows is None else f"{source.rows:,} rows"))
+    names = output or Blueprint(read(spec, overrides or (), key=key)).outputs
+    chosen: list[str | None] = [*names] or [None]
+    graphs = [build(spec, overrides or (), output=name, key=key) for name in chosen]
+    open_all(graphs, engine)
+    sources = {source.name: source.rows for graph in graphs for source in graph.sources}
+    for name, rows in sources.items():
+        print(f"{name}: " + ("unsized, so it has no index" if rows is None else f"{rows:,} rows"))
     print(f"The cache is in {cache_folder()}")

@@ -110,7 +110,11 @@ class Stage:
         return names | set(self.asks())
 
     def jobs(self) -> Sequence[Job]:
-        """Return slow work, such as indexing, to be done in parallel before `open`."""
+        """Return slow work, such as indexing, to be done in parallel before `open`.
+
+        A job that is a `functools.partial` of integers and text may be done on another machine,
+        where those must name the same work. `open` then finds its result in the cache.
+        """
         return ()
 
     def open(self) -> None:

@@ -114,6 +114,19 @@ class PairWriter:
         self._data.write(np.ascontiguousarray(tokens, self._dtype).data)
         self._lengths += lengths.astype("<i4").tobytes()
 
+    def widen(self, dtype: str) -> None:
+        """Change to a wider type. The `.bin` is rewritten in place, so it must be readable."""
+        old, new = self._dtype, np.dtype(dtype).newbyteorder("<")
+        count, step = self._data.tell() // old.itemsize, 1 << 20
+        # From the end, so that no token is overwritten before it has been read.
+        for start in reversed(range(0, count, step)):
+            self._data.seek(start * old.itemsize)
+            block = np.frombuffer(self._data.read(min(step, count - start) * old.itemsize), old)
+            self._data.seek(start * new.itemsize)
+            self._data.write(block.astype(new).data)
+        self._data.seek(count * new.itemsize)
+        self._dtype, self._code = new, next(code for code in DTYPES if DTYPES[code] == dtype)
+
     def finish(self) -> None:
         lengths = np.frombuffer(self._lengths, "<i4")
         count = len(lengths)

@@ -13,22 +13,29 @@ if TYPE_CHECKING:
     from feedline.runner.loader import Loader
 
 
-def pack_up(graph: Graph, ranks: Ranks, state: dict[str, Any], chosen: bool) -> tuple[Any, ...]:
+def portable(graph: Graph) -> tuple[Any, ...]:
+    """Return plain values from which `rebuilt` makes the same graph, without reading the spec."""
     document = graph.blueprint.document
     typed = {key for key in _keys(document.data, ()) if document.overridden(key)}
-    plain = document.data, document.folder, document.launch
-    return _unpack, (plain, typed, graph.output.name, ranks, state, chosen)
+    return (document.data, document.folder, document.launch), typed, graph.output.name
 
 
-def _unpack(
-    plain: Any, typed: set[KeyPath], output: str, ranks: Ranks, state: Any, chosen: bool
-) -> Loader:
-    from feedline.runner.loader import Loader
-
+def rebuilt(plain: Any, typed: set[KeyPath], output: str) -> Graph:
     blueprint = Blueprint(Document(*plain, overridden=typed.__contains__))  # type: ignore[misc]
     graph = assemble(blueprint, output)
     blueprint.raise_errors()
     assert graph is not None
+    return graph
+
+
+def pack_up(graph: Graph, ranks: Ranks, state: dict[str, Any], chosen: bool) -> tuple[Any, ...]:
+    return _unpack, (portable(graph), ranks, state, chosen)
+
+
+def _unpack(recipe: tuple[Any, ...], ranks: Ranks, state: Any, chosen: bool) -> Loader:
+    from feedline.runner.loader import Loader
+
+    graph = rebuilt(*recipe)
     graph.open()
     loader = Loader(graph, ranks.rank, ranks.size)
     loader.load_state_dict(state)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from feedline.errors import DataError, suggest
-from feedline.spec.source import mask
 from feedline.storage.files import File, FileSystem
+from feedline.storage.urls import SCHEME, Url, public, with_suffix
 
 MOST_PATHS = 2_000_000
+UNFINISHED = ".feedline-unfinished"
+"""The folder that an export keeps beside its files until it has written them all."""
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_EXPORTED = re.compile(r".*(-\d{5,}\.(bin|idx|tar|parquet)|_batch_\d+|_\d+-\d+\.pt)")
+# So that a wrong range of a million URLs fails before all of them are asked for.
+_LOOKED_UP_TOGETHER = 256
 
 
 def natural(text: str) -> tuple[list[str | int], str]:
@@ -35,7 +40,7 @@ def expand_braces(pattern: str) -> list[str]:
         low, high, listed = match.groups()
         count = listed.count(",") if listed else abs(int(high) - int(low))
         if len(done) + len(pending) + count >= MOST_PATHS:
-            raise DataError(f"{mask(pattern)} stands for over {MOST_PATHS:,} paths")
+            raise DataError(f"{public(pattern)} stands for over {MOST_PATHS:,} paths")
         if listed:
             choices = listed.split(",")
         else:
@@ -55,7 +60,7 @@ class Finder:
         self._systems: dict[str, FileSystem] = {"": FileSystem()}
 
     def system(self, path: str) -> FileSystem:
-        scheme = match[0] if (match := _URL.match(path)) else ""
+        scheme = match[0] if (match := SCHEME.match(path)) else ""
         if scheme not in self._systems:
             from feedline.storage.remote import connect
 
@@ -65,14 +70,25 @@ class Finder:
     def absolute(self, path: str, folder: str | Path) -> str:
         """Return a path that was written relative to a folder, which may be a URL."""
         path = path.removeprefix("file://")
-        if _URL.match(path):
+        if SCHEME.match(path):
             return path
-        if _URL.match(str(folder)):
+        if SCHEME.match(str(folder)):
             return f"{folder}/{path}"
         return str(Path(folder, os.path.expanduser(path)))  # noqa: PTH111 (Path's can raise)
 
     def file(self, path: str) -> File | None:
         return self.system(path).file(path)
+
+    def expect(self, paths: Sequence[str]) -> None:
+        """Look up together the URLs that are about to be asked for one by one."""
+        urls = [
+            path
+            for path in paths
+            if SCHEME.match(path.removeprefix("file://"))
+            and not (_is_glob(path) or _BRACES.search(path))
+        ]
+        for system in {self.system(url) for url in urls}:
+            system.expect([url for url in urls if self.system(url) is system])
 
     def find(
         self, pattern: str, folder: Path, wanted: Callable[[File], bool], implied: str = ""
@@ -84,45 +100,79 @@ class Finder:
         whole = self.absolute(pattern, folder)
         system = self.system(whole)
         # A file's own name may hold braces or brackets.
-        literal = not _URL.match(whole) and self._at(system, whole, wanted, implied)
+        literal = not SCHEME.match(whole) and self._at(system, whole, wanted, implied)
         if literal:
-            return sorted(literal, key=lambda file: natural(file.path))
-        found: dict[str, File] = {}
-        for each in expand_braces(pattern):
+            return _finished(system, sorted(literal, key=lambda file: natural(file.path)))
+        found: dict[File, None] = {}
+        names = expand_braces(pattern)
+        for number, each in enumerate(names):
+            if number % _LOOKED_UP_TOGETHER == 0:
+                soon = names[number : number + _LOOKED_UP_TOGETHER]
+                self.expect(soon + [with_suffix(name, implied) for name in soon if implied])
             path = self.absolute(each, folder)
-            # In a web address, ? starts the query.
-            if re.search(r"[*\[]" if path.startswith("http") else r"[*?\[]", each):
+            system = self.system(path)
+            if _is_glob(each):
                 matches = system.glob(self.absolute(each, glob.escape(str(folder))))
                 files = [file for at in matches for file in self._at(system, at, wanted, "")]
                 if implied:
-                    more = system.glob(self.absolute(each + implied, glob.escape(str(folder))))
-                    files += [file for at in more if (file := system.file(at))]
+                    longer = self.absolute(with_suffix(each, implied), glob.escape(str(folder)))
+                    files += [file for at in system.glob(longer) if (file := system.file(at))]
                 files = [file for file in files if wanted(file)] or files
             else:
                 files = self._at(system, path, wanted, implied)
             if not files:
                 raise DataError(_missing(system, path, implied))
-            found.update((file.path, file) for file in files)
-        return [found[path] for path in sorted(found, key=natural)]
+            found.update(dict.fromkeys(files))
+        return _finished(system, sorted(found, key=lambda file: natural(file.path)))
 
     @staticmethod
     def _at(
         system: FileSystem, path: str, wanted: Callable[[File], bool], implied: str
     ) -> list[File]:
-        if file := system.file(path) or (system.file(path + implied) if implied else None):
+        try:
+            file = system.file(path)
+        except DataError:
+            # A server that may not be listed refuses a prefix, rather than say that it is no file.
+            if not (implied and (file := system.file(with_suffix(path, implied)))):
+                raise
+        if file := file or (system.file(with_suffix(path, implied)) if implied else None):
             return [file]
         return (
             [file for file in system.walk(path) if wanted(file)] if system.is_folder(path) else []
         )
 
 
+def _finished(system: FileSystem, files: list[File]) -> list[File]:
+    """Refuse the files of an export that was cut short, which would pass for all of its data."""
+    firsts = {file.path.rpartition("/")[0]: file.name for file in reversed(files)}
+    folders = [at for at, name in firsts.items() if _EXPORTED.fullmatch(name)]
+    # Tensor shards of several outputs lie one folder down.
+    folders += [at.rpartition("/")[0] for at in folders if firsts[at].endswith(".pt")]
+    for folder in folders if files and not files[0].path.startswith("http") else ():
+        journal = None
+        # A store that may not be listed refuses to say that a file is missing.
+        with suppress(DataError):
+            journal = system.file(f"{folder}/{UNFINISHED}/journal.json")
+        if journal:
+            raise DataError(
+                f"{public(folder)} holds an export that has not finished. Wait for it, or run that "
+                "`feedline export` command again."
+            )
+    return files
+
+
+def _is_glob(path: str) -> bool:
+    url = Url.parse(path)
+    return bool(re.search(r"[*?\[]", url.public.removeprefix(url.origin if url.is_web else "")))
+
+
 def _missing(system: FileSystem, path: str, implied: str) -> str:
     if system.is_folder(path):
         names = [file.name for file in system.walk(path)[:5]]
         held = f"It holds {', '.join(names)}" if names else "It is empty"
-        return f"the folder {mask(path)} has no files of this format. {held}."
-    message = f"no file matches {mask(path)}" + (f" or {mask(path)}{implied}" if implied else "")
-    if _URL.match(path):
+        return f"the folder {public(path)} has no files of this format. {held}."
+    message = f"no file matches {public(path)}" + (f" or {public(path)}{implied}" if implied else "")
+    if SCHEME.match(path):
         return message
     parent, _, name = path.rpartition("/")
     if not system.is_folder(parent):

@@ -1,0 +1,32 @@
+"""What `index` and `export` share: several outputs, opened on an engine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from feedline.builder import Graph
+from feedline.export.settings import EngineName
+
+if TYPE_CHECKING:
+    from feedline.export.engine import Engine
+
+EngineOption = Annotated[
+    EngineName,
+    typer.Option(help="Work on this machine's cores, or on the Ray cluster at RAY_ADDRESS."),
+]
+
+
+def open_all(graphs: Sequence[Graph], name: EngineName) -> Engine:
+    """Start an engine, and open the graphs with it. Warnings go to stderr, once each."""
+    from feedline.export.engine import engine_for
+
+    engine = engine_for(name)
+    for graph in graphs:
+        engine.open(graph)
+    for found in dict.fromkeys(each for graph in graphs for each in graph.blueprint.diagnostics):
+        print(found, file=sys.stderr)
+    return engine

@@ -1,0 +1,172 @@
+"""An export from start to end: check, plan, have an engine write, and sign off."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from feedline.builder import Graph
+from feedline.core.fields import ANY
+from feedline.core.keys import digest
+from feedline.errors import DataError, SpecError
+from feedline.export import manifest
+from feedline.export.engine import Engine
+from feedline.export.folder import Folder, open_folder
+from feedline.export.ledger import Done, Ledger
+from feedline.export.parts import Cutter, Part
+from feedline.export.progress import progress
+from feedline.export.settings import Settings
+from feedline.export.worker import Worker, check_skipped
+from feedline.export.writers import format_for
+from feedline.spec.source import mask
+from feedline.stages.sources._files import FileSource
+from feedline.storage.paths import UNFINISHED
+
+
+@dataclass(frozen=True)
+class Outcome:
+    manifest: dict[str, Any]
+    kept: int | None
+    """How many parts an earlier run had written; None if it had left nothing to do."""
+
+
+def export(
+    graphs: Sequence[Graph], settings: Settings, to: str, engine: Engine, overwrite: bool = False
+) -> Outcome:
+    """Write one epoch of each graph, which must be open."""
+    for graph in graphs:
+        refuse_endless(graph)
+    folder = open_folder(to)
+    with folder.reporting():
+        try:
+            return _Export(graphs, settings, folder, overwrite).run(engine, to)
+        except SpecError as error:
+            raise graphs[0].located(error) from error.__cause__
+
+
+def refuse_endless(graph: Graph) -> None:
+    if graph.output.stream.endless:
+        message = "is endless, so it cannot be exported"
+        help = "put a take stage after it, or give what repeats a max_passes or times"
+        raise graph.located(graph.output.fault("endless-output", message, help))
+
+
+class _Export:
+    def __init__(
+        self, graphs: Sequence[Graph], settings: Settings, folder: Folder, overwrite: bool
+    ) -> None:
+        self.graphs, self.settings, self.folder = graphs, settings, folder
+        self.overwrite = overwrite
+        self.form = format_for(settings)
+        self.key = digest([asdict(settings), *map(manifest.fingerprint, graphs)])
+        self.cutters = {
+            graph.output.name: Cutter(graph, settings.rows_per_file, self.form.groups)
+            for graph in graphs
+        }
+
+    def run(self, engine: Engine, to: str) -> Outcome:
+        folder, form = self.folder, self.form
+        ledger = Ledger(folder, self.key)
+        if ledger.manifest and ledger.complete and not self.overwrite:
+            return Outcome(ledger.manifest, None)
+        readers = _readers(self.graphs)
+        ledger.check(self.overwrite, form.names, readers)
+        form.check(self.graphs)
+        self._tell_of_lost_fields()
+        sizes = self._sizes()
+        with folder.claimed():
+            # Another export may have come and gone while this one was planned.
+            ledger = Ledger(folder, self.key)
+            ledger.check(self.overwrite, form.names, readers)
+            done = ledger.done(self.overwrite, form.carries)
+            ledger.begin(done)
+            kept = len(done)
+            self._write(engine, done, sizes)
+            found = self._finish(ledger, done, mask(to).rstrip("/"))
+        folder.remove_folder(UNFINISHED)
+        return Outcome(found, kept)
+
+    def _parts(self) -> Iterator[Part]:
+        for name, cutter in self.cutters.items():
+            part = None
+            for part in cutter:
+                yield part
+            if part is None:
+                raise DataError(f'the output "{name}" has no rows, so there is nothing to export')
+
+    def _sizes(self) -> dict[tuple[str, int], int] | None:
+        """Plan it all once where that is cheap, so that a fault in the plan costs no files."""
+        streams = (stage.stream for graph in self.graphs for stage in graph.stages)
+        if any(stream.costly or stream.unsized for stream in streams):
+            return None
+        return {(part.output, part.number): len(part.rows) for part in self._parts()}
+
+    def _write(self, engine: Engine, done: Done, sizes: dict[tuple[str, int], int] | None) -> None:
+        graphs = {graph.output.name: graph for graph in self.graphs}
+        skipped: dict[str, list[str]] = {name: [] for name in graphs}
+        for receipt in done.values():
+            skipped[receipt.output] += receipt.skipped
+        left = [rows for key, rows in (sizes or {}).items() if key not in done]
+        size = None if sizes is None else (len(left), sum(left))
+        parts = (part for part in self._parts() if (part.output, part.number) not in done)
+        worker = Worker(self.graphs, self.settings, self.folder, self.key)
+        with (
+            progress("Exporting", size and size[1], "rows") as advance,
+            closing(engine.write(worker, parts, size, advance)) as receipts,
+        ):
+            for receipt in receipts:
+                done[receipt.output, receipt.number] = receipt
+                skipped[receipt.output] += receipt.skipped
+                check_skipped(graphs[receipt.output], skipped[receipt.output])
+                for message in receipt.skipped:
+                    print(f"left out: {message}", file=sys.stderr)
+        for name, graph in graphs.items():
+            check_skipped(graph, skipped[name])
+            if not any(each.rows for each in done.values() if each.output == name):
+                raise DataError(f'every row of "{name}" is bad. The first: {skipped[name][0]}')
+
+    def _finish(self, ledger: Ledger, done: Done, prefix: str) -> dict[str, Any]:
+        order = sorted(done, key=lambda key: (self.settings.outputs.index(key[0]), key[1]))
+        receipts, files = [done[key] for key in order], []
+        if more := self.form.finish(self.graphs, receipts, prefix):
+            ledger.claim(done, more)
+        for name, data in more.items():
+            self.folder.write(name, data)
+            checksum = hashlib.sha256(data).hexdigest()
+            files.append({"name": name, "bytes": len(data), "sha256": checksum})
+        dropped = {name: cutter.dropped for name, cutter in self.cutters.items()}
+        found = manifest.compose(self.graphs, self.settings, self.key, receipts, dropped, files)
+        self.folder.write(manifest.NAME, manifest.serialized(found))
+        return found
+
+    def _tell_of_lost_fields(self) -> None:
+        for graph in self.graphs if self.form.keeps else ():
+            if lost := sorted(graph.output.stream.fields.keys() - {ANY, *(self.form.keeps or ())}):
+                print(
+                    f"warning: the {self.settings.format} format has no room for these fields of "
+                    f'"{graph.output.name}": {", ".join(lost)}',
+                    file=sys.stderr,
+                )
+
+
+def _readers(graphs: Sequence[Graph]) -> Callable[[str], str | None]:
+    """Return what tells, for a path, which source reads it."""
+    found: dict[str, str] = {}
+
+    def reader_of(path: str) -> str | None:
+        if not found:
+            for source in (each for graph in graphs for each in graph.sources):
+                for unit in source.store.units if isinstance(source, FileSource) else ():
+                    found.update((_real(file.path), str(source)) for file in unit.files)
+        return found.get(_real(path))
+
+    return reader_of
+
+
+def _real(path: str) -> str:
+    return path.partition("://")[2] or os.path.realpath(path)

@@ -1,0 +1,170 @@
+"""The batch files of the first PaddlePaddle: `OUTPUT_batch_000`, lists, labels and a mean image."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from feedline.builder import Graph
+from feedline.core.columns import Table, to_list
+from feedline.core.fields import INTEGERS
+from feedline.core.offsets import Array, Ints
+from feedline.errors import DataError
+from feedline.export.parts import Cutter, Part, Receipt
+from feedline.export.settings import IMAGE_SIZE
+from feedline.export.writers._base import Format, Unfit, stem
+
+_QUALITY = 95
+_LONGEST_JPEG_SIDE = 65_500
+
+Piece = tuple[list[bytes], list[int], Array]
+
+
+class Writer(Format):
+    names = r".*_batch_\d+|.*\.list|labels\.pkl|batches\.meta"
+    keeps = ("image", "label", "images", "labels")
+    most_rows = 64
+    carries = True
+
+    _classes: dict[str, int]
+
+    def check(self, graphs: Sequence[Graph]) -> None:
+        for graph in graphs:
+            for name in ("image", "label"):
+                self.need(graph, _named(name, graph.output.stream.fields))
+        (first, self._classes), *others = [each for graph in graphs for each in self._maps(graph)]
+        for other, classes in others:
+            if classes != self._classes:
+                raise DataError(_difference(first, self._classes, other, classes))
+
+    def encode(self, table: Table, numbers: Ints) -> Piece:
+        labels = self.numbers(table, _named("label", table))
+        if labels.field.shape or labels.field.dtype not in INTEGERS:
+            raise Unfit(f"a label must be a whole number, but is {labels.field}")
+        side, images = self._side, []
+        total = np.zeros((side, side, 3), np.int32)
+        for value in to_list(self.column(table, _named("image", table))):
+            image = _resized(value, side)
+            left, top = (image.width - side) // 2, (image.height - side) // 2
+            total += np.asarray(image.crop((left, top, left + side, top + side)))
+            image.save(out := io.BytesIO(), "JPEG", quality=_QUALITY)
+            images.append(out.getvalue())
+        return images, labels.tolist(), total
+
+    def write(
+        self, graph: Graph, part: Part, pieces: Iterator[Piece], folder: Path, receipt: Receipt
+    ) -> None:
+        labels, total = [], np.zeros((self._side, self._side, 3), np.int64)
+        with (folder / f"{stem(part.output)}_batch_{part.number:03d}").open("wb") as out:
+            # An image at a time, where pickle.dump would need them all in memory.
+            out.write(pickle.PROTO + b"\2" + pickle.EMPTY_DICT + pickle.MARK)
+            out.write(_opcodes("images") + pickle.EMPTY_LIST)
+            for images, more, added in pieces:
+                out.writelines(_opcodes(image) + pickle.APPEND for image in images)
+                labels += more
+                total += added
+            out.write(_opcodes("labels") + _opcodes(labels) + pickle.SETITEMS + pickle.STOP)
+        if part.output == self._training:
+            receipt.carried = total.transpose(2, 0, 1).ravel().tolist()
+
+    def finish(
+        self, graphs: Sequence[Graph], receipts: Sequence[Receipt], prefix: str
+    ) -> dict[str, bytes]:
+        files = {}
+        for output in self.settings.outputs:
+            names = (f["name"] for each in receipts if each.output == output for f in each.files)
+            files[f"{stem(output)}.list"] = "\n".join(f"{prefix}/{name}" for name in names).encode()
+        training = [each for each in receipts if each.output == self._training]
+        total = sum(np.array(each.carried, np.int64) for each in training)
+        meta = {
+            "data_mean": np.asarray(total // sum(each.rows for each in training), np.int32),
+            "image_size": self._side,
+            "mean_image_size": self._side,
+            "num_classes": len(self._classes),
+            "color": True,
+        }
+        # Every version of NumPy knows the older name, and only the newest know the other.
+        described = pickle.dumps(meta, 2).replace(b"cnumpy._core.", b"cnumpy.core.")
+        return {**files, "labels.pkl": pickle.dumps(self._classes, 2), "batches.meta": described}
+
+    @property
+    def _side(self) -> int:
+        return self.settings.image_size or IMAGE_SIZE
+
+    @property
+    def _training(self) -> str:
+        return "train" if "train" in self.settings.outputs else self.settings.outputs[0]
+
+    def _maps(self, graph: Graph) -> list[tuple[str, dict[str, int]]]:
+        """Return the number of each class: as each source names them, else as the rows have it."""
+        name = _named("label", graph.output.stream.fields)
+        field = graph.output.stream.fields.get(name)
+        known = [(source.name, getattr(source, "classes", None)) for source in graph.sources]
+        if field and not field.computed_by and all(classes for _, classes in known):
+            return [
+                (each, {c: at for at, c in enumerate(classes or ())}) for each, classes in known
+            ]
+        seen: set[Any] = set()
+        for part in Cutter(graph, 1 << 16, self.groups):
+            values = graph.output.values(part.rows, name).tolist()
+            if not all(isinstance(value, int) for value in values):
+                message = f'needs a whole number in "{name}" for the paddle format'
+                raise graph.output.fault(
+                    "bad-field", message, "number the classes with a map stage"
+                )
+            seen.update(values)
+        return [(graph.output.name, {str(label): label for label in sorted(seen)})]
+
+
+def _named(name: str, fields: Any) -> str:
+    """A `pickle_batches` source has the plural."""
+    return f"{name}s" if name not in fields and f"{name}s" in fields else name
+
+
+def _difference(one: str, ours: dict[str, int], other: str, theirs: dict[str, int]) -> str:
+    found = [
+        f'only "{name}" has {", ".join(only)}'
+        for name, own, rest in ((one, ours, theirs), (other, theirs, ours))
+        if (only := [each for each in own if each not in rest])
+    ]
+    moved = ", ".join(each for each in ours if ours[each] != theirs.get(each))
+    return (
+        f'"{one}" and "{other}" differ in their classes: '
+        f"{'; '.join(found) or f'they give other numbers to {moved}'}. A label must mean the "
+        "same in both. Mend the data, or give both sources the same `classes`."
+    )
+
+
+def _resized(value: Any, side: int) -> Image.Image:
+    image: Image.Image
+    if isinstance(value, bytes):
+        try:
+            image = Image.open(io.BytesIO(value))
+            # A JPEG decodes at a fraction of its size for a fraction of the cost.
+            image.draft("RGB", (2 * side, 2 * side))
+            image = ImageOps.exif_transpose(image).convert("RGB")
+        except Exception as error:
+            raise DataError(f"the image cannot be decoded: {type(error).__name__}") from None
+    else:
+        pixels = np.asarray(value)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or len(pixels) not in (1, 3):
+            fault = DataError if value is None else Unfit
+            raise fault("an image must be the bytes of a file, or uint8 with channels first")
+        image = Image.fromarray(np.broadcast_to(pixels.transpose(1, 2, 0), (*pixels.shape[1:], 3)))
+    width, height = (round(each * side / min(image.size)) for each in image.size)
+    if max(width, height) > _LONGEST_JPEG_SIDE:
+        raise DataError(f"the image would be {width} by {height} pixels, too long for a JPEG")
+    image = image.resize((width, height), Image.Resampling.BICUBIC)
+    image.info = {}
+    return image
+
+
+def _opcodes(value: Any) -> bytes:
+    """Return a pickle without its start and stop. Protocol 2 is the newest that Python 2 reads."""
+    return pickle.dumps(value, 2)[2:-1]
