@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.formats import npy, zips
+from feedline.formats import npy, torch_files, zips
+from feedline.formats.listed import Repeated
+from feedline.formats.pickled import Unpickled
+from feedline.formats.pickles import parse
 from feedline.formats.tensors import Region, Tensor
 from feedline.storage.files import File
 
@@ -25,10 +28,11 @@ _SAFETENSORS = {
 }
 
 
-def read_arrays(file: File) -> dict[str, Any]:
+def read_arrays(file: File, pickles: bool = False) -> dict[str, Any]:
     """Return a file's arrays by name; that of a lone array is "".
 
-    A value is a `Tensor`, a list, or the `DataError` to raise if that array is wanted.
+    A value is a `Tensor`, `Listed` or `Repeated`, or the `DataError` to raise if it is wanted.
+    With `pickles`, a file of no other kind is taken for a pickle.
     """
     head = file.read(0, 32)
     if head.startswith(npy.MAGIC):
@@ -37,14 +41,27 @@ def read_arrays(file: File) -> dict[str, Any]:
         return _safetensors(file, int.from_bytes(head[:8], "little"))
     if head.startswith(zips.MAGIC):
         members = zips.members(file)
+        for name in members:
+            if name.partition("/")[2] == "data.pkl":
+                return torch_files.read_zip(members, name)
+            if name.partition("/")[2] == "model.json":
+                raise DataError(f"{file} is from torch 1.2 or earlier. Save it with a newer one.")
         found: dict[str, Any] = {}
         for name, region in members.items():
             if name.lower().endswith(".npy") and not name.startswith("__MACOSX/"):
                 found.update(_npy(region, name[:-4]))
         return found
+    if torch_files.OLD_MAGIC in head:
+        return torch_files.read_old(file)
+    if pickles:
+        whole = Region(file, file.size, 0)
+        top, end = parse(whole)
+        if whole.memory[end : end + 64].tobytes().strip():
+            raise DataError(f"{file} goes on after its pickle ends. Save one batch in each file.")
+        return Unpickled(whole).columns(top)
     raise DataError(
         f"{file} is not a NumPy, safetensors or torch file: it starts with {head[:12]!r}. "
-        "Token ids with no header are read by type: tokens."
+        "Token ids with no header are read by type: tokens, and pickles by type: pickle_batches."
     )
 
 
@@ -52,7 +69,7 @@ def _npy(region: Region, name: str) -> dict[str, Any]:
     file = region.file
     header = npy.read_header(region.head(npy.HEAD), f"{name}.npy in {file}" if name else file)
     if header.dtype.hasobject:
-        return {name: DataError(f"{file} holds Python objects")}
+        return Unpickled(region).columns(parse(region, header.start)[0], name)
     if (size := header.start + header.count * header.dtype.itemsize) != region.size:
         raise DataError(
             f"{file} has {region.size:,} bytes for an array whose header describes {size:,}. "
@@ -62,8 +79,15 @@ def _npy(region: Region, name: str) -> dict[str, Any]:
         region, header.dtype, header.shape, header.by_columns, offset=header.start
     )
     if header.dtype.names is None:
-        return {name: whole}
-    return {f"{name}.{each}" if name else each: whole.member(each) for each in header.dtype.names}
+        return {name: _column(whole)}
+    return {
+        f"{name}.{each}" if name else each: _column(whole.member(each))
+        for each in header.dtype.names
+    }
+
+
+def _column(array: Tensor) -> Tensor | Repeated:
+    return array if array.shape else Repeated(array.region, array.values())
 
 
 def _safetensors(file: File, size: int) -> dict[str, Any]:
@@ -85,7 +109,8 @@ def _safetensors(file: File, size: int) -> dict[str, Any]:
                 )
                 continue
             dtype = np.dtype(_SAFETENSORS[kind])
-            found[name] = Tensor.packed(data, dtype, shape, offset=low, bfloat16=kind == "BF16")
+            array = Tensor.packed(data, dtype, shape, offset=low, bfloat16=kind == "BF16")
+            found[name] = _column(array)
             if high - low != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f'the size of "{name}" does not match its shape')
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

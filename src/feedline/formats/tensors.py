@@ -181,6 +181,19 @@ class Tensor:
             return np.zeros(self.shape, self.dtype)
         return np.ndarray(self.shape, self.dtype, self.region.memory, self.offset, self.strides)
 
+    def values(self, low: int = 0, high: int | None = None) -> Any:
+        """Return some rows in a type that NumPy has; or, of an array with no axes, its value."""
+        found = self.view()[low:high] if self.shape else self.view()
+        if self.bfloat16:
+            found = np.asarray(found.astype(np.int32) << 16).view(np.float32)
+        if self.dtype.kind == "U":
+            codes = (
+                np.ascontiguousarray(found).view(f"{self.dtype.byteorder}u4") if found.nbytes else 0
+            )
+            if np.max(codes) > 0x10FFFF:
+                raise DataError(f"{self.region.file} is damaged: an array of text is not Unicode.")
+        return found.tolist() if self.dtype.kind in "US" else found
+
     def column(self, low: int, high: int, file: int = 0) -> Any:
         """Return rows as a `Writer` takes them. `file` is the file's place in its unit."""
         field = Field("array", self.type_name, self.shape[1:])
@@ -188,15 +201,11 @@ class Tensor:
             start = (self.region.start or 0) + self.offset + low * self.strides[0]
             count = self.shape[1] if field.shape else 1
             return InFile(field, start if self.row_bytes else 0, count, self.strides[0], file=file)
+        if self.dtype.kind in "US":
+            kind = Field("text" if self.dtype.kind == "U" else "bytes")
+            return Encoded(kind, self.values(low, high))
         values = self.view()[low:high]
-        if self.dtype.kind not in "US":
-            return replace(Spans.of(values), field=field) if self.bfloat16 else values
-        if self.dtype.kind == "S":
-            return Encoded(Field("bytes"), values.tolist())
-        codes = np.ascontiguousarray(values).view(f"{self.dtype.byteorder}u4")
-        if codes.size and codes.max() > 0x10FFFF:
-            raise DataError(f"{self.region.file} is damaged: an array of text holds no Unicode")
-        return Encoded(Field("text"), values.tolist())
+        return replace(Spans.of(values), field=field) if self.bfloat16 else values
 
     def check(self, name: str) -> None:
         """Raise unless the rows can be samples."""

@@ -46,9 +46,10 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Constant:
-    """One text for all the rows of a part, kept once."""
+    """One text or byte string for all the rows of a part, kept once."""
 
-    text: str
+    value: str | bytes
+    codec: str | None = None
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,11 @@ class Writer:
             data = np.frombuffer(b"".join(value for value in raw if value), np.uint8)
             return {**self._runs(values.field, data, counts, 1), "codec": values.codec}
         if isinstance(values, Constant):
-            data = np.frombuffer(values.text.encode(errors="surrogatepass"), np.uint8)
-            return self._placed(Field("text"), self._blob(data), len(data), 0)
+            one = values.value
+            field = Field("object" if values.codec else "text" if isinstance(one, str) else "bytes")
+            one = one.encode(errors="surrogatepass") if isinstance(one, str) else one
+            start = self._blob(np.frombuffer(one, np.uint8))
+            return {**self._placed(field, start, len(one), 0), "codec": values.codec}
         if isinstance(values, Parsed):
             return {**self._arrow(values.numbers), "text": self._serialized(values.text)}
         if isinstance(values, Spans):

@@ -11,7 +11,10 @@ from feedline.errors import DataError, suggest
 from feedline.formats.tensors import write_parts
 from feedline.stages.sources._files import FileSource
 from feedline.storage.index import Unit
+from feedline.storage.store import Store
 from feedline.storage.writer import Writer
+
+UNNAMED = "data"
 
 
 class NamedColumns(FileSource):
@@ -29,11 +32,9 @@ class NamedColumns(FileSource):
         for column in wanted.values():
             if isinstance(column, DataError):
                 raise column
-        sizes = {name: column.shape[:1] for name, column in wanted.items()}
-        if len(set(sizes.values())) > 1 or () in sizes.values():
-            listed = [
-                f"{name} has {size[0] if size else 'no'} rows" for name, size in sizes.items()
-            ]
+        sizes = {name: column.shape[0] for name, column in wanted.items() if column.shape}
+        if len(set(sizes.values())) > 1:
+            listed = [f"{name} has {size:,} rows" for name, size in sizes.items()]
             raise DataError(
                 f"the arrays of {unit} must all have a row for each sample, but "
                 f"{', '.join(listed[:20])}. Name those that belong together in `fields`."
@@ -44,7 +45,7 @@ class NamedColumns(FileSource):
             name: partial(each.column, file=unit.files.index(each.region.file))
             for name, each in wanted.items()
         }
-        rows = next(iter(sizes.values()), (0,))[0]
+        rows = next(iter(sizes.values()), min(len(wanted), 1))
         write_parts(out, rows, sum(each.copied_bytes for each in wanted.values()), fills)
 
     def open(self) -> None:
@@ -58,6 +59,21 @@ class NamedColumns(FileSource):
                         f"{suggest(name, index.meta['names'], 'It holds')}. Name the fields that "
                         "all files share in `fields`, or narrow `path`."
                     )
+            check_types(self.store, name)
         if self.config.fields:
             names = {name: Field() for _, index in pairs for name in index.meta["names"]}
             self.fields = {**names, **{n: each.field for n, each in self.store.columns.items()}}
+
+
+def check_types(store: Store, name: str) -> None:
+    """Refuse arrays that no one tensor can hold, which would otherwise come as lists."""
+    if store.columns[name].field.kind != "object":
+        return
+    found: dict[Field, Unit] = {}
+    for unit, index in zip(store.units, store.indexes, strict=True):
+        if index.parts[0]["rows"]:
+            kind, dtype, shape = index.parts[0]["columns"][name]["field"]
+            found.setdefault(Field(kind, dtype, tuple(shape)), unit)
+    if len(found) > 1 and all(field.kind == "array" for field in found):
+        told = ", but ".join(f"{field} in {unit}" for field, unit in list(found.items())[:4])
+        raise DataError(f'"{name}" is {told}. Save them alike, or read them as separate sources.')

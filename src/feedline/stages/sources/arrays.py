@@ -8,13 +8,12 @@ import pydantic
 from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.formats.array_files import read_arrays
-from feedline.stages.sources._named import NamedColumns
+from feedline.stages.sources._named import UNNAMED, NamedColumns
 from feedline.storage.files import File
 from feedline.storage.index import Unit
 from feedline.storage.writer import Writer
 
 _SHARD = re.compile(r"(.*?)(?:(?:^|[-_. ])(\d{1,18})(?:-of-\d+|-\d+)?)?", re.DOTALL)
-_UNNAMED = "data"
 
 
 @register("arrays")
@@ -40,7 +39,7 @@ class Arrays(NamedColumns):
         files = self.files()
         lone = [file for file in files if file.name.lower().endswith(".npy")]
         if self.config.name or not lone:
-            return [Unit([file], tag=[self.config.name or _UNNAMED]) for file in files]
+            return [Unit([file], tag=[self.config.name or UNNAMED]) for file in files]
         if len(lone) < len(files):
             other = next(file for file in files if file not in lone)
             raise DataError(
@@ -77,4 +76,4 @@ def _parts(file: File) -> tuple[str, int | None]:
     """Return the field that a .npy file holds, and its shard number."""
     match = _SHARD.fullmatch(file.name[:-4])
     assert match is not None
-    return match[1] or _UNNAMED, int(match[2]) if match[2] else None
+    return match[1] or UNNAMED, int(match[2]) if match[2] else None

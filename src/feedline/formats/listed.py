@@ -1,0 +1,119 @@
+"""Columns that a file holds as Python values. They answer as a `Tensor` does."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from feedline.core.columns import Spans
+from feedline.core.fields import Field
+from feedline.core.values import numeric
+from feedline.errors import DataError
+from feedline.formats.pickles import Bytes
+from feedline.formats.tensors import Region
+from feedline.storage.writer import Constant, Encoded, InFile
+
+
+@dataclass
+class Listed:
+    """A value for each sample."""
+
+    region: Region
+    values: list[Any]
+    copied_bytes = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.values),)
+
+    @staticmethod
+    def is_text(value: Bytes) -> bool:
+        try:
+            return value.old and "\0" not in str(value.data, "utf-8")
+        except UnicodeDecodeError:
+            return False
+
+    def check(self, name: str) -> None:
+        """Settle the type, or raise if the values have none."""
+        self._typed = self._type(name)
+
+    def column(self, low: int, high: int, file: int = 0) -> Any:
+        typed = self._typed
+        if isinstance(typed, InFile):
+            starts, counts = np.asarray(typed.starts), np.asarray(typed.counts)
+            return InFile(typed.field, starts[low:high], counts[low:high], file=file)
+        if isinstance(typed, Encoded):
+            return replace(typed, values=typed.values[low:high])
+        return typed.take(np.arange(low, high))
+
+    def _type(self, name: str) -> InFile | Encoded | Spans:
+        values, kinds = self.values, {type(each) for each in self.values} - {type(None)}
+        if kinds == {Bytes}:
+            field = Field("text" if all(map(self.is_text, values)) else "bytes")
+            if self.region.start is None or any(each.start is None for each in values):
+                return Encoded(field, [bytes(each.data) for each in values])
+            starts = np.array([each.start for each in values]) + self.region.start
+            return InFile(field, starts, np.array([len(each.data) for each in values]))
+        if kinds in ({str}, {bytes}):
+            return Encoded(Field("text" if str in kinds else "bytes"), values)
+        if (spans := _numbers(values)) is not None:
+            return spans
+        return Encoded(Field("object"), [_json(self.region, name, each) for each in values], "json")
+
+
+@dataclass
+class Repeated:
+    """A single value beside the samples, such as the name of a batch. Each sample gets it."""
+
+    region: Region
+    value: Any
+    shape = ()
+    copied_bytes = 8
+
+    def check(self, name: str) -> None:
+        value = self.value
+        self._typed: Any = numeric([value])
+        if isinstance(value, str | bytes):
+            self._typed = Constant(value)
+        elif self._typed is None:
+            self._typed = Constant(_json(self.region, name, value), "json")
+
+    def column(self, low: int, high: int, file: int = 0) -> Any:
+        if isinstance(self._typed, Constant):
+            return self._typed
+        return np.repeat(self._typed.flat(), high - low)
+
+
+def _numbers(values: list[Any]) -> Spans | None:
+    if {type(each) for each in values} in ({int}, {float}, {bool}):
+        array = np.array(values)
+        exact = array.dtype.kind in "biu" or isinstance(values[0], float)
+        return Spans.of(array) if exact else None
+    spans = numeric([_grid(each) for each in values])
+    if spans is not None and spans.field.shape and len(set(spans.lengths.tolist())) == 1:
+        shape = (int(spans.lengths[0]), *spans.field.shape[1:])
+        return replace(spans, field=replace(spans.field, shape=shape))
+    return spans
+
+
+def _grid(value: Any) -> Any:
+    """Return lists of lists of one length as an array."""
+    if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
+        try:
+            return np.array(value)
+        except ValueError:
+            return None
+    return value
+
+
+def _json(region: Region, name: str, value: Any) -> str:
+    try:
+        return json.dumps(value, default=lambda each: each.tolist())
+    except (AttributeError, TypeError, ValueError):
+        raise DataError(
+            f'"{name}" in {region.file} holds bytes among other values, or another type that is '
+            "not read. Leave it out with `fields`."
+        ) from None

@@ -1,0 +1,171 @@
+"""Find the columns in a parsed pickle: NumPy's arrays, torch's tensors, lists and single values."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import DataError
+from feedline.formats.listed import Listed, Repeated
+from feedline.formats.pickles import Bytes, Call, Name, text_of
+from feedline.formats.tensors import MOST_AXES, PART_BYTES, Region, Tensor
+
+MOST_DEPTH = 64
+
+_NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(\w+)")
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+# What one value costs of the budget that keeps shared references from multiplying without end.
+_NODE = 16
+
+
+class Unpickled:
+    """Turns inert values into columns. `tensor` builds what a torch file's calls stand for."""
+
+    def __init__(
+        self, region: Region, tensor: Callable[[Call], Tensor | None] = lambda call: None
+    ) -> None:
+        self._region, self._tensor, self._file = region, tensor, region.file
+        self._budget = 64 * max(region.size, region.file.size) + PART_BYTES
+
+    def columns(self, top: Any, name: str = "") -> dict[str, Any]:
+        """Return columns as `read_arrays` does. A value that is not a dict is called `name`."""
+        try:
+            top = self._shallow(top)
+            if isinstance(top, tuple):
+                top = {f"item{at}": each for at, each in enumerate(top)}
+            elif isinstance(top, list) and top and all(isinstance(each, dict) for each in top):
+                self._spend(_NODE * sum(map(len, top)))
+                keys = dict.fromkeys(key for each in top for key in each)
+                self._spend(len(keys) * len(top))
+                top = {key: [each.get(key) for each in top] for key in keys}
+            if not isinstance(top, dict):
+                return {name: self._column(top, name)}
+            prefix = f"{name}." if name else ""
+            names = {key: prefix + self._key(key) for key in top}
+            return {names[key]: self._column(each, names[key]) for key, each in top.items()}
+        except _DAMAGE as error:
+            raise DataError(f"{self._file} holds a damaged pickle: {error}") from None
+
+    def _column(self, value: Any, name: str) -> Any:
+        try:
+            value = self._shallow(value)
+            if isinstance(value, Tensor) and value.shape:
+                return value
+            if not isinstance(value, list | tuple):
+                return Repeated(self._region, self._plain(value, 0))
+            if value and all(isinstance(each, Bytes) for each in value):
+                self._spend(sum(len(each.data) for each in value))
+                return Listed(self._region, list(value))
+            return Listed(self._region, [self._plain(each, 1) for each in value])
+        except DataError as error:
+            return DataError(f'{error} Leave "{name}" out with `fields`.' if name else str(error))
+
+    def _spend(self, size: int) -> None:
+        self._budget -= size
+        if self._budget < 0:
+            raise DataError(f"{self._file} stands for over 64 times its size, which is the limit.")
+
+    def _key(self, key: Any) -> str:
+        key = self._shallow(key) if isinstance(key, Call) and _NUMPY.match(key.path) else key
+        if isinstance(key, Tensor) and not key.shape:
+            key = str(key.view().item())
+        if not isinstance(key, str):
+            raise DataError(f"{self._file} holds a dict whose keys are not text or numbers.")
+        return key
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        """Return a value as Python's own types and NumPy arrays."""
+        self._spend(_NODE)
+        if value is None or isinstance(value, int | float):
+            return value
+        if depth > MOST_DEPTH:
+            raise DataError(f"{self._file} is nested over {MOST_DEPTH} deep, which is the limit.")
+        value = self._shallow(value)
+        if isinstance(value, Tensor):
+            self._spend(16 * _NODE + math.prod(value.shape) * value.dtype.itemsize)
+            return value.values()
+        if isinstance(value, Bytes):
+            self._spend(len(value.data))
+            return text_of(value) if value.old and Listed.is_text(value) else bytes(value.data)
+        if isinstance(value, dict):
+            self._spend(sum(len(key) for key in value if isinstance(key, str)))
+            return {self._key(key): self._plain(each, depth + 1) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._plain(each, depth + 1) for each in value]
+        self._spend(len(value) if isinstance(value, str) else 0)
+        return value
+
+    def _shallow(self, value: Any) -> Any:
+        """Return what a call would have made, if it is one of those that only rebuild data."""
+        for _ in range(MOST_DEPTH):
+            if not isinstance(value, Call | Name):
+                return value
+            if isinstance(value, Name) or (made := self._rebuilt(value)) is value:
+                break
+            value = made
+        raise DataError(
+            f"{self._file} holds an object that only running code can make ({value.path}), and "
+            "Feedline runs no code from data. If you trust the file, load it with type: python."
+        )
+
+    def _rebuilt(self, call: Call) -> Any:
+        path, args = call.path, call.args
+        match (found := _NUMPY.fullmatch(path)) and found[1]:
+            case "_reconstruct" if args[0] == Name("numpy.ndarray"):
+                return self._array(*call.state[-4:])
+            case "_frombuffer":
+                array = self._array(args[2], args[1], text_of(args[3]) == "F", args[0])
+                return array if args[4:] in ((), (None,)) else _transposed(array, args[4])
+            case "scalar":
+                return self._array((), args[0], False, args[1])
+        if path == "_codecs.encode" and text_of(args[1]) == "latin1":
+            self._spend(len(args[0]))
+            return Bytes(args[0].encode("latin-1"), None)
+        if path in ("__builtin__.bytes", "builtins.bytes") and not args:
+            return Bytes(b"", None)
+        if path == "torch._utils._rebuild_parameter" or path.startswith("torch.jit._pickle."):
+            return args[0]
+        if path.startswith("__torch__.") and isinstance(call.state, dict):
+            # A module of C++ or TorchScript, whose code is in other files, which are never read.
+            own = {"training", "_is_full_backward_hook"}
+            self._spend(_NODE * len(call.state))
+            return {key: each for key, each in call.state.items() if key not in own}
+        made = self._tensor(call)
+        return call if made is None else made
+
+    def _array(self, shape: Any, kind: Call, by_columns: Any, data: Any) -> Any:
+        code, order = text_of(kind.args[0]), text_of(kind.state[1])
+        if not isinstance(shape, tuple) or len(shape) > MOST_AXES:
+            raise ValueError("an array has no shape")
+        if not all(type(size) is int and 0 <= size < 2**62 for size in shape):
+            raise ValueError("an array has no shape")
+        if code[0] == "O" and isinstance(data, list) and len(data) == math.prod(shape):
+            self._spend(len(data))
+            for size in shape[:0:-1] if data else ():
+                data = [data[at : at + size] for at in range(0, len(data), size)]
+            return data if shape else data[0]
+        if not re.fullmatch(r"[biufUS]\d{1,9}", code) or order not in ("<", ">", "|", "="):
+            raise DataError(
+                f"{self._file} holds an array of the type {code:.20}, which is not read."
+            )
+        if isinstance(data, Call) and not _NUMPY.match(data.path):
+            data = self._rebuilt(data)
+        dtype = np.dtype(order + code)
+        if len(data.data) != math.prod(shape) * dtype.itemsize:
+            raise ValueError("an array's size does not match its shape")
+        if data.start is None:
+            region = Region(self._file, len(data.data), unpack=lambda: [data.data])
+            return Tensor.packed(region, dtype, shape, bool(by_columns))
+        return Tensor.packed(self._region, dtype, shape, bool(by_columns), offset=data.start)
+
+
+def _transposed(array: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if not all(type(axis) is int for axis in axes) or sorted(axes) != list(range(len(array.shape))):
+        raise ValueError("an array's axes do not match its shape")
+    shape, strides = (tuple(each[axis] for axis in axes) for each in (array.shape, array.strides))
+    return replace(array, shape=shape, strides=strides)
