@@ -5,9 +5,9 @@ from __future__ import annotations
 import graphlib
 import os
 import traceback
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from feedline.core.stage import Stage, StageConfig
 from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
 from feedline.spec.document import Document
 from feedline.spec.model import Runner, Spec
-from feedline.spec.source import mask
+from feedline.spec.source import STORAGE_OPTIONS, mask
 
 MOST_DEPTH = 48
+SHORTEST_SECRET = 8
+"""A shorter storage option, such as a region, may stand in other text by chance."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,22 @@ class Blueprint:
         """Add findings, apart from repeats and those about a value that could not be read."""
         unread = [each.path for each in self.document.diagnostics if each.path and not each.on_key]
         for each in map(self.document.located, found):
+            each = replace(each, message=self.hidden(each.message), help=self.hidden(each.help))
             if (each.code, each.message, each.location) not in self._seen and not any(
                 each.path[: len(path)] == path for path in unread
             ):
                 self._seen.add((each.code, each.message, each.location))
                 self.diagnostics.append(each)
+
+    def hidden(self, text: str) -> str:
+        """Star out any storage option's value, which a library's error may well quote."""
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return sorted(set(_storage_values(self.document.data, False)), key=len, reverse=True)
 
     @property
     def errors(self) -> list[Diagnostic]:
@@ -269,7 +282,7 @@ class Blueprint:
             if name not in sources:
                 message = f'expect names "{name}", which is not a source'
                 help, path = suggest(name, sources, "Sources"), ("expect", "sources", name)
-                self.report([Diagnostic("expect-source", message, help, path, True)])
+                self.report([Diagnostic("unknown-source", message, help, path, True)])
 
 
 def failure(error: BaseException) -> str:
@@ -285,6 +298,17 @@ def crashed(name: str, stage: type[Stage], error: Exception) -> Diagnostic:
     message = f'stage "{name}" (type {stage.type_name}) failed in its own code: {failure(error)}'
     help = f"mend the plugin {stage.__module__}; this was raised at {frame.filename}:{frame.lineno}"
     return Diagnostic("bad-plugin", message, help, ("stages", name, "type"))
+
+
+def _storage_values(value: Any, inside: bool) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _storage_values(each, inside or bool(STORAGE_OPTIONS.fullmatch(key)))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _storage_values(each, inside)
+    elif inside and isinstance(value, str) and len(value) >= SHORTEST_SECRET:
+        yield value
 
 
 def _general_home(key: str) -> str:

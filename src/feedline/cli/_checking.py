@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from typing import Any, Literal
 from feedline.builder import Blueprint, Graph, assemble
 from feedline.builder.jobs import run_jobs
 from feedline.builder.lints import lints
-from feedline.cli._showing import without_secrets
+from feedline.cli._showing import literal, without_secrets
 from feedline.core.stage import Stage
 from feedline.errors import DataError, Diagnostic, SpecError
 from feedline.spec.document import Document
@@ -28,6 +28,7 @@ class Request:
     output: str | None = None
     key: str | None = None
     data: bool = False
+    show: bool = False
     alone: bool = True
     """Whether no other spec is checked in this run."""
 
@@ -51,8 +52,7 @@ def check_spec(file: str, request: Request) -> Result:
         from concurrent.futures import ProcessPoolExecutor
 
         with ProcessPoolExecutor(1) as pool:
-            own = Request(request.overrides, request.output, request.key, request.data)
-            return pool.submit(check_spec, file, own).result()
+            return pool.submit(check_spec, file, replace(request, alone=True)).result()
     # What a plugin prints must not end up in a report that a program reads.
     with redirect_stdout(sys.stderr):
         return _check(file, document, request)
@@ -95,7 +95,9 @@ def _check(file: str, document: Document, request: Request) -> Result:
         for graph in graphs.values():
             with closing(graph):
                 _check_data(graph)
-    return Result(file, "spec", blueprint.diagnostics, outputs, without_secrets(document.data))
+    shown = without_secrets(blueprint) if request.show else None
+    shown = literal(shown) if shown and not document.diagnostics else shown
+    return Result(file, "spec", blueprint.diagnostics, outputs, shown)
 
 
 def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import yaml
 
+from feedline.builder import Blueprint
+from feedline.spec.model import Spec
 from feedline.spec.source import STORAGE_OPTIONS, mask
 from feedline.spec.tree import typed
 
@@ -22,40 +25,49 @@ def _escaped(match: re.Match[str]) -> str:
     return match[0].encode("unicode_escape").decode()
 
 
-def without_secrets(data: dict[str, Any]) -> dict[str, Any]:
-    """Hide storage options, values with a secret's name, URL secrets, and the `vars` in them."""
+def without_secrets(blueprint: Blueprint) -> dict[str, Any]:
+    """Return a spec less storage options, values with a secret's name, and URLs' secrets."""
     secrets: set[str] = set()
 
-    def hide(value: Any, key: str, hidden: bool) -> Any:
-        hidden = hidden or STORAGE_OPTIONS.fullmatch(key) is not None
-        if isinstance(value, dict):
-            return {name: hide(each, name, hidden) for name, each in value.items()}
-        if isinstance(value, list):
-            return [hide(each, key, hidden) for each in value]
+    def hide(value: Any, keys: tuple[str, ...]) -> Any:
         text = str(value)
-        if hidden or (isinstance(value, str) and mask(f"{key}: x") != f"{key}: x"):
+        named = isinstance(value, str) and mask(f"{keys[-1]}: x") != f"{keys[-1]}: x"
+        if named or any(map(STORAGE_OPTIONS.fullmatch, keys)):
             secrets.add(text)
             return HIDDEN
-        if (shown := mask(text)) == text:
+        if not isinstance(value, str):
             return value
-        secrets.update(text[slice(*run.span())] for run in re.finditer(r"\*+", shown))
-        return re.sub(r"\*{3,}", HIDDEN, shown)
+        if (shown := mask(text)) != text:
+            secrets.update(text[slice(*run.span())] for run in re.finditer(r"\*+", shown))
+        return blueprint.hidden(re.sub(r"\*{3,}", HIDDEN, shown))
 
-    def scrub(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: scrub(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [scrub(each) for each in value]
-        text = str(value)
-        return HIDDEN if text in secrets or (len(text) > 3 and text in joined) else value
+    def hide_source(value: Any, keys: tuple[str, ...]) -> Any:
+        """A secret also stands where it was written, for the stages to refer to."""
+        text, free = str(value), keys[0] == "vars" or keys[0] not in Spec.model_fields
+        return HIDDEN if free and (text in secrets or (len(text) > 3 and text in joined)) else value
 
-    shown: dict[str, Any] = hide(data, "", False)
+    shown = _leaves(blueprint.document.data, (), hide)
     joined = "\0".join(secrets)
-    # A secret may also stand where it was written, for the stages to refer to.
-    return {key: scrub(value) if key not in _OWN else value for key, value in shown.items()}
+    return dict(_leaves(shown, (), hide_source))
 
 
-_OWN = ("stages", "seed", "version", "output", "runner", "expect", "plugins", "root")
+def literal(data: dict[str, Any]) -> dict[str, Any]:
+    """Escape the text that only looks like an interpolation, in a spec that is fully resolved."""
+
+    def escape(value: Any, keys: tuple[str, ...]) -> Any:
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return dict(_leaves(data, (), escape))
+
+
+def _leaves(
+    value: Any, keys: tuple[str, ...], change: Callable[[Any, tuple[str, ...]], Any]
+) -> Any:
+    if isinstance(value, dict):
+        return {key: _leaves(each, (*keys, key), change) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_leaves(each, keys, change) for each in value]
+    return change(value, keys)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -68,7 +68,7 @@ def command(
 
 
 def _boxes(blueprint: Blueprint, outputs: list[str], gives: dict[str, str]) -> dict[str, Box]:
-    written = without_secrets(blueprint.document.data)["stages"]
+    written = without_secrets(blueprint)["stages"]
     boxes: dict[str, Box] = {}
 
     def add(name: str) -> None:

@@ -66,6 +66,8 @@ def _plain(schema: Any, definitions: dict[str, Any], inside: tuple[str, ...] = (
         schema, inside = known | schema, (*inside, name)
     dropped = ("$defs", "$ref", "title", "discriminator")
     plain = {key: value for key, value in schema.items() if key not in dropped}
+    if "anyOf" in plain and "minLength" in plain:
+        plain["minItems"] = plain["minLength"]  # pydantic means it for a union's lists too.
     for key, value in plain.items():
         if key == "properties":
             plain[key] = {n: _or_later(_plain(s, definitions, inside)) for n, s in value.items()}

@@ -62,7 +62,7 @@ def command(
             whole |= {file: is_spec for file, is_spec in found.items() if file not in whole}
             # A check that passes because it found nothing to check is worse than none.
             results += [] if found else [_no_specs(path)]
-    request = Request(overrides, output, key, data, alone=len(whole) == 1)
+    request = Request(overrides, output, key, data, show, alone=len(whole) == 1)
     results += [
         check_spec(file, request) if is_spec else check_fragment(file)
         for file, is_spec in whole.items()
