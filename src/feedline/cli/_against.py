@@ -27,6 +27,8 @@ _SHOW: dict[str, Callable[[Any], str]] = {
 
 
 class _Amount(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(defer_build=True)
+
     samples: int
     tokens: int | None
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 import numpy as np
+from rich.cells import cell_len
 
 from feedline.builder import Graph
 from feedline.cli._report import percent, plural, printable
@@ -19,7 +20,7 @@ Ticks = Sequence[tuple[float, str]]
 """Places from 0 to 1 along an axis, with their labels."""
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 64, 12, 24, 44
-_BOX_WIDTH, _BOX_HEIGHT, _GAP = 132, 44, 28
+_BOX_HEIGHT, _GAP, _LETTER, _MOST_LETTERS = 44, 28, 9, 26
 _MOST_INPUTS = 8
 
 
@@ -51,26 +52,31 @@ def stages(graph: Graph, shares: Mapping[str, float], colours: Mapping[str, str]
         return box(depth, rows, stage.name, detail, colours.get(stage.name, ""))
 
     place(graph.output, 0)
-    deepest, across, down = max(each[0] for each in boxes), _BOX_WIDTH + _GAP, _BOX_HEIGHT + 10
+    widths = [0] * (max(each[0] for each in boxes) + 1)
+    for depth, _, name, detail, _ in boxes:
+        letters = max(cell_len(_cut(printable(name))), len(_cut(detail)) * 0.8)
+        widths[depth] = max(widths[depth], int(20 + _LETTER * letters))
+    lefts = [sum(each + _GAP for each in widths[depth + 1 :]) for depth in range(len(widths))]
+    down = _BOX_HEIGHT + 10
     parts = []
     for depth, row, other in edges:
         x, start, end = (
-            (deepest - depth) * across,
+            lefts[depth],
             *(r * down + _BOX_HEIGHT / 2 for r in (other, row)),
         )
         curve = f"M{x - _GAP} {start} C{x - _GAP / 2} {start} {x - _GAP / 2} {end} {x} {end}"
         parts.append(f'<path class="edge" d="{curve}"/>')
     for depth, row, name, detail, colour in boxes:
         parts.append(
-            f'<g transform="translate({(deepest - depth) * across} {row * down})">'
+            f'<g transform="translate({lefts[depth]} {row * down})">'
             f"{_tip(f'{name}: {detail}')}"
-            f'<rect class="box" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" rx="4"/>'
+            f'<rect class="box" width="{widths[depth]}" height="{_BOX_HEIGHT}" rx="4"/>'
             + f'<rect width="4" height="{_BOX_HEIGHT}" fill="{colour}"/>' * bool(colour)
-            + _label(10, 18, _cut(name, 14), "name")
-            + _label(10, 35, _cut(detail, 19))
+            + _label(10, 18, _cut(printable(name)), "name")
+            + _label(10, 35, _cut(detail))
             + "</g>"
         )
-    width, height = (deepest + 1) * across - _GAP + 2, leaves * down - 8
+    width, height = lefts[0] + widths[0] + 2, leaves * down - 8
     return (
         f'<svg role="img" aria-label="The stages" viewBox="-1 -1 {width} {height}" '
         f'style="max-width:{width}px;min-width:{width * 3 // 4}px">{"".join(parts)}</svg>'
@@ -173,7 +179,7 @@ def _amount(value: float) -> str:
     return f"{math.ceil(value):,}" if value >= 16 else f"{value:.3g}"
 
 
-def _cut(text: str, most: int) -> str:
+def _cut(text: str, most: int = _MOST_LETTERS) -> str:
     """Shorten in the middle, since names in a series differ at their ends."""
     return text if len(text) <= most else f"{text[: most - 7]}\N{HORIZONTAL ELLIPSIS}{text[-6:]}"
 

@@ -117,7 +117,8 @@ def _field(value: Any) -> dict[str, Any]:
         value = value.reshape(-1)[:7].tolist() if shape else value.tolist()
     else:
         kind, shape = type(value).__name__, [len(value)] if isinstance(value, list) else []
-    return {"type": kind, "shape": shape, "starts": reprlib.repr(value)}
+    text = reprlib.repr(value)
+    return {"type": kind, "shape": shape, "starts": text if len(text) <= 60 else f"{text[:57]}..."}
 
 
 def _samples(graph: Graph, batch: Chunk) -> list[dict[str, Any]]:

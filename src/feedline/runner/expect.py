@@ -31,9 +31,9 @@ def check(graph: Graph, world_size: int = 1) -> list[Diagnostic]:
     if (expect := expectation(graph)) is None:
         return []
     if expect.steps is None and graph.output.stream.endless:
-        message = f'the output "{graph.output.name}" is endless, so expect needs "steps"'
-        help = "add how far to plan, such as steps: 10000"
-        return [Diagnostic("expect-steps", message, help, ("expect",), True)]
+        message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
+        help = "say how far to plan, such as steps: 10000"
+        return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
     return broken(expect, survey(graph, world_size=world_size, steps=expect.steps))
 
 

@@ -53,10 +53,11 @@ class Outline:
             if part.batches is None:
                 continue
             rows = offsets.sizes(part.batches)
+            shifted = layout.overlap * (layout.labels == "shift")
             if layout.boundaries == "flat":
-                rows, widths = np.ones_like(rows), part.totals(sizes[0])
+                rows, widths = np.ones_like(rows), part.totals(sizes[0]) - shifted * rows
             elif layout.width is not None:
-                widths = np.full(len(rows), layout.width + layout.overlap)
+                widths = np.full(len(rows), layout.width + layout.overlap - shifted)
             else:
                 longest = [np.maximum.reduceat(each, part.batches[:-1]) for each in sizes]
                 widths = np.sum(-(-np.array(longest) // layout.multiple), axis=0) * layout.multiple

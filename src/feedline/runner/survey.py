@@ -107,6 +107,10 @@ class Ledger:
         shares = (amounts / max(amounts.sum(), 1)).tolist()
         spent = _spent(place, self.epoch) if place else set()
         first = self.origin // size
+        # Sums of durations, unlike those of tokens, end in digits that depend on the chunking.
+        padding = tally.padding if tally.filled == tally.tokens.sum() else round(tally.padding, 9)
+        lost = sum(tokens for _, tokens in drops.values())
+        uncounted = bool(drops and blind.any())
         sources = {
             source.name: {
                 "samples": int(tally.samples[at]),
@@ -132,13 +136,18 @@ class Ledger:
             "filler_batches": filler,
             "samples": int(tally.samples.sum()),
             "tokens": None if blind.any() else int(tally.tokens.sum()),
-            "padding": None if unmeasured else tally.padding,
+            "padding": None if unmeasured else padding,
             "dropped": {
                 "samples": sum(samples for samples, _ in drops.values()),
-                "tokens": sum(tokens for _, tokens in drops.values()),
+                "tokens": None if uncounted else lost,
             },
             "drops": [
-                {"stage": stage, "reason": reason, "samples": samples, "tokens": tokens}
+                {
+                    "stage": stage,
+                    "reason": reason,
+                    "samples": samples,
+                    "tokens": None if uncounted else tokens,
+                }
                 for (stage, reason), (samples, tokens) in sorted(drops.items())
             ],
             "share_of": "tokens" if by_tokens else "samples",
