@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from servers import s3, web  # noqa: F401 (fixtures)
 
 SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
 

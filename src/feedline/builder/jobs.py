@@ -13,7 +13,7 @@ from feedline.core.stage import Job
 
 def run_jobs(jobs: Sequence[Job]) -> None:
     """Run the jobs, showing progress if they take a while. Raise the first one's error."""
-    pending = iter(enumerate(jobs))
+    pending = iter(_in_turn(list(enumerate(jobs))))
     done: list[int] = []
     errors: dict[int, BaseException] = {}
 
@@ -52,3 +52,12 @@ def run_jobs(jobs: Sequence[Job]) -> None:
                     progress.update(task, completed=len(done))
         if errors:
             raise errors[min(errors)]
+
+
+def _in_turn(jobs: list[tuple[int, Job]]) -> list[tuple[int, Job]]:
+    """Start each rank of a machine elsewhere, or all would queue for the same few files."""
+    rank, ranks = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    first = (
+        len(jobs) * int(rank) // max(int(ranks), 1) if rank.isdecimal() and ranks.isdecimal() else 0
+    )
+    return jobs[first:] + jobs[:first]

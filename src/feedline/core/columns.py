@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import offsets
+from feedline.core import far, offsets
 from feedline.core.fields import Field, unify
-from feedline.core.offsets import Array, Ints
+from feedline.core.offsets import Array, Ints, Mask
 from feedline.errors import DataError
 
 # A piece's type code is its place here. NumPy has no bfloat16, so that travels as its bits.
@@ -154,8 +154,9 @@ class Spans:
         from feedline.kernels.memory import gather
 
         dtype, count = self.field.dtype, len(self)
+        source: Any = near({"": self})[""] if far.in_use() else self
         gather(
-            *(to, CODES[dtype], CARRIERS[dtype].itemsize, self.inner, self.pieces),
+            *(to, CODES[dtype], CARRIERS[dtype].itemsize, self.inner, source.pieces),
             np.arange(count + 1) if self.rows is None else self.rows,
             np.zeros(count, np.int64) if pads is None else pads,
             *(bits(pad, dtype), left),
@@ -179,6 +180,27 @@ class Spans:
 
 Column = Spans | list[Any]
 Table = dict[str, Column]
+
+
+def near(table: Table) -> Table:
+    """Read what numeric columns point to in remote files, all at once and each byte once."""
+    if not far.in_use():
+        return table
+    away = {
+        name: replace(column, pieces=column.pieces.copy())
+        for name, column in table.items()
+        if isinstance(column, Spans) and _is_far(column.pieces).any()
+    }
+    wanted = [
+        (each.pieces, _is_far(each.pieces), _STRIDES[each.pieces[:, CODE]] * each.inner)
+        for each in away.values()
+    ]
+    owners = far.bring(wanted)
+    return table | {name: replace(it, owners=(it.owners, owners)) for name, it in away.items()}
+
+
+def _is_far(pieces: Ints) -> Mask:
+    return (pieces[:, ADDRESS] >= far.FIRST) & (pieces[:, CODE] < CONSTANT)
 
 
 def to_list(column: Column) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.builder import Graph
 from feedline.builder.branches import Branch
-from feedline.core import columns
+from feedline.core import columns, far
 from feedline.core.chunk import Chunk
 from feedline.core.clock import Clock
 from feedline.core.columns import CARRIERS, Spans, Table
@@ -95,7 +95,7 @@ class Fetcher:
             raise
 
     def _alone(self, out: Fetched, item: Chunk, repeat: bool) -> None:
-        branch, _, _ = next(by_branch(self.graph, item))
+        branch, item, _ = next(by_branch(self.graph, item))
         filler = np.full(len(item.refs), repeat) if self._flagged else None
         try:
             table = self.graph.output.read(item, None)
@@ -113,6 +113,7 @@ class Fetcher:
     def _batches(
         self, out: Fetched, branch: Branch, table: Table, chunk: Chunk, filler: Mask | None
     ) -> list[Any]:
+        table = self.graph.output.clock.run(columns.near, table) if far.in_use() else table
         loose = [
             name
             for name, column in table.items()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import columns, offsets
+from feedline.core import columns, far
 from feedline.core.columns import ADDRESS, CODES, COUNT, Column, Spans
 from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
@@ -39,11 +39,11 @@ class StoredColumn:
         name: str,
         parts: Sequence[Part],
         firsts: Ints,
-        mapped: Callable[[File], Array | None],
+        origin: Callable[[File], int],
         decode: Callable[[str, bytes, Unit], Any],
     ) -> None:
         self.name = name
-        self._parts, self._firsts, self._mapped, self._decode = parts, firsts, mapped, decode
+        self._parts, self._firsts, self._origin, self._decode = parts, firsts, origin, decode
         self.field, self._entries = reconcile([part.columns.get(name) for part in parts])
         present = [entry for entry in self._entries if entry]
         kinds = {field_of(entry) for entry in present}
@@ -83,7 +83,9 @@ class StoredColumn:
         return sizes_of(self.read(rows), self.name)
 
     def read(self, rows: Ints) -> Column:
-        pieces, parts, owners = self._locate(rows)
+        return read_together([self], rows)[0]
+
+    def _finish(self, rows: Ints, pieces: Ints, parts: Ints, owners: tuple[Any, ...]) -> Column:
         if self._uniform:
             return self._values(self.field, pieces, owners)
         order = np.argsort(parts, kind="stable")
@@ -144,28 +146,35 @@ class StoredColumn:
             raise DataError(f'field "{self.name}" of row {rows[at]} lies outside its file')
         return pieces, parts
 
-    def _locate(self, rows: Ints) -> tuple[Ints, Ints, tuple[Any, ...]]:
-        """Resolve rows to addresses, mapping or fetching what is not in memory yet."""
-        if not self._unmapped:
-            return *self._resolve(rows), (self,)
-        parts = np.searchsorted(self._firsts, rows, side="right") - 1
-        for part in np.unique(parts[self._outside.take(parts, mode="clip")]).tolist():
-            if (data := self._mapped(self._file(part))) is not None:
+    def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Resolve rows to addresses, giving one to each file that has none yet."""
+        if self._unmapped:
+            parts = np.searchsorted(self._firsts, rows, side="right") - 1
+            for part in np.unique(parts[self._outside.take(parts, mode="clip")]).tolist():
                 # In this order, since other threads read both without a lock.
-                self._table[part, _ORIGIN] = data.ctypes.data
+                self._table[part, _ORIGIN] = self._origin(self._file(part))
                 self._outside[part] = False
-        self._unmapped = bool(self._outside.any())
-        pieces, parts = self._resolve(rows)
-        owners: list[Any] = [self]
-        outside = self._outside[parts].nonzero()[0]
-        for part, chosen in _groups(parts, outside[np.argsort(parts[outside], kind="stable")]):
-            sizes = np.maximum(pieces[chosen, COUNT], 0) * self._table[part, _UNIT]
-            owners.append(data := self._file(part).ranges(pieces[chosen, ADDRESS], sizes))
-            pieces[chosen, ADDRESS] = data.ctypes.data + offsets.from_sizes(sizes)[:-1]
-        return pieces, parts, tuple(owners)
+            self._unmapped = bool(self._outside.any())
+        return self._resolve(rows)
 
     def _file(self, part: int) -> File:
-        return self._parts[part].unit.files[(self._entries[part] or {})["file"]]  # type: ignore[no-any-return]
+        return self._parts[part].unit.files[(self._entries[part] or {})["file"]]
+
+
+def read_together(stored: Sequence[StoredColumn], rows: Ints) -> list[Column]:
+    """Read columns. Of a remote file, neighbouring values come in one request."""
+    found = [(column, *column._locate(rows)) for column in stored]
+    owners: tuple[Any, ...] = ()
+    if far.in_use():
+        # Arrays wait until it is known which parts of them the batch takes.
+        owners = far.bring(
+            [
+                (pieces, pieces[:, ADDRESS] >= far.FIRST, column._table[parts, _UNIT])
+                for column, pieces, parts in found
+                if not (column._uniform and column.field.kind == "array")
+            ]
+        )
+    return [each._finish(rows, pieces, parts, (each, *owners)) for each, pieces, parts in found]
 
 
 def _groups(parts: Ints, order: Ints) -> Iterator[tuple[int, Ints]]:

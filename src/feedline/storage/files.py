@@ -6,8 +6,8 @@ import glob
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline.core import offsets
+from feedline.core.far import Read
 from feedline.core.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.storage.mapping import mapped
@@ -69,6 +70,14 @@ class File:
                 out[low:high] = np.frombuffer(stream.read(high - low), np.uint8)
         return out
 
+    def request(self, starts: Ints, sizes: Ints) -> Read:
+        """As `ranges`, but leave what takes waiting as tasks, to be run beside other files'."""
+        return self.ranges(starts, sizes), ()
+
+    def held(self) -> AbstractContextManager[None]:
+        """Within this, reading the file twice fetches it once, and other processes wait for it."""
+        return nullcontext()
+
     def mapped(self) -> Array | None:
         """Return all the bytes without reading them, or None where that cannot be done."""
         with self.open() as stream:
@@ -80,6 +89,10 @@ class File:
             while data := stream.read(1 << 20):
                 found.update(data)
         return found.hexdigest()[:32]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
 
 
 class FileSystem:
@@ -108,6 +121,9 @@ class FileSystem:
         """List the files and folders that match a pattern."""
         return glob.glob(pattern, recursive=True)  # noqa: PTH207 (Path's needs a relative one)
 
+    def expect(self, paths: Sequence[str]) -> None:
+        """Hear of paths that will be asked for, to look them up together where each is slow."""
+
     def _walk(self, folder: str, above: tuple[Path, ...]) -> Iterator[File]:
         if (real := Path(folder).resolve()) in above:
             return
@@ -116,7 +132,7 @@ class FileSystem:
         except OSError as error:
             raise DataError(f"{folder} cannot be listed: {error.strerror}") from None
         for entry in entries:
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
+            if is_hidden(entry.name):
                 continue
             if entry.is_dir():
                 yield from self._walk(entry.path, (*above, real))

@@ -10,8 +10,8 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ VERSION = 1
 
 _TAIL = struct.Struct("<QIII8s")
 _SMALL = 1 << 16
+# Each takes two descriptors.
+_MOST_HELD = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,15 @@ class Unit:
 
     def __str__(self) -> str:
         return self.name or str(self.files[0])
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep remote files at hand between taking their digests and scanning them."""
+        with ExitStack() as stack:
+            files = set(self.files if self.digested is None else self.digested)
+            for file in sorted(files, key=repr)[:_MOST_HELD]:
+                stack.enter_context(file.held())
+            yield
 
     def identity(self, content: Callable[[File], str | None]) -> str | None:
         digests = [

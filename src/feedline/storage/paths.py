@@ -171,7 +171,9 @@ def _missing(system: FileSystem, path: str, implied: str) -> str:
         names = [file.name for file in system.walk(path)[:5]]
         held = f"It holds {', '.join(names)}" if names else "It is empty"
         return f"the folder {public(path)} has no files of this format. {held}."
-    message = f"no file matches {public(path)}" + (f" or {public(path)}{implied}" if implied else "")
+    message = f"no file matches {public(path)}" + (
+        f" or {public(path)}{implied}" if implied else ""
+    )
     if SCHEME.match(path):
         return message
     parent, _, name = path.rpartition("/")

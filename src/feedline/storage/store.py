@@ -11,8 +11,9 @@ import numpy as np
 
 from feedline.core import offsets
 from feedline.core.columns import Table
+from feedline.core.far import Region
 from feedline.core.offsets import Array, Ints
-from feedline.storage.column import Part, StoredColumn
+from feedline.storage.column import Part, StoredColumn, read_together
 from feedline.storage.files import File
 from feedline.storage.index import Index, Unit
 
@@ -46,12 +47,13 @@ class Store:
         firsts = offsets.from_sizes([part.rows for part in parts])
         files = _Maps()
         self.columns = {
-            name: StoredColumn(name, parts, firsts, files.get, decode)
+            name: StoredColumn(name, parts, firsts, files.origin, decode)
             for name in dict.fromkeys(name for part in parts for name in part.columns)
         }
 
     def read(self, rows: Ints, names: Collection[str]) -> Table:
-        return {name: self.columns[name].read(rows) for name in names}
+        found = read_together([self.columns[name] for name in names], rows)
+        return dict(zip(names, found, strict=True))
 
     def unit_of(self, rows: Ints) -> Ints:
         return np.searchsorted(self.unit_bounds, rows, side="right") - 1
@@ -67,11 +69,14 @@ class _Maps:
     """Maps each file once, for all the columns that point into it."""
 
     def __init__(self) -> None:
-        self._maps: dict[str, Array | None] = {}
+        self._maps: dict[File, Array | Region] = {}
         self._lock = threading.Lock()
 
-    def get(self, file: File) -> Array | None:
+    def origin(self, file: File) -> int:
+        """Return the address of a file's first byte."""
         with self._lock:
-            if file.path not in self._maps:
-                self._maps[file.path] = file.mapped()
-            return self._maps[file.path]
+            if file not in self._maps:
+                data = file.mapped()
+                self._maps[file] = Region(file) if data is None else data
+            found = self._maps[file]
+        return found.origin if isinstance(found, Region) else int(found.ctypes.data)

@@ -84,6 +84,7 @@ class FileSource(Source):
         key, path = ("stages", self.name, "path"), self.config.path
         if isinstance(path, str):
             return [(path, self.context.folder(key))]
+        self.finder.expect(path)
         return [(each, self.context.folder((*key, at))) for at, each in enumerate(path)]
 
     def files(self) -> list[File]:
@@ -140,9 +141,10 @@ class FileSource(Source):
 
     def _index(self, at: int) -> Index:
         unit = self._units[at]
-        identity = self._identities[at] = unit.identity(cache.content_digest)
-        assert identity is not None
-        index = self._indexes[at] = build_index(self._key(identity), partial(self.scan, unit))
+        with unit.held():
+            identity = self._identities[at] = unit.identity(cache.content_digest)
+            assert identity is not None
+            index = self._indexes[at] = build_index(self._key(identity), partial(self.scan, unit))
         return index
 
     def _check_bad_rows(self, indexes: Sequence[Index]) -> None:

@@ -29,6 +29,8 @@ class Megatron(FileSource):
                 if not self.wants(file):
                     raise DataError(f"{file} is neither a .bin nor an .idx file")
                 pairs.setdefault(file.path[:-4], {})[file.path[-4:].lower()] = file
+            lone = [stem for stem, found in pairs.items() if len(found) == 1]
+            self.finder.expect([stem + end for stem in lone for end in (".bin", ".idx")])
             for found in pairs.values():
                 data, idx = (found.get(end) or self._beside(found, end) for end in (".bin", ".idx"))
                 units.append(Unit([data, idx], digested=[idx]))
