@@ -100,7 +100,7 @@ def test_a_child_started_after_chdir_finds_the_data(write, tmp_path):
     parent = PROGRAM.replace("os, hydra", "os, subprocess, sys, hydra").replace(
         "    before =",
         "    if 'CHILD' not in os.environ:\n"
-        "        again = [sys.executable, __file__, 'hydra.run.dir=.', 'hydra.output_subdir=null']\n"
+        "        again = [sys.executable, __file__, 'hydra.run.dir=.', 'hydra.output_subdir=ddp']\n"
         "        return subprocess.run(again, env={**os.environ, 'CHILD': '1'}, check=True)\n"
         "    before =",
     )

@@ -20,7 +20,7 @@ stages:
 runner: {workers: 2}
 """.lstrip()
 
-# The text to change, what it becomes (^ marks the fault's place), the code, and words of the report.
+# The text to change, what it becomes (^ marks the fault's place), the code, and words to expect.
 FAULTS = [
     ("size: 32", "^siez: 32", "unknown-option", 'did you mean "size"?'),
     ("size: 32", "^batch_size: 32", "unknown-option", 'did you mean "size"?'),

@@ -3,7 +3,7 @@ import os
 
 import pytest
 import yaml
-from helpers import corpus
+from helpers import cli, corpus
 
 from feedline.spec.read import read
 
@@ -149,6 +149,13 @@ def test_the_shown_spec_reads_back_the_same(tree, write, command):
     shown = read(write(done.out)).data
     assert shown == read("configs/experiment/two.yaml", [odd]).data
     assert (shown["seed"], shown["stages"]["batches"]["size"]) == (2, 2)
+
+
+def test_a_redirected_result_is_utf8_in_any_locale(write):
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    spec = write(SOUND.replace("corpus0", "wéb"))
+    done = cli("validate", spec, "--show", env=os.environ | plain, encoding="utf-8")
+    assert "path: wéb" in done.stdout
 
 
 SECRETS = """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 
@@ -26,6 +27,10 @@ def main() -> None:
     """Exit with 0 if all is well, 1 for a fault in the spec or data, and 2 for wrong usage."""
     import typer
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Results that go to a file are read back as UTF-8, whatever the locale.
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
