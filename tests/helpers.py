@@ -75,3 +75,14 @@ def cli(*args, **options):
     """Run the real command, and return the finished process."""
     command = [sys.executable, "-m", "feedline", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def table(folder, name, **columns):
+    """Write columns as JSON lines, with each row's number in "id", and return their stage."""
+    rows = [
+        dict(zip(columns, row, strict=True), id=at)
+        for at, row in enumerate(zip(*columns.values(), strict=True))
+    ]
+    path = Path(folder) / f"{name}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"type": "jsonl", "path": str(path)}

@@ -59,6 +59,10 @@ def _collect(name: str, place: Place, wanted: Collection[str], places: dict[str,
 
 def _wire(name: str, era: Era, places: dict[str, Place], mark: Mark) -> Place:
     if name not in era.fresh:
+        # An input that had ended may have more to give now, such as a mix with a new source.
+        old = places[name].segment.mark
+        if old.ended:
+            return Place(Segment(settle(replace(old, ended=False, reopened=old.reopened + 1))))
         return places[name]
     new = era.fresh[name]
     inputs = tuple(_wire(inner, new, places, mark) for inner in new.inputs)

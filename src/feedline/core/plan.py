@@ -23,6 +23,8 @@ from feedline.errors import FeedlineError
 
 Drops = Mapping[tuple[str, str], tuple[int, int]]
 """Samples and tokens dropped, by stage and reason."""
+Point = tuple[int, int, int]
+"""How far a stage's output has come. It only ever grows."""
 
 
 @dataclass(eq=False)
@@ -46,7 +48,7 @@ class Era:
     """The inputs that start with this era."""
     gone: frozenset[int] = frozenset()
     """The sources that were deleted as it began."""
-    until: tuple[int, int, bool] | None = None
+    until: Point | None = None
     next: Era | None = None
 
     @classmethod
@@ -70,14 +72,16 @@ class Mark:
     """How many of those its consumer asked for, since that last started."""
     position: int = 0
     ended: bool = False
+    reopened: int = 0
+    """How often an edit has undone the end of this pass."""
     rest: Chunk | None = None
     """What an edit left of a window, to be given first."""
     anchor: Mark | None = None
     """While such a window drains: where it began, which is smaller to save than its items."""
 
     @property
-    def at(self) -> tuple[int, int, bool]:
-        return self.pass_, self.position, self.ended
+    def at(self) -> Point:
+        return self.pass_, self.position, 2 * self.reopened + self.ended
 
 
 class Place(NamedTuple):
@@ -142,6 +146,10 @@ class Reader:
     def peek(self, count: int) -> Chunk:
         """Return the next `count` items, or fewer if the input ends."""
         return self._walk(count, True)[0]
+
+    def finish(self) -> None:
+        """Step past the last item, so that what the input dropped after it is counted."""
+        self.read(1)
 
     def read(self, count: int) -> Chunk:
         chunk, found, self.place = self._walk(count, True)
@@ -377,5 +385,6 @@ def _step(mark: Mark, count: int) -> tuple[Chunk, Mark, int]:
         *(mark.epoch, mark.era, step.state, tuple(inputs), step.dropped, mark.pass_, mark.lap),
         position=mark.position + len(chunk),
         ended=given is None,
+        reopened=mark.reopened,
     )
     return chunk, settle(after, rest, (mark.anchor or mark) if rest else None), consumed

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.plan import Epoch, Era, Mark, Place, Reader, Segment, drawn, settle
+from feedline.core.plan import Epoch, Era, Mark, Place, Point, Reader, Segment, drawn, settle
 from feedline.core.stage import Stage, planned_inputs
 from feedline.errors import FeedlineError, StateError
 from feedline.runner import state as states
@@ -38,6 +38,8 @@ def restore(graph: Graph, state: Any, allow_changes: bool) -> tuple[Cursor, bool
         place = tree.place(body["top"], new_epoch(graph, state["epoch"]))
         if found:
             tree.edit(place)
+            for era, until, following in tree.endings:
+                era.until, era.next = until, following
             place = tree.place(body["top"], new_epoch(graph, state["epoch"]))
         if found or body["edited"]:
             # Replay now, so that a window that cannot be found again fails here and not later.
@@ -57,8 +59,10 @@ class _Tree:
         self.present = {stage.name: stage for stage in graph.stages if stage.planned}
         self.known: dict[str, Stage] = {}
         """The last stage object made for each name."""
+        self.ever: dict[str, dict[str, Stage]] = {}
         self.retired: dict[str, list[int]] = {}
         self.eras: dict[int, Era] = {}
+        self.endings: list[tuple[Era, Point, Era]] = []
         self._era(body["top"])
         self.ids = [self.known[name].source_ids[0] for name in body["held"]]
         self._route(graph.output)
@@ -70,28 +74,26 @@ class _Tree:
             {(stage, why): (a, b) for stage, why, a, b in node.get("dropped", ())},
             *(node.get("pass", 0), node.get("lap", 0), node.get("position", 0)),
             ended=node.get("ended", False),
+            reopened=node.get("reopened", 0),
         )
         return Place(Segment(settle(mark)), node.get("skip", 0))
 
-    def edit(self, place: Place) -> None:
-        """End each changed stage's era at the point to which its output has been drawn."""
-        points = list(self._points(place))
-        gone = {name for name in self.before if name not in self.present}
-        for mark in points:
-            era, name = mark.era, mark.era.stage.name
-            if name not in self.present:
-                continue
-            lost = frozenset(
-                self.known[each].source_ids[0] for each in self._sources_under(name) if each in gone
-            )
-            if lost or self.before[name] != Described.of(self.present[name]):
-                era.until, era.next = mark.at, self._new_era(self.present[name], lost)
+    def edit(self, place: Place) -> bool:
+        """End each changed stage's era at the point to which its output has been drawn.
 
-    def _points(self, place: Place) -> Iterator[Mark]:
+        Return whether this stage had ended, and has been changed so that it may go on.
+        """
         mark, _ = drawn(place)
-        yield mark
-        for each in mark.inputs:
-            yield from self._points(each)
+        reopened = [self.edit(each) for each in mark.inputs]
+        era, name = mark.era, mark.era.stage.name
+        if name not in self.present:
+            return any(reopened)
+        gone = [each for each in self._sources_under(name) if each not in self.present]
+        if gone or any(reopened) or self.before[name] != Described.of(self.present[name]):
+            lost = frozenset(self.known[each].source_ids[0] for each in gone)
+            self.endings.append((era, mark.at, self._new_era(self.present[name], lost)))
+            return mark.ended
+        return False
 
     def _sources_under(self, name: str) -> Iterator[str]:
         if not self.before[name].inputs:
@@ -131,13 +133,26 @@ class _Tree:
             values = stage.config.model_dump(exclude_unset=True, exclude=set(stage.editable))
             values.update({key: options[key] for key in stage.editable if key in options})
             stage = stage.variant(stage.Config.model_validate(values), inputs)
-        for each in inputs:
-            ids = [one for one in each.source_ids if one >= len(self.graph.sources)]
-            if ids and name in self.present and each.name not in self.present:
-                self.present[name].upstream.add(each, ids)
-                self.retired.setdefault(name, []).extend(ids)
+        self._link(stage, inputs)
         self.known[name] = stage
         return stage
+
+    def _link(self, stage: Stage, inputs: list[Stage]) -> None:
+        """Route the references of retired sources through the inputs that a stage has ever had."""
+        ever = self.ever.setdefault(stage.name, {})
+        ever.update({each.name: each for each in inputs})
+        for name, each in ever.items():
+            ids = self._retired_under(name)
+            if stage.name not in self.present:
+                stage.upstream.add(each, [*each.source_ids, *ids])
+            elif ids and name not in self.present:
+                stage.upstream.add(each, ids)
+                self.retired.setdefault(stage.name, []).extend(ids)
+
+    def _retired_under(self, name: str) -> list[int]:
+        if not self.ever[name] and name not in self.present:
+            return self.known[name].source_ids
+        return [one for each in self.ever[name] for one in self._retired_under(each)]
 
     def _route(self, stage: Stage) -> list[int]:
         """Teach the present stages where the references of retired sources lead."""

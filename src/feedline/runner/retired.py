@@ -11,9 +11,11 @@ import numpy as np
 from feedline.core import registry
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
+from feedline.core.fields import ANY, Field
 from feedline.core.offsets import Array, Ints
 from feedline.core.plan import Step
 from feedline.core.stage import Context, InputConfig, Stage
+from feedline.core.stream import Stream
 from feedline.errors import StateError
 from feedline.stages.sources._base import Source
 from feedline.stages.transforms._base import Transform
@@ -37,6 +39,11 @@ class _RetiredSource(Source):
 
     def signature(self) -> dict[str, Any]:
         return self.options
+
+    def describe(self) -> Stream:
+        stored = (each for store in self._stores.values() for each in store.columns.values())
+        self.fields = {ANY: Field(), **{column.name: column.field for column in stored}}
+        return super().describe()
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.rows is None:

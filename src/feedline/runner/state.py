@@ -67,6 +67,7 @@ class _Writer:
             "lap": mark.lap,
             "position": mark.position,
             "ended": mark.ended,
+            "reopened": mark.reopened,
             "skip": skip,
             "state": self._value(mark.state),
             "dropped": [[*key, *counts] for key, counts in sorted(mark.dropped.items())],

@@ -66,14 +66,21 @@ class Tally:
 def by_branch(graph: Graph, chunk: Chunk) -> Iterator[tuple[Branch, Chunk, Ints | None]]:
     """Split items by how they are delivered. Also yield where in the chunk each part's stand."""
     if len(graph.branches) == 1:
-        yield graph.branches[0], chunk, None
+        yield graph.branches[0], _as_made(graph.branches[0], chunk), None
         return
     route = np.zeros(len(graph.sources), np.int64)
     for at, branch in enumerate(graph.branches):
         route[list(branch.sources)] = at
     groups = route[chunk.firsts(chunk.source)]
     for at, part in partition(chunk, groups)[0]:
-        yield graph.branches[at], part, (groups == at).nonzero()[0]
+        yield graph.branches[at], _as_made(graph.branches[at], part), (groups == at).nonzero()[0]
+
+
+def _as_made(branch: Branch, chunk: Chunk) -> Chunk:
+    """Beside batches of packed rows, each sample becomes a pack of one. Undo that."""
+    if chunk.packs is None or branch.layout.width is not None:
+        return chunk
+    return Chunk(chunk.refs, None, chunk.batches, chunk.extras)
 
 
 def _padding(graph: Graph, branch: Branch, chunk: Chunk, tokens: Ints) -> tuple[float, float]:

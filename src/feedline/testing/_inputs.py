@@ -16,6 +16,7 @@ from feedline.core.stage import Stage
 from feedline.stages.sources._base import Source
 
 _SIZES = (23, 9, 14)
+_GROUPINGS = {"rows": {"type": "pack", "length": 7}, "batches": {"type": "batch", "size": 2}}
 
 
 @register("_numbered")
@@ -48,14 +49,12 @@ def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) ->
     stages: dict[str, Any] = {}
     tops = []
     for at, rows in enumerate(_SIZES[: 3 if "inputs" in takes else int("input" in takes)]):
-        top = f"source{at}"
-        stages[top] = {"type": "_numbered", "rows": rows, "shuffle": True}
+        source = {"type": "_numbered", "rows": rows, "shuffle": True}
         if level != "samples":
-            grouped = (
-                {"type": "pack", "length": 7} if level == "rows" else {"type": "batch", "size": 2}
-            )
-            stages[f"{level}{at}"], top = {**grouped, "input": top}, f"{level}{at}"
-        tops.append(top)
+            stages[f"source{at}"] = source
+            source = {**_GROUPINGS[level], "input": f"source{at}"}
+        stages[f"in{at}"] = source
+        tops.append(f"in{at}")
     wiring = {"inputs": tops} if "inputs" in takes else {"input": tops[0]} if tops else {}
     return {
         "seed": 5,

@@ -39,6 +39,7 @@ def join(
         step.drop("empty", ahead.take((lengths[:used] == 0).nonzero()[0]), 0)
     fresh = ahead.spans(filled, np.zeros(len(filled), np.int64), lengths[filled])
     if rows <= 0:
+        step.input.finish()
         step.drop("last", Chunk.concat([carry, fresh]), total - len(shared))
         return None
 

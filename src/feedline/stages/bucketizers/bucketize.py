@@ -103,6 +103,7 @@ class Bucketize(Windowed):
         carry = step.state.pop("carry", Chunk.empty())
         ahead = step.input.peek(max(min(step.input.ready(), 16 * count + 256), len(carry), 1))
         if not len(ahead):
+            step.input.finish()
             return self.arrange(step, carry, 0, True) if len(carry) else None
         both = Chunk.concat([carry, ahead])
         _, lengths, places = self._fit(None, both)
@@ -199,7 +200,7 @@ class Bucketize(Windowed):
         config, costs = self.config, self._costs(lengths)
         # An empty sequence still takes a row, or a batch of them would grow without end.
         if costs.dtype.kind != "f" and costs.shape[1] == 1:
-            costs = np.maximum(costs, 1)
+            costs = np.maximum(costs, config.pad_to_multiple)
         costs = np.ascontiguousarray(costs, np.float64)
         return fill_batches(
             costs, config.budget, config.max_samples or 0, config.mode == "clipping"

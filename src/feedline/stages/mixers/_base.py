@@ -133,11 +133,8 @@ class Mixer(Stage):
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
         old = self.matched(before)
-        same = all(
-            getattr(self.config, key) == getattr(before.config, key)
-            for key in ("on_exhausted", "max_passes")
-        )
-        state["active"] = np.where((old >= 0) & same, state["active"][old], True)
+        # Inputs that are still spent leave again when their turn comes.
+        state["active"] = np.ones(len(old), bool)
         # The run in progress ends, since its input may have gone or lost its weight.
         state["run"] = [int((old == state["run"][0]).argmax()), 0]
         return rest
@@ -164,7 +161,7 @@ class Mixer(Stage):
 
     def _exhausted(self, step: Step, index: int, in_run: bool) -> Chunk | None:
         reader = step.inputs[index]
-        reader.read(1)
+        reader.finish()
         if reader.empty and self.needs_items(index):
             raise self.empty_input(index)
         if self.config.on_exhausted == "stop":

@@ -79,6 +79,7 @@ class Filter(Stage):
         cheap = not self.stream.costly and not self.stream.unsized
         ahead = step.input.peek(max(count, min(step.input.ready(), 4096)) if cheap else count)
         if not len(ahead):
+            step.input.finish()
             return None
         keep, bad = self._test(ahead)
         kept = keep.nonzero()[0][:count]
