@@ -182,6 +182,16 @@ def test_lengths_that_are_computed_at_fetch_are_unknown_and_not_zero(tmp_path):
     assert done.returncode == 1 and "error[expect-unknown]" in done.stderr
 
 
+def test_a_cache_makes_computed_lengths_known(tmp_path):
+    code = "def ids(sample):\n    return {'input_ids': list(sample['text'].encode())}\n"
+    (tmp_path / "planned_bytes.py").write_text(code)
+    compute = {"type": "map", "fn": "planned_bytes:ids", "writes": ["input_ids"]}
+    source = table(tmp_path, "a", text=["a", "bcd", "ef"])
+    spec = chain(source, compute, {"type": "cache"}, {"type": "batch", "size": 2})
+    figures = as_json("plan", saved(tmp_path, spec))
+    assert (figures["tokens"], figures["padding"]) == (6, 0.25)
+
+
 def test_data_with_no_tokens_is_shared_out_by_samples(tmp_path):
     stages = {"a": table(tmp_path, "a", x=[1.5] * 3), "b": table(tmp_path, "b", x=[2.5])}
     stages["mix"] = {"type": "concat", "inputs": ["a", "b"]}

@@ -41,7 +41,7 @@ table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nu
 th, td { padding: 4px 10px; border-bottom: 1px solid var(--line); text-align: right;
   white-space: nowrap; }
 th { position: sticky; top: 0; background: var(--paper); color: var(--soft); font-weight: 500; }
-.left { text-align: left; white-space: normal; min-width: 7em; }
+.left { text-align: left; }
 svg { display: block; width: 100%; } text { fill: var(--soft); font-size: 11.5px; }
 .name { fill: var(--ink); font-size: 13px; font-weight: 600; }
 .middle { text-anchor: middle; } .end { text-anchor: end; } .bar { shape-rendering: crispEdges; }
