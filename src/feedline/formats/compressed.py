@@ -37,11 +37,11 @@ def codec_of(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def check_unpacked(file: File, size: int, free: int = 256 << 20) -> None:
-    """Refuse a file that unpacks to far more than any real data does."""
-    if size > free + 1000 * file.size:
+def check_unpacked(file: File, size: int, packed: int, free: int = 256 << 20) -> None:
+    """Refuse a file where `packed` bytes of it unpack to far more than any real data does."""
+    if size > free + 500 * packed:
         raise DataError(
-            f"{file} unpacks to over {free >> 20:,} MiB plus 1,000 times its size, which is the "
+            f"{file} unpacks to over {free >> 20:,} MiB plus 500 times its size, which is the "
             "limit. If the file is sound, store it with less compression."
         )
 
@@ -56,9 +56,9 @@ def chunks(file: File, codec: str | None = None) -> Iterator[bytes]:
             return
         size = 0
         try:
-            with _unpacker(file, raw, codec) as stream:
+            with unpacker(file, raw, codec) as stream:
                 while data := stream.read(CHUNK):
-                    check_unpacked(file, size := size + len(data))
+                    check_unpacked(file, size := size + len(data), raw.tell())
                     yield data
         except _DAMAGE as error:
             raise DataError(
@@ -81,7 +81,7 @@ def seekable(file: File, codec: str | None = None) -> Iterator[IO[bytes]]:
         yield copy
 
 
-def _unpacker(file: File, raw: IO[bytes], codec: str) -> Any:
+def unpacker(file: File, raw: IO[bytes], codec: str) -> Any:
     if codec == "zip":
         archive = zipfile.ZipFile(raw)
         names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MAC)", name)]
@@ -103,6 +103,6 @@ def _unpacker(file: File, raw: IO[bytes], codec: str) -> Any:
             size |= (byte & 127) << 7 * at
             if byte < 128:
                 break
-        check_unpacked(file, size)
+        check_unpacked(file, size, file.size)
         return pa.BufferReader(pa.decompress(data, size, codec))
     return pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec)

@@ -5,13 +5,14 @@ Python's `tarfile` is not used, since it takes a damaged header for the end of t
 
 from __future__ import annotations
 
-import io
 import re
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.errors import DataError
+from feedline.formats.compressed import codec_of, unpacker
+from feedline.storage.files import File
 
 MOST_HEADER_BYTES = 1 << 20
 MOST_RATIO = 500
@@ -43,13 +44,13 @@ class Member(NamedTuple):
 class Archive:
     """Reads forward only. A member's content is there to be read until the next is asked for."""
 
-    def __init__(self, stream: BinaryIO, size: int) -> None:
+    def __init__(self, file: File, stream: BinaryIO) -> None:
         head = stream.read(_BLOCK)
         stream.seek(0)
-        unpacked = None if _sound(head) else _unpacking(stream, head)
-        self.compressed = unpacked is not None
-        self._stream = unpacked or stream
-        self._size = size
+        codec = None if _sound(head) else codec_of(head)
+        self.compressed = codec not in (None, "zip")
+        self._stream = unpacker(file, stream, codec) if codec and self.compressed else stream
+        self._size = file.size
         self._at = 0
 
     def __iter__(self) -> Iterator[Member]:
@@ -138,6 +139,7 @@ class Archive:
             yield data
 
     def _read(self, size: int) -> bytes:
+        data: bytes
         if not self.compressed:
             data = self._stream.read(size)
         else:
@@ -163,26 +165,6 @@ class Archive:
 
     def _cut(self) -> Damage:
         return Damage(self._at, "the archive is cut short")
-
-
-def _unpacking(stream: BinaryIO, head: bytes) -> io.BufferedIOBase | None:
-    if head.startswith(b"\x1f\x8b"):
-        import gzip
-
-        return gzip.GzipFile(fileobj=stream, mode="rb")
-    if head.startswith(b"BZh"):
-        import bz2
-
-        return bz2.BZ2File(stream)
-    if head.startswith(b"\xfd7zXZ\0"):
-        import lzma
-
-        return lzma.LZMAFile(stream)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow as pa
-
-        return io.BufferedReader(pa.CompressedInputStream(stream, "zstd"))
-    return None
 
 
 def _sound(header: bytes) -> bool:

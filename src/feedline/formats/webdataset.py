@@ -175,7 +175,9 @@ def _inside(value: Any, path: str) -> Any:
             value, after = value[rest], ""
         elif isinstance(value, dict) and step in value:
             value = value[step]
-        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+        elif (
+            isinstance(value, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(value)
+        ):
             value = value[int(step)]
         else:
             keys = f". Its keys: {', '.join(list(value)[:40])}" if isinstance(value, dict) else ""

@@ -96,8 +96,18 @@ def known_digest(file: File) -> str | None:
 
 def content_digest(file: File) -> str:
     if (found := known_digest(file)) is None:
-        note("digests", _sighting(file), found := file.digest())
+        found = file.digest()
+        if file.touched():
+            raise file.changed()
+        note("digests", _sighting(file), found)
     return found
+
+
+def check_unchanged(file: File) -> None:
+    """Refuse a file whose content is no longer that of its digest. A new time alone is fine."""
+    now = file.touched()
+    if now and (known := known_digest(file)) and known != content_digest(now):
+        raise file.changed()
 
 
 def _sighting(file: File) -> str:

@@ -74,6 +74,14 @@ class File:
         """As `ranges`, but leave what takes waiting as tasks, to be run beside other files'."""
         return self.ranges(starts, sizes), ()
 
+    def touched(self) -> File | None:
+        """Return the file as it is now, if it may have been written to since it was listed."""
+        now = FileSystem().file(self.path)
+        return None if now == self else now
+
+    def changed(self) -> DataError:
+        return DataError(f"{self} changed while in use. Start again once it is complete.")
+
     def held(self) -> AbstractContextManager[None]:
         """Within this, reading the file twice fetches it once, and other processes wait for it."""
         return nullcontext()

@@ -13,6 +13,7 @@ from feedline.core import offsets
 from feedline.core.columns import Table
 from feedline.core.far import Region
 from feedline.core.offsets import Array, Ints
+from feedline.storage.cache import check_unchanged
 from feedline.storage.column import Part, StoredColumn, read_together
 from feedline.storage.files import File
 from feedline.storage.index import Index, Unit
@@ -77,6 +78,7 @@ class _Maps:
         with self._lock:
             if file not in self._maps:
                 data = file.mapped()
+                check_unchanged(file)
                 self._maps[file] = Region(file) if data is None else data
             found = self._maps[file]
         return found.origin if isinstance(found, Region) else int(found.ctypes.data)

@@ -144,8 +144,14 @@ class FileSource(Source):
         with unit.held():
             identity = self._identities[at] = unit.identity(cache.content_digest)
             assert identity is not None
-            index = self._indexes[at] = build_index(self._key(identity), partial(self.scan, unit))
+            index = self._indexes[at] = build_index(self._key(identity), partial(self._scan, unit))
         return index
+
+    def _scan(self, unit: Unit, out: Writer) -> None:
+        self.scan(unit, out)
+        # Or the index of the new content would be kept for good under the old content's digest.
+        for file in unit.files:
+            cache.check_unchanged(file)
 
     def _check_bad_rows(self, indexes: Sequence[Index]) -> None:
         runner = self.context.runner

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class WebDataset(FileSource):
             return columns
 
     fields: Fields = {KEY: Field("text"), ANY: Field("bytes")}
-    suffixes = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+    suffixes = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
 
     def describe(self) -> Stream:
         if ANY in self.fields:
@@ -60,7 +61,7 @@ class WebDataset(FileSource):
     def scan(self, unit: Unit, out: Writer) -> None:
         file, columns = unit.files[0], self.config.columns
         with file.open() as stream:
-            archive = Archive(stream, file.size)
+            archive = Archive(file, stream)
             try:
                 found, damage = read_samples(archive, list(columns.values()), out.keep)
             except TooManyFields as error:
@@ -89,8 +90,12 @@ class WebDataset(FileSource):
 
 def _column(values: list[Any]) -> Any:
     types = set(map(type, values))
-    if (types <= {int, float} or types in ({bool}, {list})) and (numbers := numeric(values)):
-        return numbers
+    if (types <= {int, float} or types in ({bool}, {list})) and numeric(values):
+        import pyarrow as pa
+
+        # Through Arrow, so that whole numbers in one shard join fractions in another as floats.
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
     if types <= {str, type(None)}:
         return Encoded(Field("text"), values)
     return Encoded(Field("object"), [json.dumps(each) for each in values], "json")
