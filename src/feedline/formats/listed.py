@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.core.columns import Spans
 from feedline.core.fields import Field
+from feedline.core.offsets import Array
 from feedline.core.values import numeric
 from feedline.errors import DataError
 from feedline.formats.pickles import Bytes
@@ -75,7 +76,7 @@ class Repeated:
 
     def check(self, name: str) -> None:
         value = self.value
-        self._typed: Any = numeric([value])
+        self._typed: Any = _numbers([value])
         if isinstance(value, str | bytes):
             self._typed = Constant(value)
         elif self._typed is None:
@@ -88,25 +89,32 @@ class Repeated:
 
 
 def _numbers(values: list[Any]) -> Spans | None:
-    if {type(each) for each in values} in ({int}, {float}, {bool}):
-        array = np.array(values)
-        exact = array.dtype.kind in "biu" or isinstance(values[0], float)
-        return Spans.of(array) if exact else None
-    spans = numeric([_grid(each) for each in values])
+    """Return numbers, or lists and arrays of them, as one column; None if that would change any."""
+    if (array := _flat(values)) is not None:
+        return Spans.of(array)
+    arrays = [_grid(each) if isinstance(each, list) and each else each for each in values]
+    spans = numeric(arrays)
     if spans is not None and spans.field.shape and len(set(spans.lengths.tolist())) == 1:
         shape = (int(spans.lengths[0]), *spans.field.shape[1:])
         return replace(spans, field=replace(spans.field, shape=shape))
     return spans
 
 
-def _grid(value: Any) -> Any:
-    """Return lists of lists of one length as an array."""
-    if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
-        try:
-            return np.array(value)
-        except ValueError:
-            return None
-    return value
+def _flat(values: list[Any]) -> Array | None:
+    """The quick way, for plain numbers of one type."""
+    if (kinds := set(map(type, values))) not in ({int}, {float}, {bool}):
+        return None
+    array = np.array(values)
+    return array if array.dtype.kind in "biu" or float in kinds else None
+
+
+def _grid(values: list[Any]) -> Array | None:
+    if (array := _flat(values)) is not None:
+        return array
+    spans = _numbers(values)
+    if spans is None or spans.field.is_ragged:
+        return None
+    return spans.flat().reshape(len(values), *(size or 0 for size in spans.field.shape))
 
 
 def _json(region: Region, name: str, value: Any) -> str:

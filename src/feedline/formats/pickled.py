@@ -31,6 +31,8 @@ class Unpickled:
     ) -> None:
         self._region, self._tensor, self._file = region, tensor, region.file
         self._budget = 64 * max(region.size, region.file.size) + PART_BYTES
+        self._known: dict[int, tuple[Any, Any, int, int]] = {}
+        self._deepest = 0
 
     def columns(self, top: Any, name: str = "") -> dict[str, Any]:
         """Return columns as `read_arrays` does. A value that is not a dict is called `name`."""
@@ -80,12 +82,30 @@ class Unpickled:
 
     def _plain(self, value: Any, depth: int) -> Any:
         """Return a value as Python's own types and NumPy arrays."""
-        self._spend(_NODE)
-        if value is None or isinstance(value, int | float):
+        if value is None or isinstance(value, int | float | str):
+            self._spend(_NODE + (len(value) if isinstance(value, str) else 0))
             return value
-        if depth > MOST_DEPTH:
+        # What is shared is converted once, but paid for each time.
+        if (known := self._known.get(id(value))) is None:
+            before, above, self._deepest = self._budget, self._deepest, depth
+            self._spend(_NODE)
+            found = self._converted(self._shallow(value), depth) if depth <= MOST_DEPTH else None
+            known = self._known[id(value)] = (
+                value,
+                found,
+                before - self._budget,
+                self._deepest - depth,
+            )
+            self._budget, self._deepest = before, above
+        _, found, cost, height = known
+        self._spend(cost)
+        if depth + height > MOST_DEPTH:
+            self._known.clear()
             raise DataError(f"{self._file} is nested over {MOST_DEPTH} deep, which is the limit.")
-        value = self._shallow(value)
+        self._deepest = max(self._deepest, depth + height)
+        return found
+
+    def _converted(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
             self._spend(16 * _NODE + math.prod(value.shape) * value.dtype.itemsize)
             return value.values()
@@ -97,8 +117,7 @@ class Unpickled:
             return {self._key(key): self._plain(each, depth + 1) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self._plain(each, depth + 1) for each in value]
-        self._spend(len(value) if isinstance(value, str) else 0)
-        return value
+        return self._plain(value, depth)
 
     def _shallow(self, value: Any) -> Any:
         """Return what a call would have made, if it is one of those that only rebuild data."""

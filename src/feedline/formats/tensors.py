@@ -7,12 +7,11 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from feedline.core.columns import CODES, Spans
+from feedline.core.columns import CODE, CODES, Spans
 from feedline.core.fields import Field
 from feedline.core.offsets import Array
 from feedline.errors import DataError
@@ -30,7 +29,7 @@ Fill = Callable[[int, int], Any]
 """Gives a column for the rows from one number to another."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Region:
     """Some bytes of a file: as they lie from `start`, or as `unpack` gives them."""
 
@@ -38,6 +37,7 @@ class Region:
     size: int
     start: int | None = None
     unpack: Callable[[], Iterable[bytes]] | None = None
+    _memory: Array | None = None
 
     def pieces(self) -> Iterator[bytes]:
         if self.start is None:
@@ -59,9 +59,15 @@ class Region:
                 break
         return bytes(found[:size])
 
-    @cached_property
+    @property
     def memory(self) -> Array:
         """All the bytes: mapped where they lie, or else from a temporary file."""
+        # Not a cached_property, whose lock in Python 3.11 would unpack one file at a time.
+        if self._memory is None:
+            self._memory = self._load()
+        return self._memory
+
+    def _load(self) -> Array:
         if self.start is not None and (whole := self.file.mapped()) is not None:
             return whole[self.start : self.start + self.size]
         if self.size <= PART_BYTES:
@@ -205,7 +211,11 @@ class Tensor:
             kind = Field("text" if self.dtype.kind == "U" else "bytes")
             return Encoded(kind, self.values(low, high))
         values = self.view()[low:high]
-        return replace(Spans.of(values), field=field) if self.bfloat16 else values
+        if not self.bfloat16:
+            return values
+        bits = Spans.of(values)
+        bits.pieces[:, CODE] = CODES["bfloat16"]
+        return replace(bits, field=field)
 
     def check(self, name: str) -> None:
         """Raise unless the rows can be samples."""
