@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.columns import CODES, Column, Spans
+from feedline.core.columns import ADDRESS, CARRIERS, CODE, CODES, COUNT, Column, Spans
+from feedline.core.fields import Field
 from feedline.core.offsets import Array
 from feedline.errors import DataError
 
 _NUMBERS = (int, float, np.number, np.bool_)
+_CARRIED = {each for dtype in CARRIERS.values() for each in (dtype, dtype.newbyteorder())}
+_SMALL = 1 << 13
 
 
 def _is_tensor(value: Any) -> bool:
@@ -37,11 +40,17 @@ def _array(value: Any) -> Array | None:
         array = np.asarray(value)
     except ValueError:
         return None
-    return array if array.dtype.name in CODES else None
+    return array if array.dtype in _CARRIED else None
 
 
 def numeric(values: Sequence[Any]) -> Spans | None:
     """Return numbers, or arrays that differ at most in length, as a column; else None."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and issubclass(kind := kinds.pop(), _NUMBERS):
+        numbers = np.array(values)
+        # Python's integers may be too far apart for any one integer type.
+        rounded = kind is int and numbers.dtype.kind == "f"
+        return Spans.of(numbers) if numbers.dtype in _CARRIED and not rounded else None
     arrays = []
     for value in values:
         array = _array(value)
@@ -59,16 +68,21 @@ def numeric(values: Sequence[Any]) -> Spans | None:
     if arrays[0].ndim == 0:
         column = Spans.of(np.array(arrays, dtype))
     else:
-        parts = [Spans.of(array.astype(dtype, copy=False)[None]) for array in arrays]
-        column = Spans(
-            replace(parts[0].field, shape=(None, *arrays[0].shape[1:])),
-            np.concatenate([part.pieces for part in parts]),
-            owners=tuple(part.owners for part in parts),
-        )
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        if sum(array.nbytes for array in arrays) < _SMALL * len(arrays):
+            column = Spans.of(np.concatenate(arrays, dtype=dtype, casting="unsafe"), lengths)
+        else:
+            # Large values stay where they are, until the one copy into the batch.
+            arrays = [np.ascontiguousarray(array, dtype.newbyteorder("=")) for array in arrays]
+            pieces = np.empty((len(arrays), 3), np.int64)
+            pieces[:, ADDRESS] = [array.ctypes.data for array in arrays]
+            pieces[:, COUNT], pieces[:, CODE] = lengths, CODES[dtype.name]
+            field = Field("array", dtype.name, (None, *arrays[0].shape[1:]))
+            column = Spans(field, pieces, owners=tuple(arrays))
     if all(_is_tensor(value) and "bfloat16" in str(value.dtype) for value in values):
         halves = (column.flat().view(np.int32) >> 16).astype(np.int16)
         narrow = Spans.of(halves, column.lengths)
-        narrow.pieces[:, 2] = CODES["bfloat16"]
+        narrow.pieces[:, CODE] = CODES["bfloat16"]
         column = replace(narrow, field=replace(column.field, dtype="bfloat16"))
     return column
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Generator
 
 from feedline.builder import Graph
 from feedline.core.chunk import Chunk
 from feedline.core.plan import Reader
-from feedline.errors import DataError
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.loader import workers_for
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks
+from feedline.runner.salvage import Skips
 from feedline.runner.schedule import Cursor, Schedule, Stretch
-
-log = logging.getLogger("feedline")
 
 
 class AllRanks(Schedule):
@@ -55,20 +52,14 @@ def fetch_all(graph: Graph, schedule: AllRanks) -> Generator[Fetched, None, None
     """Fetch and deliver the batches as a loader does, on its threads, and yield block by block."""
     fetcher, runner, size = Fetcher(graph), graph.context.runner, schedule.ranks.size
     prefetcher = Prefetcher(schedule, fetcher, Pace(), workers_for(graph), runner.prefetch)
-    origin, skipped = schedule.cursor.position, [0] * size
+    origin, skips = schedule.cursor.position, [Skips(runner.max_errors) for _ in range(size)]
     try:
         prefetcher.start()
         while block := prefetcher.get():
             for at, errors in block.skipped.items():
                 rank = (block.stretch.start.position + at - origin) % size
                 for error in errors:
-                    if skipped[rank] >= runner.max_errors:
-                        raise DataError(
-                            f"{error}\n  That is more bad samples than runner.max_errors "
-                            f"({runner.max_errors})."
-                        ) from error.__cause__
-                    skipped[rank] += 1
-                    log.warning("replaced by filler: %s", error)
+                    skips[rank].add(error)
             if block.error is not None:
                 raise block.error
             for batch in block.batches:

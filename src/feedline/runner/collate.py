@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.core import offsets
 from feedline.core.chunk import Chunk
-from feedline.core.columns import Spans, Table, take, to_list
+from feedline.core.columns import CODES, Spans, Table, take, to_list
 from feedline.core.delivery import Block, Slab
 from feedline.core.fields import ANY, INTEGERS, TOKENS, holds_ids, prefix_of
 from feedline.core.offsets import Ints, Mask
@@ -28,6 +28,20 @@ def collate(
     """Return the block of a chunk's items. `varies` tells which fields are of variable length."""
     made = with_token_fields(table, chunk, layout, filler)
     return _Collator(made, table.keys(), chunk, layout, varies).block(filler)
+
+
+def _with_tensors(values: list[Any]) -> list[Any]:
+    """Arrays that cannot be stacked, such as images of several sizes, are tensors in a list."""
+    if np.ndarray not in set(map(type, values)):
+        return values
+    import torch
+
+    return [
+        torch.from_numpy(np.array(each, each.dtype.name, order="C"))
+        if type(each) is np.ndarray and each.dtype.name in CODES
+        else each
+        for each in values
+    ]
 
 
 class _Collator:
@@ -48,10 +62,10 @@ class _Collator:
             elif isinstance(column, Spans):
                 self._numbers(name, self._typed(name, column))
             elif self.batched:
-                ends = self.bounds.tolist()
+                ends, column = self.bounds.tolist(), _with_tensors(column)
                 self.out[name] = [column[a:b] for a, b in itertools.pairwise(ends)]
             else:
-                self.out[name] = column
+                self.out[name] = _with_tensors(column)
         if self.layout.boundaries == "flat":
             spans, counts, longest = flat_boundaries(self.chunk, self.bounds, self.layout)
             for side in "qk":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,13 +19,12 @@ from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks, find_ranks
 from feedline.runner.restore import restore
+from feedline.runner.salvage import Skips
 from feedline.runner.schedule import Cursor, Schedule, drops_at, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
 from feedline.spec.read import SpecLike
-
-log = logging.getLogger("feedline")
 
 _MOST_WORKERS = 16
 
@@ -60,6 +58,7 @@ class Loader:
         self._graph = graph
         self._ranks = Ranks(rank, world_size, graph.context.runner.uneven)
         self._fetcher, self._pace, self._stats = Fetcher(graph), Pace(), Stats(graph)
+        self._skips = Skips(graph.context.runner.max_errors)
         self._prefetcher: Prefetcher | None = None
         self._block: Fetched | None = None
         self._given = 0
@@ -266,13 +265,9 @@ class Loader:
         return block
 
     def _skip(self, errors: list[DataError]) -> None:
-        limit = self._graph.context.runner.max_errors
         for error in errors:
-            if self._stats.skipped >= limit:
-                message = f"{error}\n  That is more bad samples than runner.max_errors ({limit})."
-                raise DataError(message) from error.__cause__
+            self._skips.add(error)
             self._stats.skipped += 1
-            log.warning("replaced by filler: %s", error)
 
     def _end_epoch(self, schedule: Schedule) -> None:
         assert schedule.end is not None

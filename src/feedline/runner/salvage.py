@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -28,6 +29,23 @@ class Salvaged:
     filler: Mask
     """For each reference."""
     errors: list[DataError]
+
+
+class Skips:
+    """One rank's bad samples. Each counts once, however many rows or epochs it spoils."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._seen: set[str] = set()
+
+    def add(self, error: DataError) -> None:
+        if str(error) in self._seen:
+            return
+        if len(self._seen) >= self._limit:
+            message = f"{error}\n  That is more bad samples than runner.max_errors ({self._limit})."
+            raise DataError(message) from error.__cause__
+        self._seen.add(str(error))
+        logging.getLogger("feedline").warning("replaced by filler: %s", error)
 
 
 def salvage(graph: Graph, branch: Branch, batch: Chunk) -> Salvaged:
@@ -76,7 +94,9 @@ def _row(graph: Graph, row: Chunk) -> tuple[Table | None, Mask, list[DataError]]
         bad = np.array([error is not None for error in alone.values()])
         if bad.any() and _failure(graph, row, bad) is None:
             found = [_blamed(graph, row, at, error) for at, error in alone.items() if error]
-            return graph.output.read(row.with_extra("bad", bad), None), bad, found
+            # With no sound span, only another row can tell which fields there are.
+            table = None if bad.all() else graph.output.read(row.with_extra("bad", bad), None)
+            return table, bad, found
     return None, np.ones(count, bool), [_blamed(graph, row, 0, errors[0])]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.core import offsets
 from feedline.core.chunk import LENGTH, Chunk
 from feedline.core.columns import RAMP, Spans, Table
-from feedline.core.fields import TOKENS, prefix_of
+from feedline.core.fields import INTEGERS, TOKENS, prefix_of
 from feedline.core.offsets import Ints, Mask
 from feedline.core.stream import Layout
 from feedline.errors import DataError
@@ -26,12 +26,11 @@ def with_token_fields(table: Table, chunk: Chunk, layout: Layout, filler: Mask |
             raise DataError("collate cannot make labels, since input_ids is not a sequence of ids")
         for prefix, column in ids.items():
             table.setdefault(f"{prefix}labels", column)
-    hidden = filler is not None and filler.any()
     for name, column in table.items():
-        labels = prefix_of(name, "labels") is not None
-        firsts = labels and layout.boundaries is not None
-        if isinstance(column, Spans) and (firsts or (hidden and (labels or name == "label"))):
-            table[name] = _ignoring(column, chunk, filler, firsts)
+        if isinstance(column, Spans) and column.field.dtype in INTEGERS:
+            is_class = name == "label" and filler is not None and not column.field.shape
+            if is_class or prefix_of(name, "labels") is not None:
+                table[name] = _ignoring(column, chunk, layout, filler)
     if chunk.packs is not None:
         table.update(_per_token(chunk, chunk.packs, layout))
     elif layout.source_ids:
@@ -56,22 +55,28 @@ def flat_boundaries(chunk: Chunk, bounds: Ints, layout: Layout) -> tuple[Spans, 
     return Spans.of(cumulative.astype(np.int32), counts + 1), counts + 1, longest
 
 
-def _ignoring(column: Spans, chunk: Chunk, filler: Mask | None, firsts: bool) -> Spans:
+def _ignoring(column: Spans, chunk: Chunk, layout: Layout, filler: Mask | None) -> Spans:
     """Take filler, and perhaps each document's first token, out of the loss."""
-    dtype = column.field.dtype
-    if dtype == "bool" or "float" in dtype:
+    firsts = layout.boundaries is not None and bool(column.field.shape)
+    # With or without filler in it, so that a batch's type does not depend on its luck.
+    if column.field.shape or column.field.dtype.startswith("u"):
+        column = column.cast("int64")
+    if not firsts and (filler is None or not filler.any()):
         return column
-    column = column.cast("int64") if column.field.shape or dtype.startswith("u") else column
     values, lengths = column.flat(), column.lengths
-    each = lengths if chunk.packs is None else chunk.refs[:, LENGTH]
-    if each.sum() != len(values):
+    hidden = np.zeros(len(chunk.refs), bool) if filler is None else filler
+    spans, packs = chunk.refs[:, LENGTH], chunk.packs
+    if packs is not None and column.field.shape and (lengths == offsets.sums(spans, packs)).all():
+        values[np.repeat(hidden, spans)] = IGNORE
+        # Once shifted, the label after filler would be learnt from filler.
+        follows = np.roll(hidden, 1) & (offsets.within(packs) > 0) & (layout.labels == "shift")
+        values[offsets.from_sizes(spans)[:-1][firsts | follows]] = IGNORE
+    elif firsts:
         raise DataError(
             "a transform after pack changed the length of labels, so documents are lost"
         )
-    if firsts:
-        values[offsets.from_sizes(each)[:-1]] = IGNORE
-    if filler is not None:
-        values[np.repeat(filler, each)] = IGNORE
+    else:
+        values[np.repeat(offsets.sums(hidden, packs) > 0, lengths)] = IGNORE
     made = Spans.of(values, lengths)
     return Spans(column.field, made.pieces, None, made.owners)
 

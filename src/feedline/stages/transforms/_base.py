@@ -38,6 +38,7 @@ class Transform(Stage):
     planned = False
 
     _early: Early | None = None
+    _content: Any = None
 
     # What a transform provides.
 
@@ -72,7 +73,8 @@ class Transform(Stage):
 
     def fingerprint(self) -> Any:
         """Return, JSON-safe, what decides the results apart from the input and the options."""
-        return code_digest(type(self))
+        kind = type(self)
+        return code_digest(f"{kind.__module__}:{kind.__qualname__}", getattr(self, "apply", None))
 
     # For a transform to use.
 
@@ -116,7 +118,9 @@ class Transform(Stage):
         return (names - (forced - {ANY})) | set([ANY] if reads is None else reads)
 
     def signature(self) -> dict[str, Any]:
-        return {**super().signature(), "content": self.fingerprint()}
+        if self._content is None:
+            self._content = self.fingerprint()
+        return {**super().signature(), "content": self._content}
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self._early is None or self.context.runner.on_error == "raise":

@@ -1,135 +1,134 @@
-"""A digest of users' code, which changes when its meaning may have."""
+"""A digest of users' code, which changes when its meaning may have.
+
+It is taken from source text and not from live objects, so counters and memos do not move it.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
-import inspect
-import re
+import importlib.util
 import sys
 import sysconfig
-import textwrap
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from feedline.core.keys import digest
 
-_PLAIN = (bool, int, float, str, bytes, type(None), re.Pattern)
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_MOST_NAMES = 2000
+
+Bindings = dict[str, list[ast.stmt]]
+# As first seen, since a file that is edited after its import is not the code that runs.
+_parsed: weakref.WeakKeyDictionary[ModuleType, tuple[Any, Bindings]] = weakref.WeakKeyDictionary()
 
 
-def code_digest(target: Any) -> str:
-    """Cover a function or class, and the project's own functions and constants that it names.
+def code_digest(target: str, value: Any) -> str:
+    """Cover the definition of `module:name`, and of what that uses from the same project.
 
-    Comments and layout do not count, nor does the code of installed libraries that it calls.
+    Comments and layout do not count, nor does the code of other installed packages.
     """
-    return digest(_Walk(target).describe(target))
+    home, _, name = target.partition(":")
+    pending, texts = [(home, name.partition(".")[0])], []
+    seen = set(pending)
+    for module, name in pending:
+        for statement in _bindings(module).get(name, ()):
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                texts.append(ast.unparse(statement))
+            for found in _needed(module, name, statement):
+                if found not in seen and len(seen) < _MOST_NAMES and _is_own(found[0], home):
+                    seen.add(found)
+                    pending.append(found)
+    code = getattr(value, "__code__", None)
+    return digest(texts or (_compiled(code) if code else target))
 
 
-class _Walk:
-    def __init__(self, target: Any) -> None:
-        self._package = _package(target)
-        self._seen: dict[int, Any] = {}
-
-    def describe(self, value: Any) -> Any:
-        if isinstance(value, _PLAIN):
-            return repr((value.pattern, value.flags) if isinstance(value, re.Pattern) else value)
-        if id(value) in self._seen:
-            return "again"
-        self._seen[id(value)] = value
-        if isinstance(value, list | tuple):
-            return [self.describe(each) for each in value]
-        if isinstance(value, set | frozenset):
-            return sorted(repr(each) for each in value if isinstance(each, _PLAIN))
-        if isinstance(value, dict):
-            return [self.describe(each) for pair in list(value.items()) for each in pair]
-        if isinstance(value, functools.partial):
-            return self.describe([value.func, value.args, value.keywords])
-        if inspect.ismethod(value):
-            return self.describe([value.__func__, value.__self__])
-        if not self._is_own(value):
-            return _name(value)
-        if inspect.isfunction(value):
-            return [_source(value), self.describe(list(_used(value)))]
-        if inspect.isclass(value):
-            methods = [each for each in vars(value).values() if inspect.isfunction(each)]
-            return [_source(value), self.describe([*methods, *value.__bases__])]
-        if (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
-            return self.describe(wrapped)
-        own = getattr(value, "__dict__", {})
-        return self.describe([type(value), {k: v for k, v in own.items() if _is_constant(k, v)}])
-
-    def _is_own(self, value: Any) -> bool:
-        package = _package(value)
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
-        if package in ("builtins", "feedline") or inspect.ismodule(value):
-            return False
-        return package == self._package or bool(file and not file.startswith(_LIBRARIES))
+def _bindings(name: str) -> Bindings:
+    """Return the statements at the top of a module that make or change each name."""
+    if (module := sys.modules.get(name)) is None:
+        return {}
+    spec = getattr(module, "__spec__", None)
+    if module not in _parsed or _parsed[module][0] is not spec:
+        found: Bindings = {}
+        with suppress(AttributeError, ImportError, SyntaxError, ValueError):
+            for statement in ast.parse(module.__loader__.get_source(name) or "").body:  # type: ignore[union-attr]
+                for bound in set(_bound(statement)):
+                    found.setdefault(bound, []).append(statement)
+        _parsed[module] = spec, found
+    return _parsed[module][1]
 
 
-def _used(function: Any) -> Iterator[Any]:
-    """Yield a function's defaults, and what it takes from its closure and from modules."""
-    yield function.__defaults__, function.__kwdefaults__
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            if _is_constant(name, cell.cell_contents):
-                yield cell.cell_contents
-    names = list(dict.fromkeys(_names(function.__code__)))
-    scopes: list[Mapping[str, Any]] = [function.__globals__]
-    for scope in scopes:
-        for name in names:
-            if inspect.ismodule(found := scope.get(name)):
-                file = getattr(found, "__file__", None)
-                if file and not file.startswith(_LIBRARIES) and scope is scopes[0]:
-                    scopes.append(vars(found))
-            elif name in scope and not name.startswith("__") and _is_constant(name, found):
-                yield found
+def _bound(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, _SCOPES):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield (node.asname or node.name).partition(".")[0]
+    elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        if isinstance(node.ctx, ast.Store):
+            yield _dotted(node)[0]
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        if isinstance(node.value.func, ast.Attribute):
+            yield _dotted(node.value.func)[0]
+    elif not isinstance(node, ast.comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _bound(child)
 
 
-def _is_constant(name: str, value: Any) -> bool:
-    """Leave out what may be a counter or a memo, which would differ from run to run."""
-    if callable(value) or isinstance(value, (str, bytes, tuple, frozenset, re.Pattern)):
-        return True
-    if isinstance(value, list | dict | set):
-        return name.isupper() and not name.startswith("_")
-    return isinstance(value, int | float)
+def _needed(module: str, name: str, statement: ast.stmt) -> Iterator[tuple[str, str]]:
+    """Yield the module and name of each definition that a statement's `name` may depend on."""
+    nodes = list(ast.walk(statement))
+    local: set[str] = set()
+    if isinstance(statement, _SCOPES):
+        local = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        local -= {each for node in nodes if isinstance(node, ast.Global) for each in node.names}
+        # A default or a decorator is worked out before the parameters exist.
+        outer = [*statement.decorator_list, *filter(None, [getattr(statement, "args", None)])]
+        local -= {n.id for each in outer for n in ast.walk(each) if isinstance(n, ast.Name)}
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id not in local:
+            yield module, node.id
+        elif isinstance(node, ast.ImportFrom) and not isinstance(statement, _SCOPES):
+            with suppress(ImportError):
+                path, package = (
+                    "." * node.level + (node.module or ""),
+                    sys.modules[module].__package__,
+                )
+                origin = importlib.util.resolve_name(path, package)
+                yield from ((origin, a.name) for a in node.names if (a.asname or a.name) == name)
+        elif isinstance(node, ast.Attribute):
+            found: Any = sys.modules[module]
+            for part in _dotted(node)[:-1]:
+                found = vars(found).get(part) if isinstance(found, ModuleType) else None
+            if isinstance(found, ModuleType):
+                yield found.__name__, node.attr
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names(each)
+def _dotted(node: ast.expr) -> list[str]:
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return [*_dotted(node.value), getattr(node, "attr", "")]
+    return [node.id if isinstance(node, ast.Name) else ""]
 
 
-def _package(value: Any) -> str:
-    value = value.func if isinstance(value, functools.partial) else value
-    return str(getattr(value, "__module__", None) or "builtins").partition(".")[0]
-
-
-def _name(value: Any) -> str:
-    return str(getattr(value, "__qualname__", type(value).__qualname__))
-
-
-def _source(value: Any) -> Any:
-    code = getattr(value, "__code__", value)
-    try:
-        text = textwrap.dedent(inspect.getsource(code))
-    except (OSError, TypeError):
-        return _compiled(code) if isinstance(code, CodeType) else _name(value)
-    try:
-        return ast.unparse(ast.parse(text))
-    except SyntaxError:
-        return text
+def _is_own(module: str, home: str) -> bool:
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if package == "feedline" or not file:
+        return False
+    return package == home.partition(".")[0] or not file.startswith(_LIBRARIES)
 
 
 def _compiled(code: CodeType) -> Any:
-    """Describe code that has no file, such as a notebook's."""
+    """Describe a function that has no file, such as a notebook's."""
     constants = [
-        _compiled(each) if isinstance(each, CodeType) else repr(each)
+        _compiled(each) if isinstance(each, CodeType) else _constant(each)
         for each in code.co_consts
-        if not isinstance(each, frozenset)
     ]
     return [code.co_code.hex(), code.co_names, constants]
+
+
+def _constant(value: Any) -> Any:
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)

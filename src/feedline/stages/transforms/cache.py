@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -34,6 +35,7 @@ _FORMAT = 1
 _ORDER = {"shuffle", "slice", "slice_seed"}
 # These say nothing of the sample, and so must never be stored as its fault.
 _PASSING = (ImportError, MemoryError, ConnectionError, TimeoutError)
+_URL_FAILED = re.compile(r"(^|: )\w+://\S+ ")
 
 
 @dataclass
@@ -106,12 +108,14 @@ class Cache(Stage):
             steps = [[s.type_name, s.signature()] for s in path if type(s).read is not Stage.read]
             recipe = self._recipes[source.id] = digest([_FORMAT, self.config.version, steps])
             self._parts += _cut(source, digest([recipe, self._names]))
-        return [partial(self._build, part) for part in self._parts]
+        for part in self._parts:
+            part.index = open_index(part.key)
+        return [partial(self._build, at) for at, part in enumerate(self._parts) if not part.index]
 
     def open(self) -> None:
         indexes: dict[int, list[Index]] = {each: [] for each in self._recipes}
-        for part in self._parts:
-            indexes[part.source.id].append(part.index or self._build(part))
+        for at, part in enumerate(self._parts):
+            indexes[part.source.id].append(part.index or self._build(at))
         for each, found in indexes.items():
             source, self._stored[each] = self.context.sources[each], Stored(found)
             if isinstance(source, FileSource):
@@ -192,7 +196,8 @@ class Cache(Stage):
                 held[name] = reduce(lambda a, b: unify(a, b) or Field(), (f[name] for f in filled))
         return held
 
-    def _build(self, part: _Part) -> Index:
+    def _build(self, at: int) -> Index:
+        part = self._parts[at]
         rows = Chunk.of(part.source.id, np.arange(part.rows.start, part.rows.stop))
         part.index = build_index(
             part.key, partial(fill, rows=rows, read=self._compute, on_bad=self._on_bad)
@@ -212,8 +217,9 @@ class Cache(Stage):
             stage.type_name in ("filter", "take") for stage in path
         )
         fatal = reached and (runner.on_error == "raise" or count > runner.max_errors)
-        if fatal or isinstance(error.__cause__, _PASSING):
-            where = source.at(int(row.row[0]))
+        where = source.at(int(row.row[0]))
+        # A server that failed now may answer next time.
+        if fatal or isinstance(error.__cause__, _PASSING) or _URL_FAILED.search(str(error)):
             message = str(error) if str(error).startswith(where) else f"{where}: {error}"
             if fatal and runner.on_error == "skip":
                 limit = runner.max_errors
@@ -289,7 +295,7 @@ def _cut(source: Source, recipe: str) -> Iterator[_Part]:
     types = {name: str(field) for name, field in source.stream.fields.items()}
     shared = [recipe, source.type_name, options, types]
     if isinstance(target := getattr(source.config, "target", None), str):
-        shared.append(code_digest(source.imported(target, "target")))
+        shared.append(code_digest(target, source.imported(target, "target")))
     units = [(source.identity(), 0, source.rows or 0)]
     if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
         # A file's rows depend on it alone, so adding a file computes only that one.

@@ -13,6 +13,7 @@ from feedline.core import imports
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
 from feedline.core.imports import Target
+from feedline.core.keys import digest
 from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.spec.model import Natural
@@ -62,14 +63,18 @@ class Map(Transform):
         return self._call is not None and self._call.random
 
     def fingerprint(self) -> Any:
-        return self._code
+        assert self._call is not None
+        return code_digest(self.config.fn, self._call.function)
+
+    def signature(self) -> dict[str, Any]:
+        found = super().signature()
+        # Arguments may hold credentials, which a state must not.
+        return {**found, "args": digest(found["args"])} if "args" in found else found
 
     def open(self) -> None:
         config = self.config
         if not callable(function := self.imported(config.fn, "fn")):
             raise self.fault("bad-import", f"cannot call {config.fn}", "name a function", "fn")
-        # Taken now, since running the function may change what it refers to.
-        self._code = code_digest(function)
         self._call = _Call(
             config.fn, config.args, config.batched, config.writes, takes_rng(function), function
         )

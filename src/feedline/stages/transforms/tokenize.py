@@ -3,6 +3,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
@@ -133,6 +134,11 @@ class Tokenize(Transform):
                 labels[learnt] = ids[learnt]
             made[self._names[1]] = Spans.of(labels, lengths)
         return made
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """How many different ids the tokenizer can give."""
+        return int(self._load()[0].get_vocab_size())
 
     @property
     def _field(self) -> str:
