@@ -152,7 +152,7 @@ class Node:
     def pack(self, key, items):
         options = self.options
         length, overlap = options["length"], options.get("overlap", 0)
-        items = (item + [options["eos"]] if "eos" in options else item for item in items)
+        items = ([*item, options["eos"]] if "eos" in options else item for item in items)
         if options.get("method") == "best_fit":
             for window in windows(items, options["window"]):
                 yield from self.best_fit(window, length, options["too_long"])

@@ -189,7 +189,7 @@ def test_weight_zero_delivers_what_was_drawn_and_deleting_counts_it(tmp_path):
     before = sum(source == 1 for source, _ in take(loader, 2))
     zeroed = take(resumed(pretraining(tmp_path, {"a": 1, "b": 0}), loader.state_dict()), 80)
     assert before + sum(source == 1 for source, _ in zeroed) == 25
-    os.remove(tmp_path / "corpus1.bin")
+    (tmp_path / "corpus1.bin").unlink()
     deleted = resumed(pretraining(tmp_path, {"a": 1}), loader.state_dict())
     assert {source for source, _ in take(deleted, 80)} == {0}
     assert deleted.stats()["dropped/samples"] == 25 - before
@@ -199,7 +199,7 @@ def test_deleting_a_source_whose_index_is_gone_advises_weight_zero(tmp_path, cac
     loader = feedline.load(pretraining(tmp_path, {"a": 1, "b": 1}))
     take(loader, 2)
     shutil.rmtree(cache)
-    with pytest.raises(feedline.StateError, match='"b".*weight 0'):
+    with pytest.raises(feedline.StateError, match=r'"b".*weight 0'):
         resumed(pretraining(tmp_path, {"a": 1}), loader.state_dict())
 
 

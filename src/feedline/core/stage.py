@@ -159,7 +159,10 @@ class Stage:
         return rest
 
     def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
-        """Return items of this stage with the references to some sources taken out."""
+        """Return items of this stage with the references to some sources taken out.
+
+        The result must not depend on editable options.
+        """
         gone = np.isin(chunk.source, list(sources))
         if not self.inputs or self.upstream.level != self.stream.level:
             return chunk.select(~gone)

@@ -48,4 +48,7 @@ class Batch(Stage):
 
     def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
         kept = self.inputs[0].without(chunk.lowered(self.upstream.level), sources)
-        return kept.batched(offsets.every(self.config.size, len(kept))) if len(kept) else kept
+        if chunk.batches is None or not len(kept):
+            return kept
+        # Not the option, which may have been edited since: a replay must give the same batches.
+        return kept.batched(offsets.every(int(offsets.sizes(chunk.batches).max()), len(kept)))
