@@ -1,0 +1,111 @@
+"""Check that the ranks of a job hold one pipeline. Nothing else makes them talk."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from feedline.core.keys import digest
+from feedline.errors import StateError
+
+if TYPE_CHECKING:
+    from feedline.runner.loader import Loader
+
+Facts = dict[str, dict[str, Any]]
+"""For the loader and for each stage, the values on which ranks must agree."""
+
+_LOADER = "the loader"
+_MOST_SHOWN = 8
+
+
+def check_ranks(loader: Loader, group: Any = None) -> None:
+    """Raise a `StateError` on every rank, saying what differs, unless their loaders agree.
+
+    Compares the spec, the data and the position, and checks that each process has a share of its
+    own. Every member of `group`, the data-parallel group (by default, all processes), must call it.
+    """
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        if loader.world_size == 1:
+            return
+        raise RuntimeError("ranks cannot be compared until torch.distributed is initialised")
+    group = group.get_group() if hasattr(group, "get_group") else group
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    mine = dist.get_rank(), (loader.rank, loader.world_size), _facts(loader)
+    dist.all_gather_object(gathered, mine, group)
+    lines = [
+        *_unshared({process: share for process, share, _ in gathered}),
+        *_unequal({process: facts for process, _, facts in gathered}),
+    ]
+    # Places inside windows mean nothing to a reader, so they are told only when all else agrees.
+    lines = [each for each in lines if not each.startswith(f"{_LOADER}: checksum")] or lines
+    if lines:
+        raise StateError("the ranks' loaders differ:" + "".join(f"\n  - {each}" for each in lines))
+
+
+def _facts(loader: Loader) -> Facts:
+    graph, state = loader._graph, loader.state_dict()
+    runner = graph.context.runner
+    facts: Facts = {
+        _LOADER: {
+            "output": graph.output.name,
+            "seed": graph.context.seed,
+            "runner.uneven": runner.uneven,
+            "runner.on_error": runner.on_error,
+            "epoch": state["epoch"],
+            "position": state["position"],
+            "checksum of the state": state["checksum"],
+        }
+    }
+    for stage in graph.stages:
+        # Each rank has a device of its own.
+        options = {} if stage.kind == "loader" else stage.signature()
+        if "args" in options:  # A function's arguments may hold credentials.
+            options["args"] = f"<digest {digest(options['args'])[:8]}>"
+        inputs = [each.name for each in stage.inputs]
+        facts[f'stage "{stage.name}"'] = {"type": stage.type_name, "inputs": inputs, **options}
+    return facts
+
+
+def _unshared(shares: dict[int, tuple[int, int]]) -> Iterator[str]:
+    size = len(shares)
+    if sorted(shares.values()) != [(rank, size) for rank in range(size)]:
+        taken = _spread({process: f"{rank} of {of}" for process, (rank, of) in shares.items()})
+        yield (
+            f"the {size} processes do not take one share of the data each, but {taken}. Give "
+            "feedline.load and check_ranks the same data-parallel group"
+        )
+
+
+def _unequal(facts: dict[int, Facts]) -> Iterator[str]:
+    for subject in dict.fromkeys(subject for each in facts.values() for subject in each):
+        if lacking := [process for process, each in facts.items() if subject not in each]:
+            yield f"{subject} is missing on {_named(lacking)}"
+            continue
+        for key in dict.fromkeys(key for each in facts.values() for key in each[subject]):
+            values = {process: _shown(each[subject], key) for process, each in facts.items()}
+            if len(set(values.values())) > 1:
+                yield f"{subject}: {key} is {_spread(values)}"
+
+
+def _shown(values: dict[str, Any], key: str) -> str:
+    return json.dumps(values[key], ensure_ascii=False) if key in values else "the default"
+
+
+def _spread(values: dict[int, str]) -> str:
+    holders: dict[str, list[int]] = {}
+    for process, value in values.items():
+        holders.setdefault(value, []).append(process)
+    parts = [f"{value} on {_named(processes)}" for value, processes in holders.items()]
+    return "; ".join(_some(parts))
+
+
+def _named(processes: list[int]) -> str:
+    return f"rank{'s' * (len(processes) > 1)} {', '.join(_some(list(map(str, processes))))}"
+
+
+def _some(parts: list[str]) -> list[str]:
+    more = len(parts) - _MOST_SHOWN
+    return [*parts[:_MOST_SHOWN], f"and {more} more"] if more > 0 else parts

@@ -1,0 +1,205 @@
+"""A Hugging Face Trainer that takes Feedline loaders as its datasets."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from feedline.errors import StateError
+from feedline.integrations._shared import Evaluation, is_endless, rewind, steps_left
+from feedline.runner.loader import Loader
+
+try:
+    import transformers
+    from transformers.trainer_utils import get_last_checkpoint
+except ImportError as error:
+    raise ImportError('this needs Transformers: pip install "feedline[transformers]"') from error
+
+__all__ = ["Trainer"]
+
+_KEY = "feedline"
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Give it loaders as `train_dataset` and `eval_dataset`. Other datasets work as they always do.
+
+    The spec decides batch sizes and order. Each checkpoint holds the loader's state, which a resume
+    loads under `allow_changes`.
+    """
+
+    def __init__(self, *args: Any, allow_changes: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._allow_changes = allow_changes
+        self._feed: _Feed | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        loader, folder = self.train_dataset, resume_from_checkpoint
+        if not isinstance(loader, Loader):
+            return super().train(folder, *args, **kwargs)
+        self._check_share(loader)
+        if folder is True and (folder := get_last_checkpoint(self.args.output_dir)) is None:
+            raise ValueError(f"there is no checkpoint to resume from in {self.args.output_dir}")
+        if not folder and self.state.global_step:  # A second run, such as a search's next trial.
+            rewind(loader)
+        updates = self._restore(loader, Path(folder)) if folder else 0
+        # Nothing is replayed either way, but with this set an empty rest of an epoch ends the run.
+        self.args.ignore_data_skip = False
+        self._feed = feed = _Feed(loader, updates)
+        self.add_callback(feed)
+        try:
+            return super().train(folder or None, *args, **kwargs)
+        finally:
+            self.remove_callback(feed)
+            self._feed = None
+
+    def get_train_dataloader(self) -> Any:
+        # It has no length: the Trainer would cut every epoch to that of the first.
+        return self._feed or super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return self._feed or super().get_resumed_dataloader(dataloader, num_batches)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if self._feed is None or args.max_steps > 0:
+            return super().set_initial_training_values(args, dataloader)
+        epochs, args = args.num_train_epochs, copy.copy(args)
+        args.max_steps = max(self._feed.updates_until(epochs, args.gradient_accumulation_steps), 1)
+        return math.ceil(epochs), *super().set_initial_training_values(args, dataloader)[1:]
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        if self._feed is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+            return [], None
+        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if not batches:
+            self.control.should_epoch_stop = True
+        return batches, items
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        found = self.eval_dataset if eval_dataset is None else eval_dataset
+        found = self.eval_dataset[found] if isinstance(found, str) else found
+        if isinstance(found, Loader):
+            return Evaluation(self._check_share(found))
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Loader):
+            return Evaluation(self._check_share(test_dataset))
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Evaluation):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        if self.args.batch_eval_metrics:
+            raise ValueError("batch_eval_metrics does not work with a Feedline loader; turn it off")
+        before = dataloader.loader.stats()["samples"]
+        self.gather_function = self._gather
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.gather_function = self.accelerator.gather_for_metrics
+        mine = torch.tensor(dataloader.loader.stats()["samples"] - before, device=self.args.device)
+        copies = self.args.world_size // dataloader.loader.world_size
+        return output._replace(num_samples=int(self.accelerator.gather(mine).sum()) // copies)
+
+    def _gather(self, values: Any) -> Any:
+        """Gather the rows of all ranks, which may differ in number."""
+        from accelerate.utils import recursively_apply
+
+        def gather(rows: torch.Tensor) -> torch.Tensor:
+            counts = self.accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
+            padded = rows.new_zeros(max(counts), *rows.shape[1:])
+            padded[: len(rows)] = rows
+            parts = self.accelerator.gather(padded).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        return recursively_apply(gather, values)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leave filler out of the predictions and labels."""
+        from accelerate.utils import recursively_apply
+
+        filler = inputs.get("is_filler")
+        loss, *rows = super().prediction_step(model, inputs, *args, **kwargs)
+        if filler is not None and filler.any():
+            # A flat batch is one row, with a flag for each of the rows that it joins.
+            def real(values: torch.Tensor) -> torch.Tensor:
+                flags = filler if len(filler) == len(values) else filler.all().expand(len(values))
+                return values[~flags.to(values.device)]
+
+            rows = recursively_apply(real, rows)
+        return loss, *rows
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._feed is not None:
+            self.state.stateful_callbacks[_KEY] = self._feed.saved()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _restore(self, loader: Loader, folder: Path) -> int:
+        """Load a checkpoint's position, and return how many updates came before it."""
+        saved = transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+        if _KEY not in saved.stateful_callbacks:
+            raise StateError(
+                f"the checkpoint {folder} has no Feedline state, so its place in the data is "
+                "unknown. To start the data anew, load only the model from it."
+            )
+        loader.load_state_dict(saved.stateful_callbacks[_KEY], self._allow_changes)
+        return int(saved.global_step)
+
+    def _check_share(self, loader: Loader) -> Loader:
+        each = self._train_batch_size * self.args.gradient_accumulation_steps
+        if (size := self.get_total_train_batch_size(self.args) // each) != loader.world_size:
+            raise ValueError(
+                f"the loader splits its data {loader.world_size} ways, but the Trainer has {size} "
+                "data-parallel ranks. Call feedline.load after making the TrainingArguments, and "
+                "under model parallelism give it the data-parallel group."
+            )
+        return loader
+
+
+class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
+    """The training batches, and the loader's state after the last update."""
+
+    def __init__(self, loader: Loader, updates: int) -> None:
+        self._loader, self._updates = loader, updates
+        self.saved = loader._bookmark()
+        self._epoch, self._step = loader.epoch, 0
+        self._steps: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self._loader
+        if not (loader._chosen or is_endless(loader)):  # The last epoch was stopped early.
+            loader.set_epoch(loader.epoch + 1)
+        self._epoch, left = loader.epoch, steps_left(loader)
+        self._steps, self._step = (None, 0) if left is None else (len(loader), len(loader) - left)
+        for batch in loader:
+            self._step += 1
+            yield batch
+
+    def updates_until(self, epochs: float, accumulated: int) -> int:
+        """Count the updates of a run of so many epochs. Each epoch's last update may be short."""
+        loader, total = self._loader, self._updates
+        state, left = loader.state_dict(), steps_left(loader)
+        assert left is not None, "the Trainer asks for max_steps where there is no length"
+        done = len(loader) - left
+        for epoch in range(loader.epoch, math.ceil(epochs)):
+            if epoch != loader.epoch:
+                loader.set_epoch(epoch)
+            wanted = math.ceil(len(loader) * min(epochs - epoch, 1))
+            total, done = total + max(math.ceil((wanted - done) / accumulated), 0), 0
+        loader.load_state_dict(state)
+        return total
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.saved = self._loader._bookmark()
+        state.epoch = self._epoch + (self._step / self._steps if self._steps else 0)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.saved = self._loader._bookmark()
