@@ -258,6 +258,9 @@ class Stage:
 
     def check_levels(self) -> None:
         for (key, _), stage in zip(self.config.wires(), self.inputs, strict=True):
+            if stage.kind == "loader":
+                message = f'reads "{stage.name}", which delivers batches and so must come last'
+                raise self.fault("wrong-level", message, f'put "{stage.name}" at the end', *key)
             if stage.stream.level not in self.accepts:
                 wanted = " or ".join(_NOUNS[level] for level in self.accepts)
                 message = f'takes {wanted}, but "{stage.name}" gives {_NOUNS[stage.stream.level]}'

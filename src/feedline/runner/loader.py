@@ -57,7 +57,11 @@ class Loader:
     def __init__(self, graph: Graph, rank: int = 0, world_size: int = 1) -> None:
         self._graph = graph
         self._ranks = Ranks(rank, world_size, graph.context.runner.uneven)
-        self._fetcher, self._pace, self._stats = Fetcher(graph), Pace(), Stats(graph)
+        try:
+            self._fetcher = Fetcher(graph)
+        except SpecError as error:
+            raise graph.located(error) from None
+        self._pace, self._stats = Pace(), Stats(graph)
         self._skips = Skips(graph.context.runner.max_errors)
         self._prefetcher: Prefetcher | None = None
         self._block: Fetched | None = None

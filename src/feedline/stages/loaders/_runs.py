@@ -1,0 +1,81 @@
+"""The stretches of the host's memory in which a source's numeric values lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.columns import CARRIERS, CODE, CONSTANT, COUNT, DTYPES, Spans
+from feedline.core.offsets import Ints
+
+_SHIFTS = np.array([CARRIERS[name].itemsize.bit_length() - 1 for name in DTYPES] + [0, 0])
+# A gap smaller than a page holds no unmapped address, so it can be copied along.
+_GAP = 4096
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Sorted by type, then by address. Each has values of one type, and lies within one file."""
+
+    codes: Ints
+    starts: Ints
+    counts: Ints
+    shifts: Ints
+    """The base-2 logarithm of the size of a value."""
+    bytes: Ints
+    owners: list[Any]
+
+    @classmethod
+    def of(cls, columns: Iterable[tuple[Spans, Ints]]) -> Runs:
+        found, owners = [np.empty((3, 0), np.int64)], []
+        for column, files in columns:
+            owners.append(column.owners)
+            stored = (column.pieces[:, CODE] < CONSTANT) & (
+                column.pieces[:, COUNT] * column.inner > 0
+            )
+            starts, counts, codes = column.pieces[stored].T
+            lines = np.stack([codes, starts, starts + (counts * column.inner << _SHIFTS[codes])])
+            gaps = starts[1:] - lines[2, :-1]
+            found.append(
+                _joined(lines, (gaps >= 0) & (gaps < _GAP) & (np.diff(files[stored]) == 0))
+            )
+        lines = np.concatenate(found, axis=1)
+        lines = lines[:, np.lexsort((lines[1], lines[0]))]
+        for code in np.unique(lines[0]).tolist():
+            lines[2, lines[0] == code] = np.maximum.accumulate(lines[2, lines[0] == code])
+        # The columns of one matrix overlap, and are kept once.
+        codes, starts, ends = _joined(lines, lines[1, 1:] < lines[2, :-1])
+        return cls(
+            codes, starts, ends - starts >> _SHIFTS[codes], _SHIFTS[codes], ends - starts, owners
+        )
+
+    def find(self, spans: Spans) -> Ints | None:
+        """Return each piece's run, or -1 if it reads no memory; None if any lies elsewhere."""
+        starts, counts, codes = spans.pieces.T
+        runs = np.full(len(codes), -1)
+        for code in np.bincount(codes)[:CONSTANT].nonzero()[0].tolist():
+            own = ((codes == code) & (counts * spans.inner > 0)).nonzero()[0]
+            low, high = np.searchsorted(self.codes, [code, code + 1]).tolist()
+            at = starts[own]
+            found = low - 1 + np.searchsorted(self.starts[low:high], at, side="right")
+            if len(own) and found.min() < low:
+                return None
+            within, shift = at - self.starts[found], _SHIFTS[code]
+            beyond = (within >> shift) + counts[own] * spans.inner > self.counts[found]
+            if (beyond | (within & (1 << shift) - 1 > 0)).any():
+                return None
+            runs[own] = found
+        return runs
+
+
+def _joined(lines: Ints, near: Any) -> Ints:
+    """Join each run, a column of type, start and end, to the one before where `near` allows."""
+    if not lines.shape[1]:
+        return lines
+    codes, starts, ends = lines
+    aligned = np.diff(starts) & (1 << _SHIFTS[codes[1:]]) - 1 == 0
+    firsts = np.append(True, ~(near & aligned & (np.diff(codes) == 0))).nonzero()[0]
+    return np.stack([codes[firsts], starts[firsts], np.maximum.reduceat(ends, firsts)])
