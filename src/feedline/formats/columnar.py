@@ -22,8 +22,6 @@ from feedline.storage.files import File
 from feedline.storage.writer import InFile, unit_bytes
 
 _PART = 32 << 20
-# Columns of one repeated value, such as masks, shrink to nearly nothing in sound files too.
-_FREE = 4 << 30
 
 
 def read_parquet(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
@@ -38,7 +36,7 @@ def read_parquet(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
         leaves = [at for at, path in enumerate(paths) if path[0] in kept]
         groups = [meta.row_group(at) for at in range(meta.num_row_groups)]
         sizes = [sum(_size(group.column(at)) for at in leaves) for group in groups]
-        compressed.check_unpacked(file, max(sum(sizes), meta.num_rows), _FREE)
+        _check_size(file, max(sum(sizes), meta.num_rows))
         total = 0
         for number, (group, size) in enumerate(zip(groups, sizes, strict=True)):
             # Repeated text stays a dictionary until it is known how large it will be.
@@ -52,7 +50,7 @@ def read_parquet(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
             count = 0
             for batch in source.reader.iter_batches(step, [number], leaves, use_threads=False):
                 batch.validate(full=True)
-                compressed.check_unpacked(file, total := total + _decoded_size(batch), _FREE)
+                _check_size(file, total := total + _decoded_size(batch))
                 for part in _pieces(batch):
                     yield Rows(len(part), {name: part[name] for name in kept}, block=not count)
                     count += len(part)
@@ -95,10 +93,10 @@ def _runs(file: File, batches: Iterable[Any]) -> Iterator[list[Any]]:
     run, total, mark = [], 0, 0
     for batch in batches:
         batch.validate(full=True)
-        compressed.check_unpacked(file, total + _decoded_size(batch), _FREE)
+        _check_size(file, total + _decoded_size(batch))
         for part in _pieces(batch):
             run.append(part)
-            if (total := total + _decoded_size(part)) - mark >= _PART:
+            if (total := total + _decoded_size(part)) - mark >= _PART or len(run) > 4096:
                 yield run
                 run, mark = [], total
     if run:
@@ -120,6 +118,11 @@ def _column(chunks: list[Any], mapped: Array | None) -> Any:
         steps = offsets.from_sizes(np.maximum(counts[-1], 0))[:-1]
         starts.append(start + steps * unit_bytes(field, None))
     return InFile(field, np.concatenate(starts), np.concatenate(counts))
+
+
+def _check_size(file: File, size: int) -> None:
+    # Columns of one repeated value, such as masks, shrink to nearly nothing in sound files too.
+    compressed.check_unpacked(file, size, file.size, free=4 << 30)
 
 
 def _kept(file: File, names: list[str], fields: Collection[str] | None) -> list[str]:

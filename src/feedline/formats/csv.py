@@ -21,6 +21,12 @@ from feedline.formats.table import MOST_FIELDS, Rows
 from feedline.storage import arrow
 from feedline.storage.files import File
 
+Runs = list[tuple[int, bytes]]
+Faults = list[tuple[int, str]]
+"""Each with the line where it starts."""
+
+_PART = 16 << 20
+_BARE_RETURN = "a value holds a carriage return, which needs quotes around it"
 _BAD_QUOTES = (
     "a quoted value is not closed where it ends. If quotes are ordinary characters in this "
     "file, set quotes: false"
@@ -53,15 +59,72 @@ def read(file: File, options: Options) -> Iterator[Rows]:
         return
     syntax, header = layout
     table = _Table(file, syntax, header, options)
-    held, line = head[header.end :], header.next_line
-    for block in itertools.chain([lines.Block(b"", 0, 0)], filter(None, [second]), blocks, [None]):
-        data = held + (block.data or b"") if block else held
-        rows, used = table.rows(data, line, last=block is None or block.data is None)
-        yield rows
-        held, line = data[used:], line + data.count(b"\n", 0, used)
-        if block and block.data is None:
-            yield Rows(bad=[(0, f"line {line}", lines.TOO_LONG)])
-            line += 1
+    yield table.rows([], [])
+    rest = itertools.chain([first], filter(None, [second]), blocks)
+    splitter = _Splitter(syntax, header, head[header.start : header.end].rstrip(b"\r\n"))
+    for block in rest:
+        if block.data is None:
+            yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
+            yield Rows(bad=[(0, f"line {splitter.line}", lines.TOO_LONG)])
+            splitter.line += 1
+        else:
+            data = head[header.end :] if block is first else block.data
+            yield from itertools.starmap(table.rows, splitter.feed(data, last=False))
+    yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
+
+
+class _Splitter:
+    """Sorts lines into runs of sound records and faults."""
+
+    def __init__(self, syntax: Syntax, header: Record, written: bytes) -> None:
+        self.syntax, self.width, self.line = syntax, len(header.cells), header.next_line
+        self.run = syntax.run(self.width, written)
+        self.held = b""
+
+    def feed(self, data: bytes, last: bool) -> Iterator[tuple[Runs, Faults]]:
+        """Take more lines. A record whose quote is still open waits for the next, unless `last`."""
+        syntax, data, at, mark = self.syntax, self.held + data, 0, 0
+        runs: Runs = []
+        faults: Faults = []
+        self.held, decodes = b"", lines.is_utf8(data)
+        while at < len(data):
+            if match := syntax.blanks.match(data, at):
+                pass
+            elif decodes and (match := self.run.match(data, at, at + _PART)):
+                runs.append((self.line, match[0]))
+            elif match := syntax.record.match(data, at):
+                if cause := self._fault(match[0]):
+                    faults.append((self.line, cause))
+                else:
+                    runs.append((self.line, match[0]))
+            elif last or not syntax.unclosed.match(data, at):
+                quoted = syntax.quotes and b'"' in data[at : data.index(b"\n", at)]
+                faults.append((self.line, _BAD_QUOTES if quoted else _BARE_RETURN))
+            elif len(data) - at > lines.MOST_RECORD:
+                faults.append((self.line, f"{lines.TOO_LONG}, or {_BAD_QUOTES}"))
+            else:
+                self.held = data[at:]
+                break
+            end = match.end() if match else data.index(b"\n", at) + 1
+            at, self.line = end, self.line + data.count(b"\n", at, end)
+            if at - mark > _PART // 2 or len(runs) + len(faults) > 100_000:
+                yield runs, faults
+                runs, faults, mark = [], [], at
+        if runs or faults:
+            yield runs, faults
+
+    def _fault(self, record: bytes) -> str | None:
+        if not lines.is_utf8(record):
+            return lines.NOT_UTF8
+        if self.run.match(record):
+            return None
+        if (count := self.syntax.width(record)) == self.width:
+            return "the header comes again, as in files that were joined"
+        return (
+            f"the row has {count:,} value{'s' * (count > 1)}, but the header has {self.width}, "
+            f"split at {self.syntax.separator!r}. If that is not the header or the separator, set "
+            "the option header or separator"
+        )
 
 
 class _Table:
@@ -83,11 +146,8 @@ class _Table:
                     "with the option fields. If the file has no header, name its columns, as in "
                     "header: [x, y]."
                 )
-        self.run = syntax.run(len(self.names))
 
-    def rows(self, data: bytes, line: int, last: bool) -> tuple[Rows, int]:
-        """Return the rows in `data`, and how much of it is used: a quote may be open at its end."""
-        runs, faults, used = self._split(data, line, last)
+    def rows(self, runs: Runs, faults: Faults) -> Rows:
         cells, count = self._cells(b"".join(run for _, run in runs))
         wrong: dict[int, str] = {}
         typed = {}
@@ -114,54 +174,12 @@ class _Table:
                 column = column.filter(keep) if wrong else column
                 decimal = self.options.decimal
                 columns[name] = column if name in typed else csv_types.inferred(column, decimal)
-        return Rows(count - len(wrong), columns, self.names, bad), used
-
-    def _split(
-        self, data: bytes, line: int, last: bool
-    ) -> tuple[list[tuple[int, bytes]], list[tuple[int, str]], int]:
-        """Return the runs of sound records and the faults, each with its line."""
-        syntax = self.syntax
-        runs, faults, at = [], [], 0
-        decodes = lines.is_utf8(data)
-        while at < len(data):
-            match = syntax.blanks.match(data, at)
-            if not match and decodes and (match := self.run.match(data, at)):
-                runs.append((line, match[0]))
-            elif not match and (match := syntax.record.match(data, at)):
-                if not lines.is_utf8(match[0]):
-                    faults.append((line, lines.NOT_UTF8))
-                elif self.run.match(match[0]):
-                    runs.append((line, match[0]))
-                else:
-                    faults.append((line, self._uneven(len(syntax.cells(match[0])))))
-            elif not match:
-                unclosed = syntax.unclosed.match(data, at)
-                if unclosed and len(data) - at <= lines.MOST_RECORD and not last:
-                    break
-                long = f"{lines.TOO_LONG}, or " if unclosed and not last else ""
-                faults.append((line, long + self._broken(data, at)))
-            end = match.end() if match else data.index(b"\n", at) + 1
-            at, line = end, line + data.count(b"\n", at, end)
-        return runs, faults, at
+        return Rows(count - len(wrong), columns, self.names, bad)
 
     def _lines(self, run: bytes, line: int) -> Iterator[int]:
         for record in self.syntax.record.findall(run):
             yield line
             line += record.count(b"\n")
-
-    def _uneven(self, count: int) -> str:
-        width = len(self.names)
-        return (
-            f"the row has {count} value{'s' * (count > 1)}, but the header has {width}, split at "
-            f"{self.syntax.separator!r}. If that is not the header or the separator, set the "
-            "option header or separator"
-        )
-
-    def _broken(self, data: bytes, at: int) -> str:
-        text = data[at : data.index(b"\n", at)]
-        if self.syntax.quotes and b'"' in text:
-            return _BAD_QUOTES
-        return "a value holds a carriage return, which needs quotes around it"
 
     def _cells(self, data: bytes) -> tuple[dict[str, Any], int]:
         if not data:
@@ -170,7 +188,7 @@ class _Table:
         keys = [str(at) for at in self.kept or [0]]
         table = pyarrow.csv.read_csv(
             # The newline keeps Arrow from taking the first value's start for a byte order mark.
-            pa.BufferReader(b"\n" + data),
+            pa.BufferReader(b"\n" + self.syntax.tight(data)),
             pyarrow.csv.ReadOptions(
                 use_threads=False,
                 block_size=len(data) + 2,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feedline.errors import DataError
+from feedline.formats.table import MOST_FIELDS
 from feedline.storage.files import File
 
 _SEPARATORS = (",", "\t", ";", "|")
@@ -18,27 +20,40 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 class Syntax:
     """The patterns of records. Arrow's parser forgives broken quotes, so these go first."""
 
-    def __init__(self, separator: str, quotes: bool) -> None:
-        self.separator, self.quotes = separator, quotes
-        self._sep = sep = re.escape(separator.encode())
+    def __init__(self, separator: str, quotes: bool, spaced: bool) -> None:
+        self.separator, self.quotes, self.spaced = separator, quotes, spaced
+        sep = re.escape(separator.encode())
+        self._gap = gap = sep + b" *+" * spaced
         quoted, bare = rb'"[^"]*+(?:""[^"]*+)*+', rb"[^%b\r\n]*+" % sep
         self._cell = cell = rb'(?:%b"|(?!")%b)' % (quoted, bare) if quotes else bare
         # Spreadsheets save an empty row as separators alone.
         self._blank = rb'(?:[ \t%b]|"")*+\r?\n' % sep if quotes else rb"[ \t%b]*+\r?\n" % sep
         self.blanks = re.compile(rb"(?:%b)++" % self._blank)
-        self.record = re.compile(rb"%b(?:%b%b)*+\r?\n" % (cell, sep, cell))
-        self.unclosed = re.compile(rb"(?:%b%b)*+%b\Z" % (cell, sep, quoted) if quotes else b"(?!)")
-        self._cells = re.compile(rb"(%b)(?:%b|\r?\n)" % (cell, sep))
+        self.record = re.compile(rb"%b(?:%b%b)*+\r?\n" % (cell, gap, cell))
+        self.unclosed = re.compile(rb"(?:%b%b)*+%b\Z" % (cell, gap, quoted) if quotes else b"(?!)")
+        self._cells = re.compile(rb"(%b)(?:%b|\r?\n)" % (cell, gap))
+        self._ended = re.compile(rb"(%b(?:\r?\n|%b))(?:(?<!\n) *+)?" % (cell, sep))
 
-    def run(self, width: int) -> re.Pattern[bytes]:
+    def tight(self, records: bytes) -> bytes:
+        """Return sound records without the spaces that follow their separators."""
+        return b"".join(self._ended.findall(records)) if self.spaced else records
+
+    def run(self, width: int, header: bytes) -> re.Pattern[bytes]:
         """Return the pattern of as many sound records as follow each other."""
-        parts = self._blank, self._cell, self._sep, self._cell, width - 1
+        # Files that were joined end to end repeat their header.
+        again = rb"|(?:\xef\xbb\xbf)?%b\r?\n" % re.escape(header) if header and width > 1 else b""
+        parts = self._blank + again, self._cell, self._gap, self._cell, width - 1
         return re.compile(rb"(?:(?!%b)%b(?:%b%b){%d}+\r?\n)++" % parts)
 
+    def width(self, record: bytes) -> int:
+        return sum(1 for _ in self._cells.finditer(record))
+
     def cells(self, record: bytes) -> list[bytes]:
+        """Return a record's values, or enough of them to show that it has too many."""
+        found = (match[1] for match in self._cells.finditer(record))
         return [
             cell[1:-1].replace(b'""', b'"') if self.quotes and cell[:1] == b'"' else cell
-            for cell in self._cells.findall(record)
+            for cell in itertools.islice(found, MOST_FIELDS + 1)
         ]
 
     def records(self, data: bytes, at: int, line: int) -> Iterator[Record]:
@@ -51,7 +66,7 @@ class Syntax:
             if not blank:
                 cells = self.cells(match[0]) if match else []
                 names = [cell.decode(errors="surrogateescape").strip() for cell in cells]
-                yield Record(names, line, after, end)
+                yield Record(names, line, after, at, end)
             at, line = end, after
 
 
@@ -60,6 +75,7 @@ class Record:
     cells: list[str]
     line: int
     next_line: int
+    start: int
     end: int
 
 
@@ -68,6 +84,7 @@ class _Reading:
     syntax: Syntax
     header: Record
     titles: list[Record]
+    rows: list[Record]
     fit: float
     """The share of the first rows that are as wide as the header."""
 
@@ -87,10 +104,10 @@ def find_layout(
         separator = separator or "\t"
     readings = []
     for each in [separator] if separator else _SEPARATORS:
-        syntax = Syntax(each, quotes)
+        syntax = Syntax(each, quotes, spaced=each != " ")
         records = _sample(syntax, data, at, line)
         if isinstance(header, list):
-            records.insert(0, Record(header, 0, line, at))
+            records.insert(0, Record(header, 0, line, at, at))
         if not records:
             return None
         readings.append(_reading(syntax, records, search=header is None))
@@ -102,7 +119,14 @@ def find_layout(
         )
     if header is None:
         _check_header(file, chosen, separator is None)
-    return chosen.syntax, chosen.header
+    if chosen.titles:
+        message = "%s: the header is taken from line %d, and what is above it for a title"
+        logging.getLogger("feedline").warning(message, file, chosen.header.line)
+    # If the header has a space after each separator, such spaces are no part of the values.
+    found, separator = chosen.header, chosen.syntax.separator
+    gaps = data.count(f"{separator} ".encode(), found.start, found.end)
+    spaced = chosen.syntax.spaced and gaps >= max(len(found.cells) - 1, 1)
+    return Syntax(separator, quotes, spaced), found
 
 
 def _sample(syntax: Syntax, data: bytes, at: int, line: int) -> list[Record]:
@@ -121,9 +145,9 @@ def _reading(syntax: Syntax, records: list[Record], search: bool) -> _Reading:
             at += 1
     below = widths[at + 1 :]
     fit = below.count(widths[at]) / len(below) if below else float(not at)
-    if at and fit < 0.8:
+    if at and (fit < 0.8 or not any(records[at].cells[1:])):
         return _reading(syntax, records, search=False)
-    return _Reading(syntax, records[at], records[:at], fit)
+    return _Reading(syntax, records[at], records[:at], records[at + 1 :], fit)
 
 
 def _is_title(record: Record, width: int, set_apart: bool) -> bool:
@@ -149,6 +173,14 @@ def _best(file: File, readings: list[_Reading]) -> _Reading:
     return best
 
 
+def _has_second_header(reading: _Reading) -> bool:
+    """Whether the header has gaps, as names of groups do, and the numbers start a row late."""
+    if len(reading.rows) < 2 or all(reading.header.cells[1:]) or not all(reading.rows[0].cells):
+        return False
+    first, second = (any(map(_NUMBER.fullmatch, row.cells)) for row in reading.rows[:2])
+    return second and not first
+
+
 def _check_header(file: File, reading: _Reading, guessed: bool) -> None:
     header, separator = reading.header, reading.syntax.separator
     if all(_NUMBER.fullmatch(cell) for cell in header.cells if cell):
@@ -156,6 +188,11 @@ def _check_header(file: File, reading: _Reading, guessed: bool) -> None:
             f"{file}, line {header.line}: the header holds only numbers. If the file has none, "
             "name the columns, as in header: [x, y]. If they are names, set "
             f"header: {header.line}."
+        )
+    if _has_second_header(reading):
+        raise DataError(
+            f"{file}: lines {header.line} and {reading.rows[0].line} both look like a header. Say "
+            "which names the columns, with the option header."
         )
     if len(reading.titles) != 1 or reading.titles[0].next_line < header.line:
         return

@@ -21,6 +21,7 @@ _DECLARED = {
     "int": r"^[-+]?[0-9]+(\.0*)?$",
     "float": r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$|^[-+]?(?i:nan|inf|infinity)$",
 }
+_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -77,11 +78,13 @@ def _spelled(cells: Any, decimal: str) -> Any:
 
 
 def declared(cells: Any, kind: str, decimal: str) -> tuple[list[Any] | Any, Mask]:
-    """Return the values as this type, and which cells are not of it. An empty cell is null."""
+    """Return the values as this type, and which cells are not of it."""
     if kind == "text":
         return cells.fill_null(""), np.zeros(len(cells), bool)
     spelled = _spelled(cells, decimal if kind in _DECLARED else ".")
-    spelled = pc.if_else(pc.equal(spelled, ""), pa.scalar(None, spelled.type), spelled)
+    spelled = pc.if_else(
+        pc.is_in(spelled, pa.array(_MISSING)), pa.scalar(None, spelled.type), spelled
+    )
     if kind in _DECLARED:
         valid = pc.match_substring_regex(spelled, _DECLARED[kind])
         wrong = ~valid.fill_null(True).to_numpy(zero_copy_only=False)

@@ -38,7 +38,7 @@ _NOUNS = {list: "an array", str: "a string", bool: "true or false", type(None): 
 
 def read(file: File, encoding: str | None, fields: Collection[str] | None) -> Iterator[Rows]:
     text = lines.Text(file, encoding)
-    if _SPREAD.match(text.head):
+    if _is_spread(text.head):
         yield from _spread(file, text, fields)
         return
     for block in lines.blocks(text):
@@ -46,8 +46,16 @@ def read(file: File, encoding: str | None, fields: Collection[str] | None) -> It
             yield Rows(bad=[(0, f"line {block.line}", lines.TOO_LONG)])
         elif found := _flat(block.data, fields):
             yield found
-        else:
+        elif not block.data.isspace():
             yield _rows(file, _lines(block.data, block.line), fields)
+
+
+def _is_spread(head: bytes) -> bool:
+    if not _SPREAD.match(head):
+        return False
+    # An array on each line, such as a chat's turns, must not pass for that many rows.
+    first = [match[0] for match in itertools.islice(_FILLED.finditer(head), 2)]
+    return len(first) < 2 or not isinstance(_parse(first[0]), list)
 
 
 def _flat(data: bytes, fields: Collection[str] | None) -> Rows | None:
@@ -208,20 +216,22 @@ class _Scanner:
         self.decoder = json.JSONDecoder()
 
     def values(self) -> Iterator[tuple[int, Any]]:
-        while sign := self._next():
-            if sign != "[":
+        if self._next() != "[":
+            while self._next():
                 yield self.line, self._value()
-                continue
-            self.at += 1
-            while (sign := self._next()) != "]":
-                if not sign:
-                    raise self._fault("the file ends inside its array, so it was cut short")
-                yield self.line, self._value()
-                if (sign := self._next()) == ",":
-                    self.at += 1
-                elif sign not in ("]", ""):
-                    raise self._fault("not valid JSON: expected , or ] after a row")
-            self.at += 1
+            return
+        self.at += 1
+        while (sign := self._next()) != "]":
+            if not sign:
+                raise self._fault("the file ends inside its array, so it was cut short")
+            yield self.line, self._value()
+            if (sign := self._next()) == ",":
+                self.at += 1
+            elif sign not in ("]", ""):
+                raise self._fault("not valid JSON: expected , or ] after a row")
+        self.at += 1
+        if self._next():
+            raise self._fault("not valid JSON: more follows the array of rows")
 
     def _next(self) -> str:
         """Skip white space, and return the character there, or "" at the end."""

@@ -109,6 +109,14 @@ def bounds(data: bytes) -> tuple[Ints, Ints]:
 
 def is_utf8(data: bytes) -> bool:
     try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
+        if len(data) < 1 << 16:
+            data.decode()
+        elif not data.isascii():
+            import pyarrow as pa
+
+            # Several times faster than decoding, and without the GIL.
+            buffers = [None, pa.py_buffer(np.array([0, len(data)], np.int64)), pa.py_buffer(data)]
+            pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
+    except ValueError:
         return False
+    return True

@@ -21,6 +21,8 @@ def read_lines(file: File, encoding: str | None) -> Iterator[Rows]:
         if (data := block.data) is None:
             yield Rows(bad=[(0, f"line {block.line}", lines.TOO_LONG)])
             continue
+        if data.isspace():
+            continue
         starts, ends = lines.bounds(data)
         array = np.frombuffer(data, np.uint8)
         keep = ends > starts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
 from feedline.core.values import sizes_of
 from feedline.errors import DataError
+from feedline.storage.copying import bytes_at
 from feedline.storage.files import File
 from feedline.storage.index import Unit
 from feedline.storage.reconcile import field_of, reconcile
@@ -105,7 +105,7 @@ class StoredColumn:
         if "arrow" in entry:
             return self._from_arrow(part, rows - self._firsts[part])
         if codec := entry.get("codec"):
-            data = _bytes(pieces)
+            data = bytes_at(pieces)
             return [None if each is None else self._decode(codec, each, unit) for each in data]
         field, nulls = field_of(entry), (pieces[:, COUNT] < 0).tolist()
         if field.kind != "array":
@@ -120,7 +120,7 @@ class StoredColumn:
     def _values(self, field: Field, pieces: Ints, owners: tuple[Any, ...]) -> Column:
         if field.kind == "array":
             return Spans(field, pieces, None, owners)
-        data = _bytes(pieces)
+        data = bytes_at(pieces)
         if field.kind != "text":
             return data
         try:
@@ -181,8 +181,3 @@ def _groups(parts: Ints, order: Ints) -> Iterator[tuple[int, Ints]]:
     """Cut `order`, which sorts by part, into each part's positions."""
     found, starts = np.unique(parts[order], return_index=True)
     return zip(found.tolist(), np.split(order, starts[1:]), strict=False)
-
-
-def _bytes(pieces: Ints) -> list[Any]:
-    pairs = zip(pieces[:, ADDRESS].tolist(), pieces[:, COUNT].tolist(), strict=True)
-    return [None if size < 0 else ctypes.string_at(address, size) for address, size in pairs]

@@ -23,6 +23,10 @@ def endings(*plain: str) -> tuple[str, ...]:
     return tuple(one + other for one in plain for other in ("", *SUFFIXES))
 
 
+def folder_of(file: File) -> str:
+    return file.path.rpartition("/")[0]
+
+
 @contextmanager
 def listed(file: File, writer: str) -> Iterator[None]:
     """Blame a JSON file that lists a dataset's files for whatever is amiss in it."""
@@ -53,7 +57,7 @@ class TextConfig(FileSource.Config):
 class TableSource(FileSource):
     """A source whose index holds only the fields that are asked for. Write `parse`."""
 
-    index_version = 2
+    index_version = 3
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
         raise NotImplementedError
@@ -62,6 +66,15 @@ class TableSource(FileSource):
         return {**super().index_options(), "fields": sorted(set(self.config.fields or ()))}
 
     def scan(self, unit: Unit, out: Writer) -> None:
+        try:
+            self._write(unit, out)
+        except MemoryError:
+            message = (
+                f"{unit}: memory ran out after {out.rows:,} rows. A record may be far too large."
+            )
+            raise DataError(message) from None
+
+    def _write(self, unit: Unit, out: Writer) -> None:
         names: dict[str, None] = {}
         for rows in self.parse(unit):
             for after, where, cause in rows.bad:
@@ -85,11 +98,10 @@ class TableSource(FileSource):
 
     def beside(self, listing: File, names: Sequence[str]) -> File:
         """Return the first of these files that is there, named by a list in the same folder."""
-        folder = listing.path.rpartition("/")[0]
         for name in names:
             if ".." in name.split("/"):
                 raise DataError(f"{listing} lists {name}, which is outside its folder")
-            if file := self.finder.file(f"{folder}/{name}"):
+            if file := self.finder.file(f"{folder_of(listing)}/{name}"):
                 return file
         raise DataError(
             f"{listing} lists {' or '.join(names)}, which is missing. Copy the dataset again."

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.formats.table import Rows
-from feedline.stages.sources._tables import TableSource, endings, listed
+from feedline.stages.sources._tables import TableSource, endings, folder_of, listed
 from feedline.storage.files import File
 from feedline.storage.index import Unit
 
@@ -30,13 +30,13 @@ class Arrow(TableSource):
         files = []
         for pattern, folder in self.patterns():
             found = self.finder.find(pattern, folder, self.wants)
-            saved = {_folder(file) for file in found if file.name == _STATE}
+            saved = {folder_of(file) for file in found if file.name == _STATE}
             for file in found:
                 if file.name == _SPLITS:
                     _check_splits(file)
                 elif file.name == _STATE:
                     files += self._saved(file)
-                elif _folder(file) not in saved:
+                elif folder_of(file) not in saved:
                     files.append(file)
         return files
 
@@ -50,10 +50,6 @@ class Arrow(TableSource):
         with listed(state, "save_to_disk"):
             names = [each["filename"] for each in json.loads(state.read())["_data_files"]]
             return [self.beside(state, [name]) for name in names]
-
-
-def _folder(file: File) -> str:
-    return file.path.rpartition("/")[0]
 
 
 def _check_splits(file: File) -> None:
