@@ -78,6 +78,7 @@ def test_hydra_composes_the_tree_as_feedline_does(configs, command):
         assert ours["stages"] == OmegaConf.to_container(theirs.stages, resolve=True)
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_finds_the_data_from_its_own_folder(write, tmp_path):
     corpus(tmp_path, 0, [2] * 12)
     write(APP, "conf/app.yaml")

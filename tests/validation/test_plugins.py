@@ -10,7 +10,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from helpers import cli
+from helpers import cli, corpus
 
 SPEC = """
 stages:
@@ -121,17 +121,28 @@ def test_one_specs_plugins_do_nothing_for_or_to_the_next(write):
         write(using(name, "my_stages"), f"{folder}/spec.yaml")
     write(using("first"), "z/forgot.yaml")
     write("import sys; sys.exit(3)", "exits/my_stages.py")
+    write("import os; os._exit(0)", "dies/my_stages.py")
     write("def (", "syntax/my_stages.py")
     local(write, "taken", "batch"), local(write, "crash", "first", "1 / 0")
-    for folder in ("exits", "syntax", "taken", "crash"):
+    for folder in ("exits", "dies", "syntax", "taken", "crash"):
         write(using("first", "my_stages"), f"{folder}/spec.yaml")
     messages = {file: each["message"] for file, each in report(".").items()}
     for file, words in {
         "z/forgot.yaml": 'unknown type "first"',
         "exits/spec.yaml": "SystemExit: 3",
+        "dies/spec.yaml": "died",
         "syntax/spec.yaml": "SyntaxError",
         "taken/spec.yaml": '"batch" is already taken',
         "crash/spec.yaml": "failed in its own code: ZeroDivisionError",
     }.items():
         assert words in messages.pop(file)
     assert not messages
+
+
+def test_a_plugin_that_fails_on_opening_is_a_finding_with_its_line(write, tmp_path):
+    local(write, ".", "late", "self.inputs[0].stream\n    def open(self): {}['lost']")
+    spec = using("late", "my_stages")
+    spec["stages"]["a"] = corpus(tmp_path, 0, [1])
+    found = report(write(spec), "--data")["spec.yaml"]
+    assert (found["code"], found["key"]) == ("bad-plugin", "stages.b.type")
+    assert found["help"].endswith("my_stages.py:9")

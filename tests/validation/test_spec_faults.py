@@ -29,6 +29,7 @@ FAULTS = [
     ("length: 64", "length: 64,^000", "unknown-option", "without commas"),
     ("size: 32", "size: 32, ^drop_last:true", "unknown-option", "space after the colon"),
     ("seed: 1", "^workers: 1", "unknown-option", 'goes directly under "runner"'),
+    ("seed: 1", "^outputs: batches", "unknown-option", 'did you mean "output"?'),
     ("seed: 1", "^sed: 1", "unknown-option", 'did you mean "seed"?'),
     ("seed: 1", "^x: {type: take}", "unknown-option", 'indent it under "stages"'),
     ("workers: 2", "^num_workers: 2", "unknown-option", 'did you mean "workers"?'),

@@ -159,10 +159,15 @@ class Blueprint:
             return f'if this is a stage, indent it as far as "{name}"'
         if key in ("input", "inputs") and self.types[name].kind == "source":
             return "a source reads data, not another stage"
-        owners = [other for other, stage in self.types.items() if key in stage.Config.model_fields]
-        if owners and key not in ("input", "inputs", *self.spec.stages[name].keys() - {key}):
-            return f'"{key}" is an option of stage "{owners[0]}"' if name not in owners else ""
+        if key in self._owners and key not in ("input", "inputs"):
+            return f'"{key}" is an option of stage "{self._owners[key]}"'
         return _general_home(key)
+
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        """The first stage that has each option."""
+        stages = reversed(self.types.items())
+        return {key: name for name, stage in stages for key in stage.Config.model_fields}
 
     def _import_plugins(self) -> bool:
         sound = True
@@ -232,10 +237,10 @@ class Blueprint:
             for key, other in wires:
                 if other not in stages:
                     message = f'stage "{name}" reads "{other}", which is not a stage'
-                    help, path = (
-                        suggest(other, stages.keys() - {name}, "Stages"),
-                        ("stages", name, *key),
-                    )
+                    # Comparing thousands of names with thousands would take minutes.
+                    few = len(self.diagnostics) * len(stages) < 50_000
+                    help = suggest(other, stages.keys() - {name}, "Stages") if few else ""
+                    path = ("stages", name, *key)
                     self.report(
                         [Diagnostic("unknown-input", message, help, path, key[-1] == other)]
                     )

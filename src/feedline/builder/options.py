@@ -67,7 +67,9 @@ def validate(
             help = suggest(key, owner.model_fields, "Options")
             if close := re.match(r'did you mean "(\w+)"', help):
                 meant.add((*where[:-1], close[1]))
-            if hint := _key_hint(key, errors[0]["input"]) or home(key):
+            misspelt = difflib.get_close_matches(key, owner.model_fields, cutoff=0.85)
+            elsewhere = home(key) if len(path) == 1 and not misspelt else ""
+            if hint := _key_hint(key, errors[0]["input"]) or elsewhere:
                 help = f"{hint}. {help.removeprefix(f'{close[0]}? ') if close else help}"
             message = f'{subject} has no option "{mask(dotted(path))}"'
             found.append(Diagnostic("unknown-option", message, help, where, True))
@@ -112,7 +114,8 @@ def _refused(
         return Diagnostic("bad-value", f'{subject} has a bad "{dotted(path)}"', reason, at + path)
     # The first option that the reason names may come from another file, or from an override.
     named = [word for word in re.findall(r"\w+", reason) if word in data and word != "input"]
-    fault = "has options that do not fit together" if named else "is not complete"
+    fault = f'cannot use its "{named[0]}"' if named else "is not complete"
+    fault = "has options that do not fit together" if len(set(named)) > 1 else fault
     return Diagnostic("bad-value", f"{subject} {fault}", reason, (*at, *named[:1]), True)
 
 
@@ -144,6 +147,8 @@ def _value_hint(value: Any, name: str, wanted: set[str], choices: list[str]) -> 
         return "give it a value, or leave the key out"
     if name == "input" and isinstance(value, list):
         return "this stage reads one input; join several with a mixer, such as concat or blend"
+    if wanted == {"a mapping"} and isinstance(value, list):
+        return "give each entry a name, as NAME: ..., in place of a dash or brackets"
     if "text" in wanted and isinstance(value, int | float):
         return "put it in quotes to keep it as text"
     if not isinstance(value, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from feedline.builder import Blueprint, Graph, assemble
+from feedline.builder.blueprint import crashed
 from feedline.builder.jobs import run_jobs
 from feedline.builder.lints import lints
 from feedline.cli._showing import literal, without_secrets
@@ -49,10 +51,16 @@ def check_spec(file: str, request: Request) -> Result:
         return Result(file, "spec", list(error.diagnostics))
     if not request.alone and (request.data or document.data.get("plugins")):
         # Modules that one spec imports must not stand in for those that the next one names.
-        from concurrent.futures import ProcessPoolExecutor
+        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
         with ProcessPoolExecutor(1) as pool:
-            return pool.submit(check_spec, file, replace(request, alone=True)).result()
+            try:
+                return pool.submit(check_spec, file, replace(request, alone=True)).result()
+            except BrokenExecutor:
+                message = "the process that checked this spec died"
+                help = "validate it alone; the code that it names may crash, or run out of memory"
+                found = Diagnostic("bad-plugin", message, help, ("plugins",), True)
+                return Result(file, "spec", [document.located(found)])
     # What a plugin prints must not end up in a report that a program reads.
     with redirect_stdout(sys.stderr):
         return _check(file, document, request)
@@ -147,6 +155,13 @@ def _attempt(graph: Graph, work: Callable[[], object]) -> bool:
         option = ["path"] if "path" in stage.Config.model_fields else []
         path = ("stages", stage.name, *option)
         graph.blueprint.report([Diagnostic("bad-data", message, " ".join(help), path, not option)])
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        modules = {frame.f_globals.get("__name__", "") for frame, _ in frames}
+        plugins = {module for module in modules if not module.startswith("feedline.")}
+        if not (blamed := [each for each in graph.stages if type(each).__module__ in plugins]):
+            raise
+        graph.blueprint.report([crashed(blamed[0].name, type(blamed[0]), error)])
     else:
         return True
     return False

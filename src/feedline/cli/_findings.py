@@ -42,7 +42,9 @@ class Findings:
         counts = {"error": self.errors, "warning": self.warnings}
         found = " and ".join(_count(count, noun) for noun, count in counts.items() if count)
         strict = "" if self.ok or self.errors else ", which --strict does not allow"
-        return f"Checked {' and '.join(checked)}: {found or 'no faults'}{strict}."
+        text = f"Checked {' and '.join(checked)}: {found or 'no faults'}{strict}."
+        partly = " Wiring and data are checked only through a whole spec that uses a fragment."
+        return text + partly * ("spec" not in kinds)
 
     def text(self) -> str:
         blocks = []

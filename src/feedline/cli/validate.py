@@ -30,7 +30,7 @@ def command(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="PATH... [OVERRIDES]...",
+            metavar="PATH|OVERRIDE",
             help="Specs, or folders to search for them; and Hydra overrides, applied to each.",
         ),
     ],
