@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import re
 import socket
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from feedline.spec.source import mask
 from feedline.storage.cache import cache_folder
 
 _RETRIES = 5
+_COLOURS = re.compile(r"\x1b\[\d+m")
 
 _held: dict[str, Any] = {}
 """In a Ray worker: the callable of the present run, which keeps its opened data."""
@@ -42,7 +44,7 @@ class Cluster:
             raise FeedlineError("--engine ray needs Ray: install feedline[ray]") from None
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, RuntimeError, ValueError) as error:
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise FeedlineError(
                 f"cannot join the Ray cluster at {mask(address)}: {error}"
             ) from None
@@ -85,7 +87,8 @@ class Cluster:
                 # More than fit, so that no core waits and a cluster that can grow sees a need to.
                 room = int(1.25 * ray.cluster_resources().get("CPU", 0)) + 4
                 while len(pending) < room and (call := next(waiting, None)):
-                    pending.append(self._task.remote(*shared, *call))
+                    # Pickled here, since Ray would deliver read-only arrays, which kernels refuse.
+                    pending.append(self._task.remote(*shared, pickle.dumps(call, 4)))
                 if not pending:
                     return
                 ray.wait(pending, timeout=1)
@@ -98,7 +101,7 @@ class Cluster:
         except ray.exceptions.RayError as error:
             raise FeedlineError(
                 f"Ray could not finish a task. Running the command again goes on from what is "
-                f"done.\n{mask(str(error))}"
+                f"done.\n{mask(_COLOURS.sub('', str(error)))}"
             ) from None
         finally:
             for each in pending:
@@ -114,14 +117,14 @@ class _OnOneCore:
             return self._worker(part, Means(pool, 2))
 
 
-def _call(run: str, function: bytes, cache: str, *arguments: Any) -> Any:
+def _call(run: str, function: bytes, cache: str, arguments: bytes) -> Any:
     os.environ["FEEDLINE_CACHE"] = cache
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     if run not in _held:
         _held.clear()
         _held[run] = pickle.loads(function)
     try:
-        return _held[run](*arguments)
+        return _held[run](*pickle.loads(arguments))
     except FeedlineError as error:
         # Returned, since Ray would wrap a raised one in a traceback.
         return error

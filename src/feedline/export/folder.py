@@ -165,10 +165,10 @@ class _Remote(Folder):
 
     @contextmanager
     def _system(self) -> Iterator[tuple[Any, str]]:
-        import fsspec
+        from fsspec.core import url_to_fs
 
         try:
-            yield fsspec.url_to_fs(self.path, use_listings_cache=False)
+            yield url_to_fs(self.path, use_listings_cache=False)
         except FeedlineError:
             raise
         except ImportError as error:

@@ -18,11 +18,14 @@ from feedline.spec.source import mask
 NAME = "manifest.json"
 HEAD = {"kind": "feedline-export", "version": 1}
 
+# The options that say where files lie. A stage's signature holds a digest of their content.
+_PLACES = ("path", "base", "tokenizer")
+
 
 def fingerprint(graph: Graph) -> str:
     """Return a digest of an output's options and data. Where the files lie is no part of it."""
     stages = [
-        [stage.name, stage.type_name, stage.signature(), _options(stage, "path")]
+        [stage.name, stage.type_name, stage.signature(), _options(stage, *_PLACES)]
         for stage in graph.stages
     ]
     return digest([graph.context.seed, stages])

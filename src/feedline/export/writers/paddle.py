@@ -19,6 +19,7 @@ from feedline.errors import DataError
 from feedline.export.parts import Cutter, Part, Receipt
 from feedline.export.settings import IMAGE_SIZE
 from feedline.export.writers._base import Format, Unfit, stem
+from feedline.stages.sources.image_folder import ImageFolder
 
 _QUALITY = 95
 _LONGEST_JPEG_SIDE = 65_500
@@ -105,11 +106,9 @@ class Writer(Format):
         """Return the number of each class: as each source names them, else as the rows have it."""
         name = _named("label", graph.output.stream.fields)
         field = graph.output.stream.fields.get(name)
-        known = [(source.name, getattr(source, "classes", None)) for source in graph.sources]
-        if field and not field.computed_by and all(classes for _, classes in known):
-            return [
-                (each, {c: at for at, c in enumerate(classes or ())}) for each, classes in known
-            ]
+        folders = [source for source in graph.sources if isinstance(source, ImageFolder)]
+        if field and not field.computed_by and folders == graph.sources:
+            return [(source.name, _one_name_each(source.label_map)) for source in folders]
         seen: set[Any] = set()
         for part in Cutter(graph, 1 << 16, self.groups):
             values = graph.output.values(part.rows, name).tolist()
@@ -125,6 +124,12 @@ class Writer(Format):
 def _named(name: str, fields: Any) -> str:
     """A `pickle_batches` source has the plural."""
     return f"{name}s" if name not in fields and f"{name}s" in fields else name
+
+
+def _one_name_each(classes: dict[str, int]) -> dict[str, int]:
+    """A source that reads a list knows a class by its name, and then by its number too."""
+    names = {label: name for name, label in reversed(classes.items())}
+    return {names[label]: label for label in sorted(names)}
 
 
 def _difference(one: str, ours: dict[str, int], other: str, theirs: dict[str, int]) -> str:

@@ -18,7 +18,7 @@ from feedline.errors import DataError
 from feedline.export.parts import Part, Receipt
 from feedline.export.writers._base import Format, Unfit, stem
 
-_BAD_GROUP = re.compile(r'^$|^\.|[/\\:*?"<>|\x00-\x1f\ud800-\udfff]')
+_BAD_GROUP = re.compile(r'^$|^\.|_\d+-\d|[/\\:*?"<>|\x00-\x1f\ud800-\udfff]')
 _LONGEST_GROUP = 200
 
 
