@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -99,7 +99,8 @@ class Stage:
 
     def describe(self) -> Stream:
         """Describe the output from the inputs' streams, or raise `self.fault`. Opens no data."""
-        return self.inputs[0].stream
+        stream = self.inputs[0].stream
+        return stream if type(self).plan is Stage.plan else replace(stream, size=None)
 
     def asks(self) -> Collection[str]:
         """Name the fields that `plan` looks at."""

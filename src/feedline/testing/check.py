@@ -60,6 +60,9 @@ class _Check:
             how = f"when planning {chunk} at a time, with {workers} workers"
             self._expect(items == expected, f"gives other items {how}")
             self._expect(others == states, f"saves other states {how}")
+        if len(expected) < _MOST_STEPS and not self._graph(1, 0).output.stream.unsized:
+            told = len(self._loader())
+            self._expect(told == len(expected), f"tells {told} items, but gives {len(expected)}")
         self._ranks(expected)
         self._resume(expected, states)
         self._accounts()

@@ -34,7 +34,7 @@ def find_device(stage: Stage) -> torch.device:
         return torch.device("cpu")
     if (index := torch.device(wanted.replace("auto", "cuda")).index) is None and count:
         # Asking torch before the program has chosen would open a context on GPU 0.
-        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         local = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
         index = chosen or int(local) % count
     if index is None or index >= count:

@@ -163,6 +163,7 @@ class _Mirror:
         bases, counts, codes = self._sent(np.stack([table[0] - ends[:-1] * steps, *table[1:]]))
         piece = torch.repeat_interleave(counts, output_size=total)
         codes = codes[piece]
+        values: torch.Tensor
         values = places = bases[piece] + torch.arange(total, device=self._device) * (
             codes != CONSTANT
         )
