@@ -56,8 +56,7 @@ def padded(sequences):
 
 def shuffled(prefix, rng):
     tokens, bounds = read_megatron(prefix, "int32")
-    # Copy-on-write, since torch warns of arrays that cannot be written.
-    tokens, bounds = np.asarray(np.memmap(tokens.filename, "int32", "c")), bounds.tolist()
+    tokens, bounds = np.array(tokens), bounds.tolist()
     while True:
         for at in rng.permutation(len(bounds) - 1).tolist():
             yield tokens[bounds[at] : bounds[at + 1]]

@@ -1,6 +1,7 @@
 """The method that all workloads share: two loops take turns, and the median ratio counts."""
 
 import statistics
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -16,6 +17,9 @@ class Settings:
 
     def seconds(self, full):
         return full * min(max(self.scale, 0.01), 1)
+
+    def steps(self, full):
+        return max(round(full * min(self.scale, 1)), 1)
 
 
 def epochs(loader):
@@ -33,6 +37,12 @@ def rate(batches, count, seconds):
             if (elapsed := perf_counter() - start) >= length:
                 break
     return units / elapsed
+
+
+def timed(call, *args):
+    start = perf_counter()
+    call(*args)
+    return perf_counter() - start
 
 
 def in_turns(ours, theirs, pairs):
@@ -75,13 +85,15 @@ def form(batch, varying=False):
     }
 
 
-def race(spec, baseline, count, settings, *, seconds=2.0, varying=False):
+def race(spec, baseline, count, settings, *, seconds=1.2, varying=False):
     """Time a spec against a baseline's endless batches, which must have the same form."""
     import feedline
 
-    with feedline.load(spec) as loader:
+    # First, so that the baseline's processes are forked before Feedline has threads.
+    theirs = form(next(baseline), varying)
+    with closing(baseline), feedline.load(spec) as loader:
         ours = epochs(loader)
-        forms = form(next(ours), varying), form(next(baseline), varying)
+        forms = form(next(ours), varying), theirs
         assert forms[0] == forms[1], f"Feedline gives {forms[0]}, but the baseline {forms[1]}"
         turns = [partial(rate, each, count, settings.seconds(seconds)) for each in (ours, baseline)]
         # Kernels load, and pages are mapped, in a turn that does not count.

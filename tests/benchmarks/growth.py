@@ -1,0 +1,141 @@
+"""What happens to time and memory with ten times the data and steps, 256 ranks, or 2,000 files."""
+
+import ctypes
+import gc
+import importlib
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections import deque
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import tokens
+from commands import command, first_batch, python, written
+from corpora import made, write_megatron
+from timing import epochs, in_turns, rate, row, timed
+
+import feedline
+from feedline.builder import build
+
+# About a second of each workload on two cores.
+STEPS = {"tokens": 10_000, "ragged": 10_000, "rows": 30_000, "tar": 2_000, "images": 16}
+RANKS, FILES = 256, 2_000
+# What is fetched ahead differs by about a block from one reading to the next.
+NOISE = 4_000_000
+
+
+def skip(batches, steps):
+    deque(islice(batches, steps), maxlen=0)
+
+
+def seconds_a_batch(batches, seconds):
+    return 1 / rate(batches, lambda batch: 1, seconds)
+
+
+def step_times(ours, theirs, settings, seconds=0.6):
+    turns = (partial(seconds_a_batch, each, settings.seconds(seconds)) for each in (ours, theirs))
+    return in_turns(*turns, settings.pairs)
+
+
+def private_bytes():
+    """Memory that is no mapped file, once the threads have fetched all that they may."""
+    spent = -1.0
+    while time.process_time() - spent > 0.002:
+        spent = time.process_time()
+        time.sleep(0.05)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def memory_at(name, scale, marks):
+    """Return private memory near each of some steps: the median of a few readings up to it."""
+    found, done, apart = [], 0, max(marks[0] // 10, 1)
+    with feedline.load(importlib.import_module(name).spec(scale)) as loader:
+        batches = epochs(loader)
+        for mark in marks:
+            readings = []
+            for step in range(max(mark - 4 * apart, done + 1), mark + 1, apart):
+                skip(batches, step - done)
+                done = step
+                readings.append(private_bytes())
+            found.append(statistics.median(readings))
+    return found
+
+
+def source_rows(spec):
+    graph = build(spec)
+    graph.open()
+    try:
+        return sum(source.stream.size for source in graph.sources)
+    finally:
+        graph.close()
+
+
+def tenfold(name, settings):
+    workload, steps = importlib.import_module(name), settings.steps(STEPS[name])
+    small, large = workload.spec(settings.scale), workload.spec(10 * settings.scale)
+    added = source_rows(large) - source_rows(small)
+    with feedline.load(large) as grown, feedline.load(small) as plain:
+        skip(late := epochs(grown), 10 * steps)
+        skip(early := epochs(plain), steps)
+        found = step_times(late, early, settings, 2.0 if name == "images" else 0.6)
+
+    # In new processes, whose memory holds nothing else.
+    first, later = json.loads(python(__file__, name, settings.scale, steps, 10 * steps))
+    (larger,) = json.loads(python(__file__, name, 10 * settings.scale, steps))
+    by_steps, by_data = later - first, larger - first
+    noise = f"give or take {NOISE / 1e6:g} MB"
+    checks = [
+        (
+            f"10x the steps adds {by_steps / 1e6:.1f} MB of private memory ({noise})",
+            by_steps <= NOISE,
+        ),
+        (
+            f"10x the data adds {by_data / 1e6:.1f} MB ({noise}): {by_data / max(added, 1):.1f} "
+            "bytes a row, of at most 32",
+            by_data <= 32 * added + NOISE,
+        ),
+    ]
+    memory = {"first": first, "later": later, "larger": larger, "added_rows": added}
+    against = "a tenth of the data and steps"
+    return [row(f"{name} x10", "s", against, found, most=1.3, checks=checks, memory=memory)]
+
+
+def ranks(settings):
+    spec = tokens.spec(settings.scale)
+    with feedline.load(spec, rank=0, world_size=RANKS) as one, feedline.load(spec) as alone:
+        found = step_times(epochs(one), epochs(alone), settings, 1.0)
+    return [row(f"one rank of {RANKS}", "s", "a step alone", found, most=60)]
+
+
+def files(settings):
+    count = max(settings.steps(FILES), 16)
+
+    def write(folder, rng):
+        for at in range(count):
+            lengths = tokens.document_lengths(rng, 50_000)
+            write_megatron(folder / f"corpus{at}", lengths, "uint16", rng)
+
+    folder, turns = made("files", min(settings.scale, 1), write), []
+    with tempfile.TemporaryDirectory() as name:
+        for used in count, 8:
+            paths = [folder / f"corpus{at}" for at in range(used)]
+            spec = tokens.blended(paths, [8 - at % 8 for at in range(used)])
+            command("index", spec_file := written(spec, Path(name) / f"{used}.yaml"))
+            turns.append(partial(timed, first_batch, spec_file))
+        # Kernels are compiled in a turn that does not count.
+        turns[1]()
+        found = in_turns(*turns, min(settings.pairs, 3))
+    return [row(f"{count:,} files", "s", "8 files, as whole processes", found, most=3)]
+
+
+CHECKS = {**{name: partial(tenfold, name) for name in STEPS}, "ranks": ranks, "files": files}
+
+if __name__ == "__main__":
+    print(json.dumps(memory_at(sys.argv[1], float(sys.argv[2]), list(map(int, sys.argv[3:])))))
