@@ -368,6 +368,7 @@ def test_a_forked_child_and_its_parent_both_go_on_reading(web):
         assert list(loader) == samples
 
 
+@pytest.mark.slow
 def test_a_program_ends_quietly_while_a_request_hangs(web):
     write_shards(web.folder, 1, 8, 1000)
     spec = tars(f"{web.url}/shard-0.tar", fields=["jpg"], runner={**NO_ROOM, "workers": 2})

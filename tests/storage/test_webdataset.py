@@ -163,6 +163,14 @@ def test_a_member_that_a_sample_lacks_is_none(read):
     assert batch == {"__key__": ["a", "b"], "x": [b"1", None], "y": [None, b"2"]}
 
 
+def test_large_members_come_out_right_beside_tiny_and_missing_ones(read):
+    values = [random.Random(0).randbytes(100_000), b"", b"x", None, b"y", b"z" * 70_000]
+    members = [
+        (f"{at}.x", each) if each is not None else ("3.y", b"") for at, each in enumerate(values)
+    ]
+    assert read(members, {"type": "batch", "size": 6})[0]["x"] == values
+
+
 def test_sidecars_and_what_is_no_sample_are_passed_over(read, tmp_path):
     names = "._a.txt", "d/._a.txt", ".DS_Store", "README", "__MACOSX/a.txt", "__meta__/a.json"
     others = [(name, b"?") for name in names]

@@ -16,7 +16,7 @@ from feedline.kernels.jit import Ints, inline, kernel
 BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32 = range(7)
 CONSTANT, RAMP = 13, 14
 
-_AHEAD = 8
+_AHEAD, _FAR_AHEAD = 8, 24
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -118,6 +118,24 @@ def gather(
             to += padding * size
 
 
+@inline
+def _word(address: Any, at: int) -> Any:
+    return carray(_pointer(np.int64(address) + 8 * at), 1, np.int64)[0]
+
+
+@inline
+def _place(line: Any, row: int, pieces: Ints, i: int) -> bool:
+    """Write a row's piece, given its part's line of the table, unless it lies outside its file."""
+    if pairs := _word(line, 0):
+        start, count = _word(pairs, 2 * row), _word(pairs, 2 * row + 1)
+    else:
+        start, count = _word(line, 1) + row * _word(line, 2), _word(line, 3)
+    pieces[i, 0], pieces[i, 1], pieces[i, 2] = _word(line, 7) + start, count, _word(line, 4)
+    # In floats, since a damaged count could wrap an integer product back into range.
+    end = start + np.float64(max(count, 0)) * _word(line, 5)
+    return bool((start >= 0) & (count >= -1) & (end <= _word(line, 6)))
+
+
 @kernel("i8(i8[::1], i8[:, ::1], i8[:], i8[:, ::1], i8[::1])")
 def resolve(firsts: Ints, table: Ints, rows: Ints, pieces: Ints, parts: Ints) -> int:
     """Find each row's part and piece. Return the first that lies outside its file, or -1.
@@ -133,18 +151,38 @@ def resolve(firsts: Ints, table: Ints, rows: Ints, pieces: Ints, parts: Ints) ->
             if not 0 <= row < firsts[-1]:
                 return i
             part = np.searchsorted(firsts, row, side="right") - 1
-        row -= firsts[part]
-        if table[part, 0]:
-            pair = carray(_pointer(table[part, 0] + 16 * row), 2, np.int64)
-            start, count = pair[0], pair[1]
-        else:
-            start, count = table[part, 1] + row * table[part, 2], table[part, 3]
-        limit = table[part, 6]
-        # In floats, since a damaged count could wrap an integer product back into range.
-        if start < 0 or count < -1 or start + np.float64(max(count, 0)) * table[part, 5] > limit:
+        if i + _FAR_AHEAD < len(rows) and table[part, 0]:
+            _prefetch(table[part, 0] + 16 * (rows[i + _FAR_AHEAD] - firsts[part]))
+        if not _place(table.ctypes.data + 64 * part, row - firsts[part], pieces, i):
             return i
-        pieces[i, 0] = table[part, 7] + start
-        pieces[i, 1] = count
-        pieces[i, 2] = table[part, 4]
         parts[i] = part
     return -1
+
+
+@kernel("b1(i8[:, ::1], i8[:, :], i8[:, ::1], b1)")
+def resolve_mixed(sources: Ints, refs: Ints, pieces: Ints, addressed: bool) -> bool:
+    """Do as `resolve` does for references to many sources, and return whether all were found.
+
+    A line of `sources` has the addresses of its `firsts` and `table`, and its number of parts.
+    With `addressed`, a row in a file that has no address yet is not found.
+    """
+    # First find every row's part and ask for its pair, so that the waits for memory overlap.
+    for first in range(0, len(refs), 64):
+        for i in range(first, min(first + 64, len(refs))):
+            source, row = refs[i, 0] & 0xFFFFFFFF, refs[i, 1]
+            if source >= len(sources) or not sources[source, 2]:
+                return False
+            firsts, low, high = sources[source, 0], 0, sources[source, 2]
+            if not 0 <= row < _word(firsts, high):
+                return False
+            while high - low > 1:
+                middle = (low + high) >> 1
+                low, high = (middle, high) if _word(firsts, middle) <= row else (low, middle)
+            line, row = sources[source, 1] + 64 * low, row - _word(firsts, low)
+            _prefetch(_word(line, 0) + 16 * row)
+            pieces[i, 0], pieces[i, 1] = line, row
+        for i in range(first, min(first + 64, len(refs))):
+            line, row = pieces[i, 0], pieces[i, 1]
+            if (addressed and not _word(line, 7)) or not _place(line, row, pieces, i):
+                return False
+    return True

@@ -47,9 +47,10 @@ def locked(path: Path) -> Iterator[None]:
     except OSError as error:
         raise _unwritable(path, error) from None
     try:
-        for left in path.parent.glob(f"{path.name}.*.tmp"):
-            with suppress(OSError):
-                left.unlink()
+        with suppress(OSError):
+            for name in os.listdir(path.parent):  # noqa: PTH208 (Path's is slow)
+                if name.endswith(".tmp") and name.startswith(f"{path.name}."):
+                    path.with_name(name).unlink()
         yield
     finally:
         lock.release()

@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.core import columns, far
 from feedline.core.columns import ADDRESS, CODES, COUNT, Column, Spans
+from feedline.core.directory import Located
 from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
 from feedline.core.values import sizes_of
@@ -75,6 +76,11 @@ class StoredColumn:
             files[entry["file"]].size if files else 2**62,
             0,
         ]
+
+    def located(self) -> Located | None:
+        if self._uniform and self.field.kind == "array":
+            return Located(self.field, self._firsts, self._table, self)
+        return None
 
     def sizes(self, rows: Ints) -> Array:
         """Return lengths, or a number field's values. Those of arrays come from the index alone."""
