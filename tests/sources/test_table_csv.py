@@ -70,6 +70,7 @@ def test_lines_above_the_header_are_not_passed_over_in_silence(tmp_path, caplog)
             {"quotes": False},
             {"a": '"Hi" I said', "b": 1},
         ),
+        ("A b\nx, y\nz, w\n", "header: 1", {"header": 1, "separator": "\t"}, {"A b": "x, y"}),
         ("a,a,b\n1,2,3\n", "option fields", {"fields": ["b"]}, {"b": 3}),
         (b"a,b\ncaf\xe9,1\n", "encoding: cp1252", {"encoding": "cp1252"}, {"a": "café", "b": 1}),
     ],

@@ -117,15 +117,15 @@ def find_layout(
             f"{file}, line {chosen.header.line}: the header has a quote that is not closed where "
             "its value ends. If quotes are ordinary characters in this file, set quotes: false."
         )
-    if header is None:
-        _check_header(file, chosen, separator is None)
-    if chosen.titles:
-        message = "%s: the header is taken from line %d, and what is above it for a title"
-        logging.getLogger("feedline").warning(message, file, chosen.header.line)
     # If the header has a space after each separator, such spaces are no part of the values.
     found, separator = chosen.header, chosen.syntax.separator
     gaps = data.count(f"{separator} ".encode(), found.start, found.end)
     spaced = chosen.syntax.spaced and gaps >= max(len(found.cells) - 1, 1)
+    if header is None:
+        _check_header(file, chosen, spaced)
+    if chosen.titles:
+        message = "%s: the header is taken from line %d, and what is above it for a title"
+        logging.getLogger("feedline").warning(message, file, found.line)
     return Syntax(separator, quotes, spaced), found
 
 
@@ -181,7 +181,7 @@ def _has_second_header(reading: _Reading) -> bool:
     return second and not first
 
 
-def _check_header(file: File, reading: _Reading, guessed: bool) -> None:
+def _check_header(file: File, reading: _Reading, spaced: bool) -> None:
     header, separator = reading.header, reading.syntax.separator
     if all(_NUMBER.fullmatch(cell) for cell in header.cells if cell):
         raise DataError(
@@ -196,13 +196,13 @@ def _check_header(file: File, reading: _Reading, guessed: bool) -> None:
         )
     if len(reading.titles) != 1 or reading.titles[0].next_line < header.line:
         return
-    # One word above rows of prose is as likely the header of a single column.
+    # A name above rows of prose is as likely the header of a single column.
     (title,) = reading.titles
     word = title.cells[0] if len(title.cells) == 1 else ""
-    if word.isidentifier() and (word.islower() or any(" " in cell for cell in header.cells)):
-        other = ' and separator: "\\t"' if separator == "," else ' and separator: ","' * guessed
+    if word and (spaced or (word.isidentifier() and word.islower())):
+        other = "\\t" if separator == "," else ","
         raise DataError(
             f'{file}: "{word}" on line {title.line} may be a title, or the header of one column. '
             f"For a title, set header: {header.line}. For one column, set header: {title.line}"
-            f"{other}."
+            f' and separator: "{other}".'
         )

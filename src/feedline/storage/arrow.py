@@ -129,6 +129,6 @@ def _value(scalar: Any) -> Any:
         # Python's times stop at microseconds, and at the year 9999.
         if pa.types.is_timestamp(scalar.type):
             return np.datetime64(scalar.value, scalar.type.unit)
-        if pa.types.is_duration(scalar.type):
+        if pa.types.is_duration(scalar.type) or pa.types.is_time64(scalar.type):
             return np.timedelta64(scalar.value, scalar.type.unit)
         raise
