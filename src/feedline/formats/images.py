@@ -58,7 +58,8 @@ def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Array
         box = _random_box(whole, recipe, rng) if recipe.random_crop and rng else None
         size = recipe.random_crop or _resized(whole, recipe.resize)
         _check_size(*size, recipe)
-        if image is not value:
+        # Averaging CMYK before it is converted would darken the picture.
+        if image is not value and image.mode != "CMYK":
             _draft(image, whole, box, size, sideways)
         pixels = _pixels(image, value, recipe.channels)
         if turn:

@@ -63,7 +63,8 @@ def salvage(graph: Graph, branch: Branch, batch: Chunk) -> Salvaged:
             for at, table in enumerate(tables)
         ]
     filled = [table or {} for table in tables]
-    if any(table.keys() != filled[0].keys() for table in filled):
+    if not errors or any(table.keys() != filled[0].keys() for table in filled):
+        # No one row is to blame. The fault has passed, or it comes again here.
         return Salvaged(graph.output.read(batch, None), np.zeros(len(batch.refs), bool), [])
     table = {name: columns.concat([each[name] for each in filled]) for name in filled[0]}
     return Salvaged(table, np.concatenate([mask for _, mask, _ in found]), errors)

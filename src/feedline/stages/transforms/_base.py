@@ -62,7 +62,7 @@ class Transform(Stage):
         """Return the written fields of many rows. Write this if that beats `apply` on each."""
         samples = _samples.of(table, chunk.row_count)
         if self.random:
-            pairs = zip(samples, map(generator, self.seeds(chunk)), strict=True)
+            pairs = zip(samples, map(_samples.generator, self.seeds(chunk)), strict=True)
             return _samples.table([self.apply(sample, rng=rng) for sample, rng in pairs])
         return _samples.table([self.apply(sample) for sample in samples])
 
@@ -213,10 +213,6 @@ class Transform(Stage):
 
     def _option_naming(self, name: str) -> list[str]:
         return [key for key, value in self.config if key != "input" and value == name][:1]
-
-
-def generator(seed: int) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(seed))
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:

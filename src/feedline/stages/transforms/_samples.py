@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.core.columns import Column, Spans, Table
 from feedline.core.fields import INTEGERS, holds_ids
 from feedline.errors import DataError
+
+
+def generator(seed: int) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def values(name: str, column: Column) -> list[Any]:

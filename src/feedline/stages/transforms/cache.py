@@ -300,7 +300,11 @@ def _cut(source: Source, recipe: str) -> Iterator[_Part]:
     if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
         # A file's rows depend on it alone, so adding a file computes only that one.
         ends = source.store.unit_bounds.tolist()
-        keys = [index.key for index in source.store.indexes]
+        # A unit may be known by its index file alone, which shards of equal lengths share.
+        keys = [
+            digest([index.key, *map(cache.content_digest, unit.files)])
+            for unit, index in zip(source.store.units, source.store.indexes, strict=True)
+        ]
         units = list(zip(keys, ends, ends[1:], strict=False))
     common = digest(shared)
     for identity, first, last in units:

@@ -17,8 +17,9 @@ from feedline.core.stream import Layout, Stream
 from feedline.errors import DataError
 from feedline.formats import blobs
 from feedline.spec.model import Count
-from feedline.stages.transforms._base import Transform, generator
+from feedline.stages.transforms._base import Transform
 from feedline.stages.transforms._referred import referred
+from feedline.stages.transforms._samples import generator
 from feedline.storage.files import File
 from feedline.storage.paths import Finder
 

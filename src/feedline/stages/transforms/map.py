@@ -1,28 +1,23 @@
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import pydantic
 
-from feedline.core import imports
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
 from feedline.core.imports import Target
 from feedline.core.keys import digest
 from feedline.core.registry import register
-from feedline.errors import DataError
 from feedline.spec.model import Natural
 from feedline.stages.transforms import _samples
-from feedline.stages.transforms._base import Transform, generator, takes_rng
+from feedline.stages.transforms._base import Transform, takes_rng
+from feedline.stages.transforms._calls import Call, Values
 from feedline.stages.transforms._code import code_digest
 from feedline.stages.transforms._processes import Pool
-
-Values = dict[str, Any]
 
 
 @register("map")
@@ -52,7 +47,7 @@ class Map(Transform):
     incidental = frozenset({"processes"})
     examples = ({"fn": "builtins:dict"}, {"fn": "builtins:dict", "batched": True})
 
-    _call: _Call | None = None
+    _call: Call | None = None
     _pool: Pool | None = None
 
     def writes(self) -> Collection[str] | None:
@@ -75,7 +70,7 @@ class Map(Transform):
         config = self.config
         if not callable(function := self.imported(config.fn, "fn")):
             raise self.fault("bad-import", f"cannot call {config.fn}", "name a function", "fn")
-        self._call = _Call(
+        self._call = Call(
             config.fn, config.args, config.batched, config.writes, takes_rng(function), function
         )
         if config.processes:
@@ -111,66 +106,3 @@ class Map(Transform):
         count = chunk.row_count
         size = 1 if self.random else max(-(-count // max(self.config.processes, 1)), 1)
         return [*range(0, count, size), count]
-
-
-@dataclass
-class _Call:
-    """One call of the function, with its checks. Sent to a process, it imports the function."""
-
-    target: str
-    args: Values
-    batched: bool
-    writes: list[str] | None
-    random: bool
-    function: Callable[..., Any] | None
-
-    def __call__(self, task: tuple[Values, int]) -> Values:
-        if self.function is None:
-            self.function = imports.load(self.target, [])
-        given, seed = task
-        count = len(next(iter(given.values()), ())) if self.batched else 1
-        fixed = {n: _copy(v) for n, v in given.items() if self.writes and n not in self.writes}
-        rng = {"rng": generator(seed)} if self.random else {}
-        result = self.function(given, **self.args, **rng)
-        _samples.check(result)
-        result = dict(result)
-        if self.batched:
-            result = {name: _listed(name, value, count) for name, value in result.items()}
-        for name, value in fixed.items():
-            if not _same(value, result.pop(name, given.get(name, value))):
-                raise DataError(f'{self.target} changed "{name}", which is not listed in writes')
-        return dict(result)
-
-
-def _listed(name: str, values: Any, count: int) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
-        raise DataError(f'a batched function must return lists, but "{name}" is not one')
-    if len(found := list(values)) != count:
-        raise DataError(f'"{name}" has {len(found)} values for {count} samples')
-    return found
-
-
-def _copy(value: Any) -> Any:
-    """Copy whatever `_same` can see a change in."""
-    if isinstance(value, list):
-        return [_copy(each) for each in value]
-    if isinstance(value, dict):
-        return {key: _copy(each) for key, each in value.items()}
-    return copy.deepcopy(value) if hasattr(value, "shape") else value
-
-
-def _same(one: Any, other: Any) -> bool:
-    if one is other:
-        return True
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    if hasattr(one, "shape") or hasattr(other, "shape"):
-        if type(one) is not type(other):
-            one, other = np.asarray(one), np.asarray(other)
-        if one.shape != other.shape:
-            return False
-    # NaN differs from itself.
-    equal = (one == other) | ((one != one) & (other != other))
-    return bool(equal if isinstance(equal, bool) else equal.all())

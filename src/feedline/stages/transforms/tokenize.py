@@ -13,7 +13,7 @@ import pydantic
 from feedline.core import offsets
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Spans, Table, to_list
-from feedline.core.fields import TOKENS, Fields, prefix_of
+from feedline.core.fields import TOKENS, Fields, find, prefix_of
 from feedline.core.keys import digest
 from feedline.core.registry import register
 from feedline.core.stream import Stream
@@ -87,7 +87,10 @@ class Tokenize(Transform):
         return [self._field]
 
     def writes(self) -> Fields:
-        return dict.fromkeys(self._names[: 1 if self._is_chat is False else 2], TOKENS)
+        (ids, labels), chat = self._names, self._is_chat
+        # Until the data tells, later stages may name labels, but the input's own must not vanish.
+        unsure = chat is None and find(self.inputs[0].stream.fields, labels) is None
+        return dict.fromkeys([ids, labels] if chat or unsure else [ids], TOKENS)
 
     def fingerprint(self) -> Any:
         return digest([_VERSION, self._files.digest, self._is_chat, self._template])
