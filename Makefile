@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint docs bench
+.PHONY: run test test-slow lint docs bench bench-gpu bench-peers
 
 run: .venv/dev
 	test -f demo/pipeline.yaml || $(BIN)/feedline init demo
@@ -11,7 +11,7 @@ test: .venv/dev
 	$(BIN)/pytest -q -n auto -m "not slow"
 
 test-slow: .venv/dev-slow
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -25,6 +25,17 @@ docs: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)
+
+bench-gpu: .venv/dev
+	$(BIN)/python tests/benchmarks/gpu.py $(ARGS)
+
+bench-peers: .venv/dev .venv-peers/installed
+	$(BIN)/python tests/benchmarks/peers.py $(ARGS)
+
+.venv-peers/installed: tests/benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -303,3 +303,15 @@ def test_a_copied_read_only_cache_serves_a_run_with_no_indexing(tmp_path, cache,
     assert len(run(path, output="other")) == 2
     assert stamps(copy) == before and (tmp_path / "counted.py.calls").read_text() == calls
     assert not cache.exists()
+
+
+@pytest.mark.parametrize("format", ["megatron", "parquet", "webdataset"])
+def test_a_part_of_only_bad_rows_has_no_file_and_an_output_of_them_is_an_error(tmp_path, format):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    source = table(tmp_path, "in", input_ids=[[7]] * 43)
+    spec = chain(source, {"type": "map", "fn": "faulty:check"}, runner={"on_error": "skip"})
+    export(tmp_path, spec, format, "--rows-per-file=42")
+    assert {name.partition(".")[0] for name in files(tmp_path / "out")} == {"manifest", "s1-00000"}
+    assert len(read(format, tmp_path / "out")) == 42
+    result = export(tmp_path, spec, format, "stages.s0.slice=[0.98,1]", to="none", code=1)
+    assert 'every row of "s1" is bad' in result.err

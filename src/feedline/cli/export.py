@@ -61,7 +61,7 @@ def command(
         units = [
             unit for unit in ("rows", "tokens", "files", "bytes", "skipped") if counts.get(unit)
         ]
-        print(f"{name}: " + ", ".join(f"{counts[unit]:,} {unit}" for unit in units))
+        print(f"{name}: " + ", ".join(_counted(counts[unit], unit) for unit in units))
         for each in counts["dropped"]:
             lost = f"{each['samples']:,} samples and {each['tokens']:,} tokens"
             print(f'  "{each["stage"]}" dropped {lost} ({each["reason"]})')
@@ -70,3 +70,7 @@ def command(
     else:
         kept = f", keeping {outcome.kept:,} parts of an earlier run" * bool(outcome.kept)
         print(f"Wrote {mask(to)}{kept}.")
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit.removesuffix('s') if count == 1 else unit}"
