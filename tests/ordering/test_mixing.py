@@ -240,3 +240,17 @@ class LongestFirst(feedline.Mixer):
 
 def test_a_short_mixer_gets_resume_and_ranks_for_free():
     check_stage(LongestFirst, {"on_exhausted": "continue"})
+
+
+def test_mixed_widths_give_one_type_whichever_inputs_a_batch_holds(tmp_path):
+    stages = {}
+    for name, whole, real in [("a", "int8", "float16"), ("b", "int32", "float32")]:
+        np.savez(tmp_path / name, n=np.arange(-2, 2).astype(whole), x=np.ones(4, real))
+        stages[name] = {"type": "arrays", "path": str(tmp_path / f"{name}.npz")}
+    stages["mix"] = {"type": "concat", "inputs": ["a", "b"]}
+    stages["batches"] = {"type": "batch", "input": "mix", "size": 3}
+    batches = list(feedline.load({"stages": stages, "runner": {"prefetch": 1}}))
+    assert {(each["n"].dtype, each["x"].dtype) for each in batches} == {
+        (torch.int64, torch.float32)
+    }
+    assert torch.cat([each["n"] for each in batches]).tolist() == [-2, -1, 0, 1] * 2

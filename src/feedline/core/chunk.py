@@ -44,12 +44,9 @@ class Chunk:
     @classmethod
     def of(cls, source: int, rows: Ints, visit: int = 0) -> Chunk:
         """Make a chunk of whole samples."""
-        refs = np.empty((len(rows), 4), np.int64)
-        refs[:, ORIGIN] = source | (visit % 2**30) << 32
-        refs[:, ROW] = rows
-        refs[:, START] = 0
-        refs[:, LENGTH] = WHOLE
-        return cls(refs)
+        from feedline.kernels.references import whole_samples
+
+        return cls(whole_samples(source | (visit % 2**30) << 32, np.asarray(rows, np.int64)))
 
     @classmethod
     def empty(cls) -> Chunk:

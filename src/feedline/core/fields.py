@@ -83,6 +83,7 @@ def unify(one: Field, other: Field) -> Field | None:
         pair = {dtype, other.dtype}
         if not (pair <= INTEGERS - {"uint64"} or pair <= {"float16", "float32", "float64"}):
             return None
-        dtype = np.promote_types(dtype, other.dtype).name
+        # Integers widen to int64 as they are gathered, but to any other type only by a copy.
+        dtype = "int64" if pair <= INTEGERS else np.promote_types(dtype, other.dtype).name
     shape = one.shape if one.shape == other.shape else (None, *one.shape[1:])
     return replace(one, dtype=dtype, shape=shape, **marks)  # type: ignore[arg-type]

@@ -16,6 +16,7 @@ from feedline.core import imports
 from feedline.core.chunk import Chunk, Level
 from feedline.core.clock import Clock
 from feedline.core.columns import Table
+from feedline.core.directory import Located
 from feedline.core.fields import ANY, Field, find
 from feedline.core.offsets import Array, Ints
 from feedline.core.stream import Layout, Stream
@@ -190,6 +191,12 @@ class Stage:
 
     def tokens(self, chunk: Chunk) -> Ints:
         return self.upstream.tokens(chunk)
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        """Say where each source keeps a field, if it comes through here just as it is stored."""
+        if not self.inputs or (type(self).read, type(self).sizes) != (Stage.read, Stage.sizes):
+            return None
+        return self.upstream.located(name)
 
     def layout(self, layout: Layout) -> Layout:
         """Add to how the rows that pass through here become a batch."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from feedline.core import columns, offsets
 from feedline.core.chunk import Chunk, Level
-from feedline.core.columns import Table
+from feedline.core.columns import Column, Spans, Table
+from feedline.core.directory import Directory, Located
+from feedline.core.fields import unify
 from feedline.core.offsets import Array, Ints
 from feedline.errors import DataError
 
@@ -38,6 +41,10 @@ class Upstream:
     def __init__(self, inputs: Sequence[Stage]) -> None:
         self._stages: list[Stage] = []
         self._groups: dict[int, int] = {}
+        self._inputs = inputs
+        self._dtypes: dict[str, str] = {}
+        self._names: list[str] | None = None
+        self._directories: dict[str, Directory | None] = {}
         self._route = np.zeros(0, np.int64)
         for stage in inputs:
             self.add(stage, stage.source_ids)
@@ -65,8 +72,13 @@ class Upstream:
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
         """Return the named fields (None: all), with one value for each row of the chunk."""
+        if len(self._inputs) > 1 and (table := self._read_directly(chunk, names)):
+            return table
         parts, places = self.split(chunk)
         tables = [stage.clock.run(stage.read, part, names) for stage, part in parts]
+        if len(self._inputs) > 1 and self.level != "batches":
+            # Or a batch's types would depend on which of the inputs it happens to hold.
+            tables = [{n: self._widened(n, each) for n, each in table.items()} for table in tables]
         if places is None:
             return tables[0]
         for (stage, _), table in zip(parts, tables, strict=True):
@@ -84,6 +96,8 @@ class Upstream:
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
         """Return for each reference the length of a sequence field, or a number field's value."""
+        if (lengths := self._lengths(chunk, name)) is not None:
+            return lengths
         return self._ask(chunk, lambda stage, part: stage.sizes(part, name))
 
     def values(self, chunk: Chunk, name: str) -> Array:
@@ -92,11 +106,52 @@ class Upstream:
 
     def tokens(self, chunk: Chunk) -> Ints:
         """Return for each reference its number of tokens; 0 where that is not indexed."""
+        if (lengths := self._lengths(chunk, "input_ids")) is not None:
+            return lengths
         return self._ask(chunk, lambda stage, part: stage.tokens(part))
 
     def candidates(self) -> Iterator[Chunk]:
         for stage in self._stages:
             yield from stage.candidates()
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        found: dict[int, Located] = {}
+        for stage in self._inputs:
+            if name not in stage.stream.fields or (columns := stage.located(name)) is None:
+                return None
+            found.update(columns)
+        return found
+
+    def _widened(self, name: str, column: Column) -> Column:
+        if name not in self._dtypes:
+            fields = [stage.stream.fields.get(name) for stage in self._inputs]
+            shared = reduce(lambda one, other: one and other and unify(one, other), fields)
+            differ = len({field and field.dtype for field in fields}) > 1
+            self._dtypes[name] = shared.dtype if shared and differ else ""
+        dtype = self._dtypes[name]
+        return column.cast(dtype) if dtype and isinstance(column, Spans) else column
+
+    def _directory(self, name: str) -> Directory | None:
+        if name not in self._directories:
+            found = self.located(name) if self.level == "samples" else None
+            self._directories[name] = Directory.of(found) if found else None
+        return self._directories[name]
+
+    def _lengths(self, chunk: Chunk, name: str) -> Ints | None:
+        directory = self._directory(name) if len(self._inputs) > 1 else None
+        return None if directory is None else directory.lengths(chunk)
+
+    def _read_directly(self, chunk: Chunk, names: Collection[str] | None) -> Table | None:
+        if names is None:
+            if self._names is None:
+                self._names = [*{name: 0 for each in self._inputs for name in each.stream.fields}]
+            names = self._names
+        table: Table = {}
+        for name, directory in [(name, self._directory(name)) for name in names]:
+            if directory is None or (column := directory.read(chunk)) is None:
+                return None
+            table[name] = column
+        return table
 
     def _ask(self, chunk: Chunk, ask: Callable[[Stage, Chunk], Array]) -> Array:
         if not len(chunk.refs):

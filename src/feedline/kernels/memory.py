@@ -70,6 +70,14 @@ def _repeat(to: int, bits: int, count: int, size: int) -> None:
         carray(_pointer(to), count, np.int8)[:] = np.int8(bits)
 
 
+@kernel("void(i8[::1], i8[:, ::1])")
+def scatter(targets: Ints, pieces: Ints) -> None:
+    """Copy each piece's bytes to an address of its own."""
+    for i in range(len(targets)):
+        if pieces[i, 1] > 0:
+            _copy(targets[i], pieces[i, 0], pieces[i, 1])
+
+
 @kernel("void(i8, i8, i8, i8, i8[:, ::1], i8[::1], i8[::1], i8, b1)")
 def gather(
     to: int, code: int, size: int, inner: int, pieces: Ints, offsets: Ints, pads: Ints,
@@ -124,16 +132,17 @@ def _word(address: Any, at: int) -> Any:
 
 
 @inline
-def _place(line: Any, row: int, pieces: Ints, i: int) -> bool:
+def _place(line: Any, row: int, pieces: Ints, i: int) -> Any:
     """Write a row's piece, given its part's line of the table, unless it lies outside its file."""
-    if pairs := _word(line, 0):
+    pairs = _word(line, 0)
+    if pairs:
         start, count = _word(pairs, 2 * row), _word(pairs, 2 * row + 1)
     else:
         start, count = _word(line, 1) + row * _word(line, 2), _word(line, 3)
     pieces[i, 0], pieces[i, 1], pieces[i, 2] = _word(line, 7) + start, count, _word(line, 4)
     # In floats, since a damaged count could wrap an integer product back into range.
     end = start + np.float64(max(count, 0)) * _word(line, 5)
-    return bool((start >= 0) & (count >= -1) & (end <= _word(line, 6)))
+    return (start >= 0) & (count >= -1) & (end <= _word(line, 6))
 
 
 @kernel("i8(i8[::1], i8[:, ::1], i8[:], i8[:, ::1], i8[::1])")

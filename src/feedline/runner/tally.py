@@ -34,20 +34,16 @@ class Tally:
     def of(cls, graph: Graph, chunk: Chunk) -> Tally:
         if not len(chunk):
             return cls.empty(graph)
-        sources, count = chunk.source, len(graph.sources)
-        tokens = graph.output.tokens(chunk)
+        from feedline.kernels.references import count_by_source
+
+        tokens = graph.output.tokens(chunk).astype(np.int64, copy=False)
         filled = room = 0.0
         for branch, part, _ in by_branch(graph, chunk):
             own = tokens if part is chunk else graph.output.tokens(part)
             more = _padding(graph, branch, part, own)
             filled, room = filled + more[0], room + more[1]
-        return cls(
-            len(chunk),
-            np.bincount(sources[chunk.opens], minlength=count),
-            np.bincount(sources, tokens, minlength=count).astype(np.int64),
-            filled,
-            room,
-        )
+        samples, tokens = count_by_source(chunk.refs, tokens, len(graph.sources))
+        return cls(len(chunk), samples, tokens, filled, room)
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(
@@ -91,7 +87,10 @@ def _padding(graph: Graph, branch: Branch, chunk: Chunk, tokens: Ints) -> tuple[
     if chunk.batches is None:
         return total, total
     filled = room = 0.0
-    for sizes in [graph.output.sizes(chunk, name) for name in layout.lengths] or [tokens]:
+    measured = [] if layout.lengths == ("input_ids",) and total else layout.lengths
+    if not (measured or total):
+        return 0, 0
+    for sizes in [graph.output.sizes(chunk, name) for name in measured] or [tokens]:
         longest = np.maximum.reduceat(sizes, chunk.batches[:-1])
         if layout.multiple > 1:
             longest = -(-longest // layout.multiple) * layout.multiple

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import pydantic
 
 from feedline.core.columns import Table
+from feedline.core.directory import Located
 from feedline.core.keys import digest
 from feedline.core.offsets import Array, Ints
 from feedline.core.stage import Job
@@ -122,6 +123,12 @@ class FileSource(Source):
 
     def row_sizes(self, rows: Ints, name: str) -> Array:
         return self.store.columns[name].sizes(rows)
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        if type(self).read_rows is not FileSource.read_rows or name not in self.store.columns:
+            return None
+        found = self.store.columns[name].located()
+        return None if found is None else {self.id: found}
 
     def blocks(self) -> Ints:
         return self.store.blocks

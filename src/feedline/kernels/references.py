@@ -1,0 +1,28 @@
+"""Kernels on the references of `feedline.core.chunk`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from feedline.kernels.jit import Ints, kernel
+
+
+@kernel("i8[:, ::1](i8[:, :], i8[:], i8)")
+def count_by_source(refs: Ints, tokens: Ints, sources: int) -> Ints:
+    """Return a line of the samples that each source opens among references, and one of tokens."""
+    out = np.zeros((2, sources), np.int64)
+    for i in range(len(refs)):
+        source = refs[i, 0] & 0xFFFFFFFF
+        if source < sources:
+            out[0, source] += (refs[i, 0] < 1 << 62) & (refs[i, 2] == 0)
+            out[1, source] += tokens[i]
+    return out
+
+
+@kernel("i8[:, ::1](i8, i8[:])")
+def whole_samples(origin: int, rows: Ints) -> Ints:
+    """Return references to whole rows."""
+    refs = np.empty((len(rows), 4), np.int64)
+    for i in range(len(rows)):
+        refs[i, 0], refs[i, 1], refs[i, 2], refs[i, 3] = origin, rows[i], 0, -1
+    return refs
