@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import resource
 import struct
 import zipfile
 
@@ -174,6 +176,18 @@ def test_a_state_follows_moved_files_but_not_changed_ones(tmp_path):
         changed.load_state_dict(a.state_dict())
 
 
+def test_more_shards_are_read_than_files_may_be_open(tmp_path):
+    for at in range(100):
+        np.save(tmp_path / f"x-{at}.npy", np.array([at], ">i4" if at % 2 else "<i4"))
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/dev/fd")))  # noqa: PTH208
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 60, before[1]))
+    try:
+        assert read("arrays", tmp_path) == rows(x=range(100))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 def test_arrays_keeps_the_stage_contract(tmp_path):
     np.savez(tmp_path / "a.npz", x=X[:4], y=Y[:4])
     np.savez_compressed(tmp_path / "b.npz", x=X[4:], y=Y[4:])
@@ -195,6 +209,7 @@ def test_a_changed_value_in_an_archive_fails_its_checksum(tmp_path):
     assert "checksum" in refusal("arrays", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_large_compressed_array_is_unpacked_in_bounded_memory(tmp_path):
     header = {"descr": "|u1", "fortran_order": False, "shape": (160, 1 << 20)}
     with (

@@ -124,7 +124,7 @@ def test_no_string_is_held_for_each_file(tmp_path):
 def test_a_missing_or_huge_image_is_a_bad_sample_that_is_named(tmp_path):
     tree(tmp_path)
     (tmp_path / "dog/2.jpg").symlink_to(tmp_path / "nowhere")
-    assert "dog/2.jpg): the image is missing" in refusal("image_folder", tmp_path)
+    assert f"{tmp_path}/dog/2.jpg is missing" in refusal("image_folder", tmp_path)
     found = read("image_folder", tmp_path, runner={"on_error": "skip"})
     assert [row["is_filler"] for row in found] == [False] * 4 + [True]
     os.truncate(tmp_path / "cat/2.jpg", 1 << 32)
@@ -137,6 +137,8 @@ def test_a_missing_or_huge_image_is_a_bad_sample_that_is_named(tmp_path):
     [
         ("dog/1.jpeg 7\ncat/more/é 1.png 3\n", "utf-8"),
         ("dog/1.jpeg\t7\r\n\r\n  ./cat/more/é 1.png \t 3 ", "utf-8-sig"),
+        ("7,dog/1.jpeg\n3e+00,cat/more/é 1.png", "utf-8"),
+        (",Label,,file,note\n0,7,,dog/1.jpeg,\n1,3,,cat/more/é 1.png,x", "utf-8"),
         ("path,label\ndog/1.jpeg,7\ncat/more/é 1.png, 3\n,\n", "utf-16"),
         ('Pets;;\n"file";"class";\n"dog\\1.jpeg";"7";\n"cat/more/é 1.png";3.0;\n', "utf-8"),
     ],
@@ -155,17 +157,26 @@ def test_a_lists_labels_may_be_names(tmp_path):
 @pytest.mark.parametrize(
     ("line", "told"),
     [
-        ("cat/2.jpg", "line 2: a line must be"),
-        ("cat/2.jpg,1,train", "line 2: there is more than"),
-        ("cat/2.jpg 1 2", "line 2: there is more than"),
+        ("cat/2.jpg", "line 2: a line must"),
+        ("cat/2.jpg 1 2", "line 2: a line must"),
         ("cat/2.jpg 0.5", 'the label "0.5"'),
         ("cat/2.jpg N/A", 'the label "N/A"'),
-        ("x" * 10**6 + ".jpg 1", "line 2: a line must be"),
+        ("x" * 10**6 + ".jpg 1", "line 2: a line must"),
     ],
     ids=lambda value: value[:20],
 )
-def test_a_line_that_is_not_a_path_and_a_label_is_refused(tmp_path, line, told):
-    (path := tree(tmp_path) / "a.txt").write_text(f"dog/1.jpeg 0\n{line}\n")
+@pytest.mark.parametrize("separator", " ,")
+def test_a_line_that_is_not_a_path_and_a_label_is_refused(tmp_path, line, told, separator):
+    (path := tree(tmp_path) / "a.txt").write_text(f"dog/1.jpeg 0\n{line}\n".replace(" ", separator))
+    assert told in refusal("image_folder", path)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [("", "names no images"), ("id,path,kind\n5,dog/1.jpeg,0", 'call one of them "label"')],
+)
+def test_a_list_with_no_clear_labels_is_refused(tmp_path, text, told):
+    (path := tree(tmp_path) / "a.csv").write_text(text)
     assert told in refusal("image_folder", path)
 
 

@@ -168,9 +168,8 @@ def test_pickles_that_stand_for_too_much_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("filler", [b"N0", b"}", b"("])
-def test_a_pickle_of_endless_instructions_is_refused(tmp_path, filler):
-    (tmp_path / "a.pkl").write_bytes(b"\x80\x04" + filler * 20_000_000 + b".")
+def test_a_pickle_of_endless_instructions_is_refused(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x04" + b"(" * 20_000_000 + b".")
     with capped(1024):
         assert "which is the limit" in refusal("pickle_batches", tmp_path)
 

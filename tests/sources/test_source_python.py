@@ -73,7 +73,11 @@ AFTER = {
 def test_every_kind_of_data_gives_its_samples_in_each_epoch(source, kind):
     with feedline.load(chain(source(KINDS[kind]))) as loader:
         assert [plain(list(loader)) for _ in range(2)] == [list(generate())] * 2
-    check_stage("python", source(KINDS[kind]))
+
+
+@pytest.mark.parametrize("kind", [Rows, generate])
+def test_python_keeps_the_stage_contract(source, kind):
+    check_stage("python", source(kind, args=[12]))
 
 
 @pytest.mark.parametrize("kind", KINDS)

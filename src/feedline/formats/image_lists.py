@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import csv
 import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from feedline.core.keys import digest
 from feedline.errors import DataError
 from feedline.formats.lists import Bad, read_lines
 from feedline.storage import cache
 from feedline.storage.files import File, FileSystem
+from feedline.storage.urls import public
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
@@ -21,10 +24,9 @@ SUFFIXES = (
 )
 
 _SUFFIX = "(?i:" + "|".join(map(re.escape, SUFFIXES)) + ")"
-_ENTRY = re.compile(
-    rf'(?:"((?:[^"]|"")+{_SUFFIX})"|([^"].*{_SUFFIX}))(?: *+([,;\t|])\s*+| ++)'
-    r'(?:"((?:[^"]|"")+)"|([^\s",;|].*))'
-)
+_SPACED = re.compile(rf'"?(.+{_SUFFIX})"? ++(?![-\d.]+\s)"?([^\t"]+)"?')
+_SEPARATOR = re.compile(rf'{_SUFFIX}"? *([,;\t|])|^[^,;\t|]*([,;\t|]).*{_SUFFIX}"?$')
+_LABEL_COLUMNS = ("label", "labels", "class", "target", "category")
 _MOST_LINE = 8192
 _MOST_HEADER_LINES = 10
 # A folder's time may be this coarse, so one that changed so lately could change again unseen.
@@ -100,26 +102,51 @@ def _walk(
 def read_list(file: File, encoding: str | None, bad: Bad) -> Iterator[tuple[str, str]]:
     """Yield each line's path and label. Lines before the first path are a title or a header."""
     found, numbers = read_lines(file, encoding, bad)
-    started = False
-    for low in range(0, len(found), 1 << 16):
-        for at, line in enumerate(found[low : low + (1 << 16)].to_pylist(), low):
-            named = started or re.search(rf"{_SUFFIX}\b", line)
-            if (not named and at < _MOST_HEADER_LINES) or not line.strip(",; \t"):
-                continue
-            started = True
-            try:
-                yield _entry(line.rstrip(",;"))
-            except ValueError as error:
-                bad(int(numbers[at]), f"{error}, in {line[:200]!r}")
-    if len(found) and not started:
+    head = [line[:_MOST_LINE] for line in found[: _MOST_HEADER_LINES + 1].to_pylist()]
+    first = next((at for at, line in enumerate(head) if re.search(rf"{_SUFFIX}\b", line)), None)
+    if first is None:
         raise DataError(f"{file} names no images. A line must be a path and a label: cat/1.jpg 0")
+    parse = _parser(file, head[first - 1] if first else "", head[first])
+    for low in range(first, len(found), 1 << 16):
+        for at, line in enumerate(found[low : low + (1 << 16)].to_pylist(), low):
+            if entry := len(line) <= _MOST_LINE and parse(line):
+                yield entry[0].replace("\\", "/"), entry[1]
+            elif line.strip(",;"):
+                cause = "a line must have an image's path and its label, as the first does"
+                bad(int(numbers[at]), f"{cause}, but is {public(line[:200])!r}")
 
 
-def _entry(line: str) -> tuple[str, str]:
-    if len(line) > _MOST_LINE or (match := _ENTRY.fullmatch(line)) is None:
-        raise ValueError("a line must be the path of an image, then its label")
-    quoted_path, path, separator, quoted, label = match.groups()
-    if label and (separator in label if separator else re.match(r"[-\d.]+\s|.*\t", label)):
-        raise ValueError("there is more than a path and a label (type: csv reads more columns)")
-    path = path or quoted_path.replace('""', '"')
-    return path.replace("\\", "/"), label or quoted.replace('""', '"').strip()
+def _parser(file: File, header: str, first: str) -> Callable[[str], tuple[str, ...] | None]:
+    """Return what finds the path and label in lines that are laid out as the first is."""
+    if (match := _SEPARATOR.search(first)) is None:
+        return lambda line: (found := _SPACED.fullmatch(line)) and found.groups()
+    split = partial(_cells, match[1] or match[2])
+    cells, names = split(first), [name.lower() for name in split(header)]
+    paths = [at for at, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
+    labels = [at for at, cell in enumerate(cells) if cell and at not in paths]
+    if len(labels) > 1:
+        labels = [at for at, name in enumerate(names) if name in _LABEL_COLUMNS and at in labels]
+    if len(paths) != 1 or len(labels) != 1:
+        raise DataError(
+            f"{file} must have one column of image paths and one of labels. Where there are more, "
+            'a header must call one of them "label". Other tables are read by type: csv.'
+        )
+    width = max(len(cells), len(names))
+
+    def parse(line: str) -> tuple[str, ...] | None:
+        cells = split(line)
+        if not max(*paths, *labels) < len(cells) <= width:
+            return None
+        path, label = cells[paths[0]], cells[labels[0]]
+        return (path, label) if label and path.lower().endswith(SUFFIXES) else None
+
+    return parse
+
+
+def _cells(separator: str, line: str) -> list[str]:
+    line = line.rstrip(f"{separator} ")
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
+    return [cell.strip() for cell in cells]

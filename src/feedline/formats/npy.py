@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +37,7 @@ def read_header(head: bytes, name: object) -> Header:
         if version not in ((1, 0), (2, 0), (3, 0)):
             raise ValueError(f"version {version} is unknown")
         read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        with warnings.catch_warnings(action="ignore"):
-            shape, by_columns, dtype = read(stream, max_header_size=HEAD)
+        shape, by_columns, dtype = read(stream, max_header_size=HEAD)
         if version == (3, 0) and dtype.names:
             # It differs from version 2 only in that the names of fields are UTF-8.
             dtype.names = tuple(each.encode("latin-1").decode() for each in dtype.names)

@@ -7,7 +7,6 @@ import re
 
 from feedline.errors import DataError
 from feedline.formats.kaldi_lists import LISTS, role_of
-from feedline.spec.source import mask
 from feedline.storage.files import File
 from feedline.storage.index import Unit
 from feedline.storage.paths import Finder
@@ -29,12 +28,12 @@ def in_folder(finder: Finder, folder: str) -> Unit:
             sets.setdefault(found[0], []).append((found[1], file))
     if not sets:
         raise DataError(
-            f"the folder {mask(folder)} has none of Kaldi's lists, such as wav.scp and text. It "
+            f"the folder {folder} has none of Kaldi's lists, such as wav.scp and text. It "
             f"holds {', '.join(names[:10]) or 'nothing'}. Name a data folder, or its list files."
         )
     if "" not in sets and len(sets) > 1:
         raise DataError(
-            f"the folder {mask(folder)} has lists for {', '.join(sets)}. Name those to read, as "
+            f"the folder {folder} has lists for {', '.join(sets)}. Name those to read, as "
             f"in {min(sets)}*."
         )
     return _unit(sets[min(sets)])

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+import numpy as np
 import pydantic
 
+from feedline.core.columns import to_list
+from feedline.errors import DataError
 from feedline.stages.sources._files import FileSource
 from feedline.stages.sources._tables import TextConfig
 from feedline.storage.files import File
-from feedline.storage.paths import expand_braces, natural
+from feedline.storage.paths import Finder, expand_braces, natural
+from feedline.storage.store import Store
+from feedline.storage.urls import Url, public
 
-PROBED = 16
+_PROBED = 16
 """How many of a list's paths are looked for, to find where they start."""
 
 
@@ -31,9 +37,13 @@ def matches(source: FileSource, pattern: str, folder: Path) -> list[tuple[str, F
     """Return the files and folders that a pattern names, without looking into the folders."""
     finder = source.finder
 
-    def at(paths: Iterable[str]) -> dict[str, File | None]:
-        found = {path.rstrip("/"): finder.file(path) for path in paths}
-        return {p: file for p, file in found.items() if file or finder.system(p).is_folder(p)}
+    def at(paths: list[str]) -> dict[str, File | None]:
+        finder.expect(paths)
+        return {
+            Url.parse(path).public.rstrip("/"): file
+            for path in paths
+            if (file := finder.file(path)) or finder.system(path).is_folder(path)
+        }
 
     whole = finder.absolute(pattern, folder)
     # A name of its own may hold braces or brackets.
@@ -47,40 +57,61 @@ def matches(source: FileSource, pattern: str, folder: Path) -> list[tuple[str, F
     return [(path, found[path]) for path in sorted(found, key=natural)]
 
 
-def is_absolute(path: str) -> bool:
+def some_values(store: Store, at: int, name: str) -> list[Any]:
+    """Return a few values of a column, from all over one unit."""
+    low, high = store.unit_bounds[at : at + 2]
+    rows = np.unique(np.linspace(low, high, _PROBED, endpoint=False, dtype=np.int64))
+    return to_list(store.columns[name].read(rows[rows < high]))
+
+
+def _is_absolute(path: str) -> bool:
     return path.startswith("/") or "://" in path
 
 
 @dataclass(frozen=True)
 class Anchor:
+    """Where the relative paths of a list start."""
+
+    finder: Finder
     folder: str
     prefix: str = ""
-    """What the list's paths start with that `folder` takes the place of."""
+    """What the paths start with that `folder` takes the place of."""
     found: bool = True
 
-    def __call__(self, path: str) -> str:
-        if is_absolute(path):
-            return path
-        return f"{self.folder}/{path.removeprefix('./').removeprefix(self.prefix)}"
+    def path(self, listed: str) -> str:
+        if _is_absolute(listed):
+            return listed
+        return f"{self.folder}/{listed.removeprefix('./').removeprefix(self.prefix)}"
+
+    def file(self, listed: str) -> File | None:
+        """Data never chooses a server: the only URLs that are opened lie in `folder`."""
+        path = self.path(listed.removeprefix("file://"))
+        if "://" in path and not path.startswith(f"{self.folder}/"):
+            raise DataError(
+                f"{public(path)} is a URL that only the data names, so it is not opened. To allow "
+                "it, set `base` to a folder that it lies in."
+            )
+        return self.finder.file(path)
 
 
 def find_anchor(source: FileSource, listing: File, paths: Iterable[str]) -> Anchor:
-    """Return the first place that has any of some of a list's paths. No web address is opened."""
+    """Return `base`, or else the first place that has any of some of a list's paths."""
+    finder = source.finder
     if base := getattr(source.config, "base", None):
-        folder = source.context.folder(("stages", source.name, "base"))
-        return Anchor(source.finder.absolute(base, folder).rstrip("/"))
+        base = finder.absolute(base, source.context.folder(("stages", source.name, "base")))
+        if (url := Url.parse(base)).login:
+            # The file system keeps the login, for the files that are then named without it.
+            finder.file(base)
+        return Anchor(finder, url.public.rstrip("/"))
     own = listing.path.rpartition("/")[0]
-    relative = [path.removeprefix("./") for path in paths if not is_absolute(path)][:PROBED]
+    relative = [path.removeprefix("./") for path in paths if not _is_absolute(path)][:_PROBED]
     if not relative or "://" in own:
-        return Anchor(own)
-    for anchor in _places(own, source.context.folder(("stages", source.name)), relative[0]):
-        if any(source.finder.file(anchor(path)) for path in relative):
-            return anchor
-    return Anchor(own, found=False)
-
-
-def _places(own: str, root: Path, first: str) -> Iterator[Anchor]:
-    yield from (Anchor(str(folder)) for folder in (own, root, *Path(own).parents[:4]))
-    # The list and its files were moved together, out of the tree that its paths describe.
-    for folder in PurePosixPath(first).parents[:32][-2::-1]:
-        yield Anchor(own, f"{folder}/")
+        return Anchor(finder, own)
+    root = source.context.folder(("stages", source.name))
+    places = [Anchor(finder, str(folder)) for folder in (own, root, *Path(own).parents[:4])]
+    # The list and its files may have been moved together, out of the tree that its paths describe.
+    for folder in PurePosixPath(relative[0]).parents[:32][-2::-1]:
+        if all(path.startswith(f"{folder}/") for path in relative):
+            places.append(Anchor(finder, own, f"{folder}/"))
+    found = (anchor for anchor in places if any(map(anchor.file, relative)))
+    return next(found, Anchor(finder, own, found=False))

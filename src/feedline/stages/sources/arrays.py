@@ -41,7 +41,7 @@ class Arrays(NamedColumns):
         if self.config.name or not lone:
             return [Unit([file], tag=[self.config.name or UNNAMED]) for file in files]
         if len(lone) < len(files):
-            other = next(file for file in files if file not in lone)
+            other = next(file for file in files if not file.name.lower().endswith(".npy"))
             raise DataError(
                 f"path matches both {lone[0]} and {other}. Narrow it to one kind of file, as in "
                 "*.npy, or set `name` to what the other files call the array."

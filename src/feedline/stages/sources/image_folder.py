@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -17,17 +18,22 @@ from feedline.core.registry import register
 from feedline.core.values import sizes_of
 from feedline.errors import DataError, suggest
 from feedline.formats.image_lists import SUFFIXES, Tree, known_tree, list_tree, read_list
-from feedline.spec.source import mask
 from feedline.stages.sources._files import FileSource
-from feedline.stages.sources._listed_paths import PROBED, Anchor, ListConfig, find_anchor, matches
+from feedline.stages.sources._listed_paths import (
+    Anchor,
+    ListConfig,
+    find_anchor,
+    matches,
+    some_values,
+)
 from feedline.storage.index import Unit
 from feedline.storage.paths import natural
+from feedline.storage.urls import public
 from feedline.storage.writer import Encoded, Writer
 
 MOST_IMAGE_BYTES = 256 << 20
 
-_WHOLE = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
-_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{0,40}[.,])?[0-9]{1,40}(?:[eE][-+]?[0-9]{1,3})?")
 
 
 @register("image_folder")
@@ -133,7 +139,7 @@ class ImageFolder(FileSource):
             [name or unit.name.rpartition("/")[2] for name in index.meta["classes"]]
             for unit, index in zip(units, indexes, strict=True)
         ]
-        labels = self._label_map()
+        labels = self.label_map = self._label_map()
         self._firsts = offsets.from_sizes([len(names) for names in self._names])
         self._labels = np.array([labels[name] for each in self._names for name in each], np.int64)
         self._anchors = [self._anchor(at) for at in range(len(units))]
@@ -142,7 +148,7 @@ class ImageFolder(FileSource):
         units, given = self.store.units, self.config.classes
         found = {name: unit for unit, each in zip(units, self._names, strict=True) for name in each}
         listed = all(unit.files for unit in units)
-        whole = {name: int(match[1]) for name in found if (match := _WHOLE.fullmatch(name))}
+        whole = {name: number for name in found if (number := _whole(name)) is not None}
         if given:
             given = given if isinstance(given, dict) else {n: at for at, n in enumerate(given)}
             pinned = {str(name): label for name, label in given.items()}
@@ -165,14 +171,13 @@ class ImageFolder(FileSource):
         return {name: at for at, name in enumerate(sorted(found))}
 
     def _anchor(self, at: int) -> Anchor:
-        unit, (low, high) = self.store.units[at], self.store.unit_bounds[at : at + 2]
-        if not unit.files or low == high:
-            return Anchor(unit.name.rstrip("/"))
-        paths = to_list(self.store.columns["path"].read(np.arange(low, min(high, low + PROBED))))
+        if not (unit := self.store.units[at]).files or not self.rows:
+            return Anchor(self.finder, unit.name.rstrip("/"))
+        paths = some_values(self.store, at, "path")
         if not (anchor := find_anchor(self, unit.files[0], paths)).found:
             raise DataError(
-                f"{unit} lists {paths[0]}, which is not in {anchor.folder} or a folder above it. "
-                "Set `base` to the folder where its paths start."
+                f"{unit} lists {public(paths[0])}, which is not in {anchor.folder} or a folder "
+                "above it. Set `base` to the folder where its paths start."
             )
         return anchor
 
@@ -184,7 +189,7 @@ class ImageFolder(FileSource):
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         return {
-            name: [self._image(path) for path in self._paths(rows)]
+            name: [_image(*entry) for entry in self._entries(rows)]
             if name == "image"
             else Spans.of(self._labels[self._classes(rows)])
             for name in (self.fields if names is None else names)
@@ -197,20 +202,29 @@ class ImageFolder(FileSource):
         return offsets.every(1024, self.rows or 0)
 
     def at(self, row: int) -> str:
-        return f"{super().at(row)} ({mask(self._paths(np.array([row]))[0])})"
+        ((_, path),) = self._entries(np.array([row]))
+        return f"{super().at(row)} ({public(path)})"
 
     def _classes(self, rows: Ints) -> Array:
         own = self.store.columns["class"].read(rows)
         assert isinstance(own, Spans)
         return self._firsts[self.files_of(rows)] + own.flat()
 
-    def _paths(self, rows: Ints) -> list[str]:
+    def _entries(self, rows: Ints) -> Iterator[tuple[Anchor, str]]:
         paths, units = to_list(self.store.columns["path"].read(rows)), self.files_of(rows).tolist()
-        return [self._anchors[unit](path) for unit, path in zip(units, paths, strict=True)]
+        return zip(map(self._anchors.__getitem__, units), paths, strict=True)
 
-    def _image(self, path: str) -> bytes:
-        if (file := self.finder.file(path)) is None:
-            raise DataError("the image is missing")
-        if file.size > MOST_IMAGE_BYTES:
-            raise DataError(f"the image is over {MOST_IMAGE_BYTES >> 20} MiB, which is the limit")
-        return file.read()
+
+def _whole(text: str) -> int | None:
+    if not _NUMBER.fullmatch(text) or "," in text:
+        return None
+    number = Decimal(text)
+    return int(number) if number.copy_abs() < 2**63 and number == int(number) else None
+
+
+def _image(anchor: Anchor, path: str) -> bytes:
+    if (file := anchor.file(path)) is None:
+        raise DataError(f"the image {public(anchor.path(path))} is missing")
+    if file.size > MOST_IMAGE_BYTES:
+        raise DataError(f"the image is over {MOST_IMAGE_BYTES >> 20} MiB, which is the limit")
+    return file.read()

@@ -17,19 +17,19 @@ from feedline.core.values import sizes_of
 from feedline.errors import DataError
 from feedline.formats import kaldi_arks as arks
 from feedline.formats.kaldi_lists import write_table
-from feedline.spec.source import mask
 from feedline.stages.sources._files import FileSource, remember
 from feedline.stages.sources._kaldi_folders import in_folder, of_files
 from feedline.stages.sources._listed_paths import (
-    PROBED,
     Anchor,
     ListConfig,
     find_anchor,
     matches,
+    some_values,
 )
 from feedline.storage.files import File
 from feedline.storage.index import Unit, build_index
 from feedline.storage.store import Store
+from feedline.storage.urls import public
 from feedline.storage.writer import Writer
 
 _STEP = 1 << 16
@@ -97,10 +97,10 @@ class Kaldi(FileSource):
             if kinds:
                 dtype = "float64" if any(double for double, _ in kinds) else "float32"
                 fields["feats"] = Field("array", dtype, (None, *kinds[0][1]))
+        self.fields = fields
         if "audio" in fields and "duration" in {*wanted, *self._asked} - fields.keys():
             self._measure("duration", lambda at: self._anchor("audio", at).folder, self._seconds)
             fields["duration"] = Field("array", "float64")
-        self.fields = fields
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         return {name: self._read(rows, name) for name in (self.fields if names is None else names)}
@@ -121,12 +121,8 @@ class Kaldi(FileSource):
 
     def _read(self, rows: Ints, name: str) -> Column:
         if name == "audio":
-            found = list(self._sounds(rows))
-            if self.fields["audio"].kind == "bytes":
-                return [
-                    self._file(each).read() if isinstance(each, str) else each for each in found
-                ]
-            return found
+            as_bytes = self.fields["audio"].kind == "bytes"
+            return [self._sound(*entry, as_bytes) for entry in self._entries(rows, name)]
         if name == "feats":
             return self._matrices(rows)
         if name in self._measured:
@@ -139,34 +135,32 @@ class Kaldi(FileSource):
 
     def _anchor(self, name: str, at: int) -> Anchor:
         if (name, at) not in self._anchors:
-            unit, (low, high) = self.store.units[at], self.store.unit_bounds[at : at + 2]
-            rows = np.unique(np.linspace(low, high, PROBED, endpoint=False, dtype=np.int64))
-            entries = to_list(self.store.columns[name].read(rows[rows < high]))
+            unit, entries = self.store.units[at], some_values(self.store, at, name)
             paths = [arks.place_of(e, name).path for e in entries if not arks.is_command(e)]
             self._anchors[name, at] = find_anchor(self, unit.files[unit.tag.index(name)], paths)
         return self._anchors[name, at]
 
-    def _file(self, path: str) -> File:
-        if (file := self._files.get(path) or self.finder.file(path)) is None:
+    def _file(self, anchor: Anchor, path: str) -> File:
+        if (file := self._files.get(anchor.path(path)) or anchor.file(path)) is None:
             raise DataError(
-                f"{mask(path)} is missing. Set `base` to the folder where the list's paths "
-                "start, or leave the field out with `fields`."
+                f"{public(anchor.path(path))} is missing. Set `base` to the folder where the "
+                "list's paths start, or leave the field out with `fields`."
             )
         return file
 
-    def _sounds(self, rows: Ints) -> Iterator[str | bytes]:
-        for entry, anchor in self._entries(rows, "audio"):
-            place = arks.place_of(entry, "audio")
-            if place.offset is not None and place.path.endswith(".ark"):
-                yield arks.read_wave(self._file(anchor(place.path)), place.offset)
-            else:
-                yield anchor(entry)
+    def _sound(self, entry: str, anchor: Anchor, as_bytes: bool) -> str | bytes:
+        place = arks.place_of(entry, "audio")
+        if not as_bytes:
+            return anchor.path(entry)
+        if place.offset is not None:
+            return arks.read_wave(self._file(anchor, place.path), place.offset)
+        return self._file(anchor, entry).read()
 
     def _matrices(self, rows: Ints) -> Column:
         field, found = self.fields["feats"], []
         for entry, anchor in self._entries(rows, "feats"):
             place = arks.place_of(entry, "feats")
-            matrix = arks.read_matrix(file := self._file(anchor(place.path)), place)
+            matrix = arks.read_matrix(file := self._file(anchor, place.path), place)
             if len(matrix) and matrix.shape[1:] != field.shape[1:]:
                 raise DataError(f"{file} holds features of shape {matrix.shape}, among {field}")
             found.append(matrix.reshape(len(matrix), *(size or 0 for size in field.shape[1:])))
@@ -196,22 +190,22 @@ class Kaldi(FileSource):
 
     def _ark_stamps(self, at: int) -> list[Any]:
         anchor, listed = self._anchor("feats", at), self.store.indexes[at].meta["arks"]
-        paths = [anchor(path) for path in listed if not arks.is_command(path)]
-        files = {path: self.finder.file(path) for path in paths}
+        files: dict[str, File | None] = {}
+        for path in listed:
+            with suppress(DataError):
+                files[anchor.path(path)] = None if arks.is_command(path) else anchor.file(path)
         # An archive for each utterance would otherwise keep an object for each.
         self._files.update(files if len(files) <= _STEP else {})
         return [file and [file.size, file.stamp] for file in files.values()]
 
     def _shapes(self, rows: Ints, out: Writer) -> Array:
         frames = np.full(len(rows), -1)
-        wanted: dict[str, list[tuple[int, arks.Place]]] = {}
+        wanted: dict[File, list[tuple[int, arks.Place]]] = {}
         for at, (entry, anchor) in enumerate(self._entries(rows, "feats")):
-            if not arks.is_command(entry):
+            with suppress(DataError):
                 place = arks.place_of(entry, "feats")
-                wanted.setdefault(anchor(place.path), []).append((at, place))
-        for path, places in wanted.items():
-            if (file := self._files.get(path) or self.finder.file(path)) is None:
-                continue
+                wanted.setdefault(self._file(anchor, place.path), []).append((at, place))
+        for file, places in wanted.items():
             starts = np.minimum([place.offset or 0 for _, place in places], file.size)
             sizes = np.minimum(file.size - starts, arks.HEAD)
             heads = np.split(file.ranges(starts, sizes), np.cumsum(sizes))
@@ -236,9 +230,12 @@ class Kaldi(FileSource):
         except (ImportError, OSError):
             message = 'has no utt2dur, and needs the soundfile package to measure "duration"'
             raise self.fault("missing-extra", message, 'pip install "feedline[audio]"') from None
-        sound = next(self._sounds(row))
+        ((entry, anchor),) = self._entries(row, "audio")
+        sound = self._sound(entry, anchor, self.fields["audio"].kind == "bytes")
         opened = (
-            self._file(sound).open() if isinstance(sound, str) else nullcontext(io.BytesIO(sound))
+            self._file(anchor, entry).open()
+            if isinstance(sound, str)
+            else nullcontext(io.BytesIO(sound))
         )
         with opened as stream:
             try:

@@ -6,11 +6,11 @@ from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.formats.array_files import read_arrays
 from feedline.formats.lists import read_lines
-from feedline.spec.source import mask
 from feedline.stages.sources._listed_paths import find_anchor
 from feedline.stages.sources._named import UNNAMED, NamedColumns
 from feedline.storage.files import File
 from feedline.storage.index import Unit
+from feedline.storage.urls import public
 from feedline.storage.writer import Writer
 
 _BATCH = re.compile(r"(.*batch(_?\d+)?|train|test|val(id)?|(?!(labels|meta)\.).*\.(pkl|pickle))")
@@ -51,11 +51,11 @@ class PickleBatches(NamedColumns):
         anchor, files = find_anchor(self, listing, paths), []
         beside = listing.path.rpartition("/")[0]
         for line, path in zip(numbers, paths, strict=True):
-            file = self.finder.file(anchor(path))
+            file = anchor.file(path)
             if file is None and path.startswith("/"):
                 # Paddle writes the batches beside the list, and their paths as they were then.
                 file = self.finder.file(f"{beside}/{path.rpartition('/')[2]}")
             if file is None:
-                raise DataError(f"{listing}, line {line}: {mask(path)} is missing")
+                raise DataError(f"{listing}, line {line}: {public(path)} is missing")
             files.append(file)
         return files
