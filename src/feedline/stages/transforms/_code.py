@@ -32,18 +32,35 @@ def code_digest(target: str, value: Any) -> str:
     Comments and layout do not count, nor does the code of other installed packages.
     """
     home, _, name = target.partition(":")
-    pending, texts = [(home, name.partition(".")[0])], []
+    pending, trees = [(home, name.partition(".")[0])], []
     seen = set(pending)
     for module, name in pending:
         for statement in _bindings(module).get(name, ()):
             if not isinstance(statement, ast.Import | ast.ImportFrom):
-                texts.append(ast.unparse(statement))
+                trees.append(_tree(statement))
             for found in _needed(module, name, statement):
                 if found not in seen and len(seen) < _MOST_NAMES and _is_own(found[0], home):
                     seen.add(found)
                     pending.append(found)
     code = getattr(value, "__code__", None)
-    return digest(texts or (_compiled(code) if code else target))
+    return digest(trees or (_compiled(code) if code else target))
+
+
+def _tree(node: Any) -> Any:
+    """Describe syntax alike on every Python, which `ast.dump` and `ast.unparse` do not.
+
+    Later versions add fields that older code leaves empty, and some put empty text in f-strings.
+    """
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):
+        return {"": "JoinedStr", "values": [part for part in _tree(node.values) if part != "''"]}
+    if isinstance(node, ast.AST):
+        fields = {
+            name: _tree(each) for name, each in ast.iter_fields(node) if each not in (None, [])
+        }
+        return {"": type(node).__name__, **fields}
+    return [_tree(each) for each in node] if isinstance(node, list) else node
 
 
 def _bindings(name: str) -> Bindings:
