@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint docs bench bench-gpu bench-peers
+.PHONY: run test test-slow wheel lint docs bench bench-gpu bench-peers
 
 run: .venv/dev
 	test -f demo/pipeline.yaml || $(BIN)/feedline init demo
@@ -12,6 +12,9 @@ test: .venv/dev
 
 test-slow: .venv/dev-slow
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+
+wheel: .venv/dev
+	.ci/wheel
 
 lint: .venv/dev
 	$(BIN)/ruff check .

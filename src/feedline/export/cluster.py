@@ -41,7 +41,7 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise FeedlineError("--engine ray needs Ray: install feedline[ray]") from None
+            raise FeedlineError('--engine ray needs Ray: pip install "feedline[ray]"') from None
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:

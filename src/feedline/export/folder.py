@@ -172,8 +172,8 @@ class _Remote(Folder):
         except FeedlineError:
             raise
         except ImportError as error:
-            help = "Install feedline[s3]." if self.path.startswith("s3") else str(error)
-            raise DataError(f"cannot write to {self} without its library. {help}") from None
+            help = 'pip install "feedline[s3]"' if self.path.startswith("s3") else str(error)
+            raise DataError(f"cannot write to {self} without its library: {help}") from None
         except Exception as error:
             cause = mask(f"{type(error).__name__}: {error}")
             raise DataError(f"cannot write to {self}: {cause}") from None

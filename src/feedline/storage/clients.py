@@ -106,7 +106,7 @@ class S3(Client):
         try:
             from s3fs import S3FileSystem
         except ImportError:
-            raise DataError("S3 needs an extra: pip install 'feedline[s3]'") from None
+            raise DataError('S3 needs an extra: pip install "feedline[s3]"') from None
         # Retries are counted by the caller alone, or three layers of them would multiply.
         config = {
             "retries": {"total_max_attempts": 1},
