@@ -232,6 +232,36 @@ def test_a_hugging_face_struct_holds_bytes_or_a_path(tmp_path):
     assert column(found, "image") == [pixels(photo(4, 2)).tolist()] * 2
 
 
+def test_only_a_remote_manifest_leads_to_its_server(tmp_path, web):
+    (web.folder / "a.wav").write_bytes(wav(np.ones((5, 1))))
+    local = jsonl(tmp_path / "a.jsonl", [{"audio": f"{web.url}/a.wav"}])
+    with pytest.raises(feedline.DataError, match="never opened"):
+        run(chain(local, decode("audio")))
+    assert not web.requests
+    remote = {**jsonl(web.folder / "a.jsonl", [{"audio": "a.wav"}]), "path": f"{web.url}/a.jsonl"}
+    assert len(run(chain(remote, decode("audio")))[0]["audio"]) == 5
+
+
+def test_a_servers_failure_is_not_cached_as_a_bad_sample(web):
+    (web.folder / "a.wav").write_bytes(wav(np.ones((5, 1))))
+    rows = jsonl(web.folder / "a.jsonl", [{"audio": "a.wav"}], storage_options={"retries": 0})
+    stages = {**rows, "path": f"{web.url}/a.jsonl"}, decode("audio"), {"type": "cache"}
+    spec = chain(*stages, runner={"on_error": "skip"})
+    web.fault = lambda request: 503 if request.path.endswith(".wav") else None
+    with pytest.raises(feedline.DataError, match="503"):
+        feedline.load(spec)
+    web.fault = lambda request: None
+    assert len(run(spec)[0]["audio"]) == 5
+
+
+def test_kaldi_segments_are_cut_from_their_recording(tmp_path):
+    (tmp_path / "r.wav").write_bytes(wav(np.arange(80)[:, None], rate=10))
+    (tmp_path / "wav.scp").write_text("r r.wav\n")
+    (tmp_path / "segments").write_text("a r 0 0.2\nb r 3 3.3\n")
+    found = feedline.load(chain({"type": "kaldi", "path": str(tmp_path)}, decode("audio")))
+    assert [(each["audio"] * 32768).tolist() for each in found] == [[0, 1], [30, 31, 32]]
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [

@@ -139,6 +139,16 @@ def test_a_map_after_pack_sees_packed_rows(code, source):
     assert len(column(found, "total")) == sum(LENGTHS) // 4
 
 
+@pytest.mark.parametrize("writes", [None, ["pid"]])
+def test_a_map_takes_mixed_batches_that_differ(tmp_path, code, source, writes):
+    stages = {"a": source, "b": jsonl(tmp_path / "b.jsonl", [{"x": 1}])}
+    stages |= {f"{name}2": {**batch(10), "input": name} for name in "ab"}
+    stages["mix"] = {"type": "concat", "inputs": ["a2", "b2"]}
+    stages["out"] = mapping(code, "pid" if writes else "same", input="mix", writes=writes)
+    found = [each.keys() - {"pid"} for each in run({"stages": stages})]
+    assert found == [{"input_ids", "attention_mask"}, {"x"}]
+
+
 def test_args_reach_the_function(code, source):
     assert run(chain(source, mapping(code, "total", args={"scale": 10})))[0]["total"] == 60
 

@@ -91,7 +91,9 @@ class Transform(Stage):
 
     def describe(self) -> Stream:
         stream, reads, writes = self.inputs[0].stream, self.reads(), self.writes()
-        for name in stream.fields.keys() - {ANY} if reads is None else reads:
+        # Whole batches that were mixed may differ, and each is read with its own fields.
+        every = [] if stream.level == "batches" else [n for n in stream.fields if n != ANY]
+        for name in every if reads is None else reads:
             self.need(name, *self._option_naming(name))
         if not isinstance(writes, Mapping):
             writes = dict.fromkeys([ANY] if writes is None else writes, Field())
