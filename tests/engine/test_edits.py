@@ -64,7 +64,7 @@ def edit(graph, draw, removing):
 
 @pytest.mark.parametrize("removing", [False, True])
 @pytest.mark.parametrize(
-    "seed", {*range(int(os.environ.get("FEEDLINE_SEEDS", 20))), 30, 139, 142, 205}
+    "seed", {*range(int(os.environ.get("FEEDLINE_SEEDS", 20))), 30, 139, 142, 205, 308}
 )
 def test_edits_again_and_again_repeat_and_lose_nothing(tmp_path, seed, removing):
     graph, draw = RandomGraph(tmp_path, seed, whole=True), random.Random(seed)

@@ -75,9 +75,11 @@ def _lost(stage: Stage, held: Chunk, kept: Chunk, *, own: bool) -> Drops:
         return {}
 
     def tokens(chunk: Chunk) -> int:
-        if (chunk.refs[:, LENGTH] >= 0).all():
-            return int(chunk.refs[:, LENGTH].sum())
-        return int((stage if own else stage.upstream).tokens(chunk).sum())
+        if own:
+            return int(stage.tokens(chunk).sum()) if len(chunk) else 0
+        lengths = chunk.refs[:, LENGTH]
+        whole = chunk.take((lengths < 0).nonzero()[0])
+        return int(lengths[lengths >= 0].sum() + stage.upstream.tokens(whole).sum())
 
     samples = int(held.opens.sum() - kept.opens.sum())
     return {(stage.name, "removed"): (samples, tokens(held) - tokens(kept))}
