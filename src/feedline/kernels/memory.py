@@ -102,12 +102,14 @@ def gather(
             source, count, kind = pieces[at, 0], pieces[at, 1] * inner, pieces[at, 2]
             if kind == code:
                 _copy(to, source, count * size)
+            elif kind == CONSTANT:
+                _repeat(to, source, count, size)
+            elif size != 8:
+                raise TypeError("a piece of another type can only be gathered as int64")
             elif kind == UINT16:
                 _widen(to, source, count, np.uint16)
             elif kind == INT32:
                 _widen(to, source, count, np.int32)
-            elif kind == CONSTANT:
-                _repeat(to, source, count, size)
             elif kind == RAMP:
                 out = carray(_pointer(to), count, np.int64)
                 for i in range(count):

@@ -15,6 +15,7 @@ import numpy as np
 from feedline.core import columns, offsets
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Column, Spans, Table
+from feedline.core.directory import Located
 from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
 from feedline.core.values import sizes_of
@@ -134,6 +135,10 @@ class Stored:
         if self.fields[name].shape:
             return self.store.columns[name].sizes(self._places(rows))
         return sizes_of(self.read(rows, name), name)
+
+    def located(self, name: str) -> Located | None:
+        found = self.store.columns[name].located() if name in self.fields else None
+        return None if found is None or len(self.bad) else replace(found, field=self.fields[name])
 
     def _places(self, rows: Ints) -> Ints:
         return rows - np.searchsorted(self.bad, rows) if len(self.bad) else rows

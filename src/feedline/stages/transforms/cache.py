@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -13,6 +13,7 @@ import pydantic
 from feedline.core import columns
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
+from feedline.core.directory import Located
 from feedline.core.fields import ANY, Field, find, unify
 from feedline.core.keys import digest
 from feedline.core.offsets import Array, Ints
@@ -163,6 +164,13 @@ class Cache(Stage):
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
         return self._ask(chunk, name, Stored.sizes, self.upstream.sizes)
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        found = {
+            each: self._of(each).located(name) for each in self.source_ids if name in self._held
+        }
+        sound = {each: where for each, where in found.items() if where}
+        return sound if len(sound) == len(self.source_ids) else None
 
     def values(self, chunk: Chunk, name: str) -> Array:
         def keys(stored: Stored, rows: Ints, name: str) -> Array:
