@@ -52,10 +52,19 @@ def _compile(function: Callable[..., Any], signature: str) -> Callable[..., Any]
             # Ranks that start together wait for the first one, then load what it compiled.
             held.enter_context(FileLock(Path(dispatcher.stats.cache_path) / "compile.lock"))
         try:
-            dispatcher.compile(signature)
+            _load_or_mend(dispatcher, signature)
         except Exception:
-            # A damaged cache or a full disk costs a compilation, not the run.
+            # A full disk costs a compilation, not the run.
             dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
             dispatcher.compile(signature)
     dispatcher.disable_compile()
     return cast(Callable[..., Any], dispatcher)
+
+
+def _load_or_mend(dispatcher: Any, signature: str) -> None:
+    try:
+        dispatcher.compile(signature)
+    except Exception:
+        # This empties a damaged cache, which would else cost every later run a compilation.
+        dispatcher.recompile()
+        dispatcher.compile(signature)
