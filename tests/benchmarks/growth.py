@@ -25,7 +25,9 @@ from feedline.builder import build
 # About a second of each workload on two cores.
 STEPS = {"tokens": 10_000, "ragged": 10_000, "rows": 30_000, "tar": 2_000, "images": 16}
 RANKS, FILES = 256, 2_000
-# What is fetched ahead differs by about a block from one reading to the next.
+# By default the batches fetched ahead follow the machine's pace, which would drown what is sought.
+AHEAD = {"tokens": 16, "ragged": 64, "rows": 128, "tar": 4, "images": 2}
+# Even so, they differ by about a block from one reading to the next.
 NOISE = 4_000_000
 
 
@@ -56,7 +58,8 @@ def private_bytes():
 def memory_at(name, scale, marks):
     """Return private memory near each of some steps: the median of a few readings up to it."""
     found, done, apart = [], 0, max(marks[0] // 10, 1)
-    with feedline.load(importlib.import_module(name).spec(scale)) as loader:
+    spec = {**importlib.import_module(name).spec(scale), "runner": {"prefetch": AHEAD[name]}}
+    with feedline.load(spec) as loader:
         batches = epochs(loader)
         for mark in marks:
             readings = []

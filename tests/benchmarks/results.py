@@ -19,13 +19,13 @@ from timing import PAIRS, Settings
 FORMAT, VERSION = "feedline-benchmarks", 1
 
 
-def parser_for(description):
+def parser_for(description, pairs=PAIRS):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", type=Path, metavar="FILE", help="add the results to this file")
     parser.add_argument(
         "--scale", type=float, default=1.0, help="less data and shorter turns, for a trial"
     )
-    parser.add_argument("--pairs", type=int, default=PAIRS, help="turns of each side")
+    parser.add_argument("--pairs", type=int, default=pairs, help="turns of each side")
     return parser
 
 
@@ -110,12 +110,13 @@ class Report:
 
     def run(self, name, measure):
         """Add the rows that `measure()` gives. If it fails, the other workloads still run."""
+        self._save("notes", name, None)
         try:
             for row in measure():
                 self.add(row)
-        except Exception:
+        except Exception as error:
             traceback.print_exc()
-            print(f"{name:<22} FAILED", flush=True)
+            self.note(name, f"{name} FAILED: {(str(error) or repr(error)).splitlines()[-1]}")
             self.failures.append(name)
 
     def add(self, row):
@@ -128,22 +129,30 @@ class Report:
         for check in row["checks"]:
             print(f"{'  ' + check['text']:<93} {verdicts[check['met']]}")
         sys.stdout.flush()
-        if self.path:
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            self._save({**row, "date": now, "commit": commit()})
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self._save("rows", row["name"], {**row, "date": now, "commit": commit()})
+
+    def note(self, name, text):
+        """Add a result that is not a ratio."""
+        print(text, flush=True)
+        self._save("notes", name, text)
 
     def end(self):
         """Exit with 1 if a workload could not be measured. A missed target is only a result."""
         if self.failures:
             sys.exit(f"not measured: {', '.join(self.failures)}")
 
-    def _save(self, row):
+    def _save(self, kind, name, value):
+        if not self.path:
+            return
         empty = {"format": FORMAT, "version": VERSION, "sections": {}}
         saved = read(self.path) if self.path.exists() else empty
-        old = saved["sections"].get(self.section, {})
-        # Rows from another machine or scale would pass for this one's.
-        kept = old["rows"] if all(old.get(key) == each for key, each in self.about.items()) else []
-        rows = {each["name"]: each for each in [*kept, row]}
-        saved["sections"][self.section] = {**self.about, "rows": list(rows.values())}
+        section = saved["sections"].get(self.section, {})
+        # Results from another machine or scale would pass for this one's.
+        if any(section.get(key) != each for key, each in self.about.items()):
+            section = saved["sections"][self.section] = {**self.about, "rows": {}, "notes": {}}
+        section[kind][name] = value
+        if value is None:
+            del section[kind][name]
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(saved, indent=1) + "\n", "utf-8")

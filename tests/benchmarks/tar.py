@@ -25,7 +25,7 @@ def picture(rng):
         layer = Image.fromarray(noise.squeeze()).resize(size, Image.Resampling.BICUBIC)
         pixels += strength * (np.atleast_3d(layer) - 128.0)
     encoded = io.BytesIO()
-    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(encoded, "JPEG", quality=87)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(encoded, "JPEG", quality=89)
     return encoded.getvalue()
 
 

@@ -57,6 +57,16 @@ def in_turns(ours, theirs, pairs):
     }
 
 
+def fastest(loop, choices, count, seconds):
+    """Try `loop(choice)` for each choice of a setting. Return the best, and all their rates."""
+    rates = {}
+    for choice in choices:
+        with closing(loop(choice)) as batches:
+            next(batches)
+            rates[choice] = rate(batches, count, seconds)
+    return max(rates, key=rates.get), rates
+
+
 def row(name, unit, against, found, *, least=None, most=None, checks=(), **more):
     """One line of the results. The target is a bound on the ratio; `checks` are (text, met)."""
     met = None
@@ -80,7 +90,7 @@ def form(batch, varying=False):
     return {
         key: (value.dtype, value.ndim if varying else tuple(value.shape))
         if hasattr(value, "dtype")
-        else (type(value[0]), len(value))
+        else (type(value[0]), varying or len(value))
         for key, value in batch.items()
     }
 

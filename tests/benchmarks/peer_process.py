@@ -1,0 +1,57 @@
+"""The peers' side of `peers.py`: it takes a turn for each line read, and answers in JSON."""
+
+import hashlib
+import json
+import os
+import sys
+from contextlib import closing
+from functools import partial
+from importlib.metadata import version
+
+
+def take_turns(say, name, scale, cores, seconds):
+    # Not at the top, where each of Grain's processes would import them again.
+    import ragged
+    from peer_loops import PEERS
+    from timing import fastest, form, rate
+
+    peer = PEERS[name]
+    loop, count = partial(peer.loop, scale), peer.workload.count
+    choices = {0, cores // 2, cores} if peer.setting == "workers" else {1, cores, 2 * cores}
+    best, tried = fastest(loop, sorted(choices), count, seconds)
+    with closing(loop(best)) as batches:
+        about = {
+            "version": version(peer.package),
+            "setting": {peer.setting: best},
+            "tried": tried,
+            "form": str(sorted(form(next(batches), varying=True).items())),
+        }
+        if peer.workload is ragged:
+            about["padding"] = ragged.padding(batches, 200)
+        say(about)
+        for _ in sys.stdin:
+            say(rate(batches, count, seconds))
+
+
+def digest(sequences):
+    total = hashlib.sha256()
+    for each in sequences:
+        total.update(len(each).to_bytes(8, "little") + each.astype("<i8").tobytes())
+    return total.hexdigest()
+
+
+def read_export(say, prefix):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    corpus = IndexedDataset(prefix)
+    sequences = (corpus[at] for at in range(len(corpus)))
+    say([len(corpus), len(corpus.document_indices) - 1, digest(sequences)])
+
+
+if __name__ == "__main__":
+    # Whatever a peer prints must not be taken for an answer.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    job, *args = json.loads(sys.argv[1])
+    jobs = {"take_turns": take_turns, "read_export": read_export}
+    jobs[job](lambda value: print(json.dumps(value), file=answers, flush=True), *args)
