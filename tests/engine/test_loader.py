@@ -313,3 +313,36 @@ def test_one_file_holds_several_outputs_with_their_own_runner(tmp_path):
     assert len(run(spec, output="train", rank=1, world_size=2)) == 3
     given = run(spec, output="validation", rank=1, world_size=2)
     assert [each["is_filler"] for each in given] == [False, True]
+
+
+@pytest.mark.parametrize("saved", [2, 5])
+def test_len_stays_exact_when_seeking_after_a_resume_on_other_ranks(tmp_path, saved):
+    spec = chain(corpus(tmp_path, 0, [1] * 12), {"type": "batch", "size": 1})
+    loader, other = feedline.load(spec), feedline.load(spec, rank=0, world_size=3)
+    loader.seek(saved)
+    for step, expected in [(0, [0, 3, 6, 9]), (2, [8]), (3, [])]:
+        other.load_state_dict(loader.state_dict())
+        other.seek(step)
+        assert len(other) == step + len(expected)
+        assert rows(other) == [[each] for each in expected]
+
+
+@pytest.mark.parametrize("uneven", ["drop", "pad", "keep"])
+def test_a_state_from_after_the_last_batch_keeps_the_epochs_length(spec, uneven):
+    loader = feedline.load(spec, [f"runner.uneven={uneven}"], rank=0, world_size=3)
+    steps = len(loader)
+    list(islice(loader, steps))
+    loader.load_state_dict(loader.state_dict())
+    assert len(loader) == steps
+    loader.seek(steps)
+    assert rows(loader) == []
+
+
+def test_seek_0_starts_an_edited_epoch_again(spec):
+    loader, other = feedline.load(spec), feedline.load(spec, ["stages.s1.size=11"])
+    loader.seek(4)
+    other.load_state_dict(loader.state_dict(), allow_changes=True)
+    with pytest.raises(ValueError, match="before the edit"):
+        other.seek(1)
+    other.seek(0)
+    assert [len(each) for each in rows(other)] == [11, 11]

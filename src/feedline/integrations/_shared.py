@@ -17,10 +17,10 @@ def is_endless(loader: Loader) -> bool:
 def steps_left(loader: Loader) -> int | None:
     """Return the steps left in this epoch, or None if the output has no length."""
     try:
-        steps = len(loader)
+        len(loader)
     except TypeError:
         return None
-    return steps - int(loader.state_dict()["position"]) // loader.world_size
+    return loader._ranks.steps((loader._total or 0) - loader._here().position)
 
 
 def rewind(loader: Loader) -> Loader:

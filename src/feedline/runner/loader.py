@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn, Self
@@ -124,8 +125,7 @@ class Loader:
             known = stream.size is not None and not self._edited
             self._total = stream.size if known else self._here().skipping(2**62).position
         assert self._total is not None
-        before, extra = divmod(self._origin, self._ranks.size)
-        return before + self._ranks.steps(self._total - before * self._ranks.size - extra)
+        return self._ranks.steps(self._total - self._shift(self._total))
 
     def __getitem__(self, index: object) -> NoReturn:
         """A DataLoader or a trainer that took the loader for a dataset gets here."""
@@ -145,22 +145,21 @@ class Loader:
         """Go to a step of this epoch, by planning up to it. No sample is read."""
         if (step := operator.index(step)) < 0:
             raise ValueError(f"a step cannot be negative, but is {step}")
-        size, here = self._ranks.size, self._here()
-        target = step * size + self._origin % size * (step >= self._origin // size)
-        if target < here.position:
-            here = self._resumed if self._resumed.position <= target else None  # type: ignore[assignment]
-        if here is None and self._edited:
-            raise ValueError(
-                f"step {step} is before the edit of the spec that this run resumed with"
-            )
-        here = here or start_of(self._graph, self.epoch)
-        found = here.skipping(target - here.position)
-        if found.position <= target - size or (
-            found.position < target and self._ranks.uneven == "drop"
-        ):
-            raise ValueError(
-                f"step {step} is past the end of the epoch, which has {len(self)} steps"
-            )
+        size, origin = self._ranks.size, self._resumed.position
+        if origin and step < max(origin // size, 1):
+            if step and self._edited:
+                raise ValueError(
+                    f"step {step} is before the edit of the spec that this run resumed with"
+                )
+            self._go(start_of(self._graph, self.epoch))
+        target, here = step * size + self._resumed.position % size, self._here()
+        start = here if here.position <= target else self._resumed
+        found = start.skipping(target - start.position)
+        if (total := found.position) < target:
+            # Under `uneven: keep`, rank 0 has the most steps, and every rank may seek as far.
+            steps = replace(self._ranks, rank=0).steps(total - self._shift(total))
+            if step > steps:
+                raise ValueError(f"step {step} is past the end of the epoch, which has {steps}")
         self._move(found)
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,10 +213,14 @@ class Loader:
         stretch = self._block.stretch
         return stretch.start.after(min(self._given * self._ranks.size, stretch.span))
 
+    def _shift(self, total: int) -> int:
+        """Return by how many batches a state from another world size has put the steps back."""
+        return self._resumed.position % self._ranks.size if self._resumed.position < total else 0
+
     def _go(self, cursor: Cursor, edited: bool = False) -> None:
         """Take up another epoch or a loaded state."""
         self._move(cursor)
-        self._origin, self._edited = cursor.position, edited
+        self._edited = edited
         # Apart from the stream that is read, or it would keep every segment of the epoch alive.
         self._resumed = cursor.skipping(0)
         self._total = None
@@ -276,7 +279,7 @@ class Loader:
     def _end_epoch(self, schedule: Schedule) -> None:
         assert schedule.end is not None
         graph = self._graph
-        if self._origin == 0:
+        if self._resumed.position == 0:
             check_steps(graph, schedule)
         dropped = add_drops(drops_at(schedule.end), left_over(graph, schedule.left_over))
         self._stats.dropped = add_drops(self._stats.dropped, dropped)
