@@ -208,3 +208,30 @@ def test_device_memory_stays_bounded_over_many_epochs(tmp_path):
         gc.collect()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= 1.5 * reserved[20]
+
+
+def test_changing_one_batch_in_place_leaves_the_backward_of_others_alone(tmp_path, device):
+    spec = chain(arrays(tmp_path, x=np.ones((400, 2), np.float32)), BATCH)
+    weight = torch.ones((), device=device, requires_grad=True)
+    loader = feedline.load(on(device, spec, resident="all"))
+    sum((batch["x"].mul_(2) * weight).sum() for batch in loader).backward()
+    assert weight.grad == 1600
+
+
+def test_torchs_default_device_does_not_move_the_staging_memory(tmp_path, device):
+    spec = chain(arrays(tmp_path, x=np.arange(8)), BATCH, runner={"workers": 0})
+    with torch.device("meta"):
+        given = list(feedline.load(on(device, spec, resident="all")))
+    assert plain(given) == plain(list(feedline.load(spec)))
+
+
+def packed_sequence(samples):
+    return torch.nn.utils.rnn.pack_sequence([each["x"] for each in samples])
+
+
+@pytest.mark.cuda
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nesting", sys.modules[__name__])
+    collate = {"type": "collate", "fn": "nesting:packed_sequence"}
+    (batch,) = feedline.load(on("cuda", chain(arrays(tmp_path, x=np.ones((4, 3))), BATCH, collate)))
+    assert (batch.data.device.type, batch.batch_sizes.device.type) == ("cuda", "cpu")

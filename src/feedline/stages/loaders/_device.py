@@ -51,7 +51,7 @@ def upload(
 ) -> torch.Tensor:
     """Return `count` words of `size` bytes on the device. `fill` writes them at an address."""
     # Torch reuses pinned memory only once the copies from it have finished.
-    staged = torch.empty(count, dtype=WORDS[size], pin_memory=device.type == "cuda")
+    staged = torch.empty(count, dtype=WORDS[size], device="cpu", pin_memory=device.type == "cuda")
     fill(staged.data_ptr())
     return staged.to(device, non_blocking=True)
 
@@ -67,7 +67,8 @@ class _Sent:
     """The memory of one block, which must outlast the work that the caller queues on it."""
 
     tensors: list[torch.Tensor] = field(default_factory=list)
-    stream: Any = None
+    stream: int | None = None
+    """The handle of the caller's stream that they were last tied to."""
 
 
 class DeviceDelivery(Delivery):
@@ -100,8 +101,10 @@ class DeviceDelivery(Delivery):
 
     def receive(self, batch: Any) -> Any:
         batch, sent = batch
-        if self._streams and (stream := torch.cuda.current_stream(self._device)) != sent.stream:
-            sent.stream = stream
+        stream = torch.cuda.current_stream(self._device) if self._streams else None
+        # By handle, since torch answers False to `stream != None`.
+        if stream is not None and stream.cuda_stream != sent.stream:
+            sent.stream = stream.cuda_stream
             for tensor in sent.tensors:
                 tensor.record_stream(stream)
         return batch
@@ -144,7 +147,8 @@ class DeviceDelivery(Delivery):
             sent.tensors += (wholes := [self._normalized(each) for each in wholes])
         else:
             sent.tensors.append(flat)
-        return [batch for whole in wholes for batch in whole.unbind()]
+        # As plain views they would share a version, and changing one would fail another's backward.
+        return [batch.data for whole in wholes for batch in whole.unbind()]
 
     def _normalized(self, images: torch.Tensor) -> torch.Tensor:
         options = self._normalize
@@ -168,6 +172,10 @@ class DeviceDelivery(Delivery):
                 value = self._normalized(value)
             sent.tensors.append(value)
             return value
+        if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+            # Its batch sizes must stay on the host.
+            moved = self._moved(value._replace(batch_sizes=None), name, sent)
+            return moved._replace(batch_sizes=value.batch_sizes)
         if isinstance(value, Mapping):
             moved = {key: self._moved(each, key, sent) for key, each in value.items()}
             if not isinstance(value, MutableMapping):
