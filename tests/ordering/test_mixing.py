@@ -254,3 +254,12 @@ def test_mixed_widths_give_one_type_whichever_inputs_a_batch_holds(tmp_path):
         (torch.int64, torch.float32)
     }
     assert torch.cat([each["n"] for each in batches]).tolist() == [-2, -1, 0, 1] * 2
+
+
+@pytest.mark.parametrize("kind", ["blend", "random_mix"])
+def test_len_is_exact_when_a_mix_ends_before_its_schedule_does(tmp_path, kind):
+    stages = {"a": corpus(tmp_path, 0, [2] * 5), "b": corpus(tmp_path, 1, [2] * 9)}
+    schedule = [{"at": 0, "weights": {"a": 1, "b": 0}}, {"at": 8, "weights": {"a": 1, "b": 1}}]
+    stages["mix"] = {"type": kind, "schedule": schedule, "on_exhausted": "continue"}
+    loader = feedline.load({"stages": stages})
+    assert len(loader) == len(list(loader)) == 5

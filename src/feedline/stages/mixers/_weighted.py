@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
@@ -77,7 +78,7 @@ class WeightedMixer(Mixer):
                         f'{what} must name exactly the inputs, but differs in "{odd[0]}"'
                     )
                 if not 0 < sum(weights.values()) < math.inf:
-                    raise ValueError(f"{what} must give some input a weight above 0")
+                    raise ValueError(f"{what} must have a finite sum, and some weight above 0")
             points = [each.at for each in self.schedule]
             if points != sorted(set(points)):
                 raise ValueError("each entry of the schedule needs a greater `at` than the last")
@@ -112,7 +113,9 @@ class WeightedMixer(Mixer):
             if self._by_size and (stage.stream.endless or stage.stream.unsized):
                 message = f'weighs its inputs by size, but "{name}" has none'
                 raise self.fault("endless-input", message, "give weights in place of inputs", *key)
-        return super().describe()
+        stream = super().describe()
+        # The inputs that have a weight may all run out before the schedule gives one to the others.
+        return replace(stream, size=None) if self.config.schedule else stream
 
     def lasting(self) -> Mask:
         return self._points(np.ones(len(self.inputs)))[1][-1] > 0
