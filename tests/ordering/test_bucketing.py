@@ -210,3 +210,8 @@ def test_stages_that_cannot_follow_each_other_are_refused(tmp_path):
     for stages in [(batch(1), batch(1)), (batch(1), FITTED), (FITTED, FITTED)]:
         with pytest.raises(feedline.SpecError, match="wrong-level"):
             feedline.load(chain(source, *stages))
+
+
+def test_a_size_beyond_all_data_gives_one_batch(tmp_path):
+    (batch,) = run(chain(corpus(tmp_path, 0, [1] * 5), {"type": "batch", "size": 2**61}))
+    assert len(batch["input_ids"]) == 5

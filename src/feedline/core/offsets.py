@@ -21,7 +21,7 @@ def from_sizes(sizes: Array | Sequence[int]) -> Ints:
 
 def every(size: int, total: int) -> Ints:
     """Cut `total` items into runs of `size`; the last may be short."""
-    return np.minimum(np.arange(0, total + size, size), total)
+    return np.minimum(np.arange(-(-total // size) + 1) * size, total)
 
 
 def sizes(offsets: Ints) -> Ints:
