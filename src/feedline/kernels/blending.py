@@ -2,46 +2,77 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from feedline.kernels.jit import Floats, Ints, inline, kernel
 
-# Up to this many inputs, looking at all of them for each turn is fastest.
-_FEW = 12
+
+@inline
+def _better(error: Any, at: Any, other: Any, other_at: Any) -> Any:
+    wins = other > error
+    return (other if wins else error), (other_at if wins else at)
 
 
 @inline
-def _furthest(base: Floats, weights: Floats, taken: Floats, since: float, count: int) -> int:
-    best, most = 0, base[0] + weights[0] * since - taken[0]
-    for i in range(1, count):
-        error = base[i] + weights[i] * since - taken[i]
-        if error > most:
-            best, most = i, error
-    return best
+def _error(base: Floats, weights: Floats, taken: Floats, since: Any, at: int) -> Any:
+    # Unsigned, or Numba checks each index for counting from the end.
+    i = np.uint64(at)
+    return base[i] + weights[i] * since - taken[i]
+
+
+@inline
+def _of_four(b: Floats, w: Floats, t: Floats, since: Any, i: int) -> Any:
+    """Compare as a tree, since a chain of comparisons leaves the processor waiting."""
+    one, at = _better(_error(b, w, t, since, i), i, _error(b, w, t, since, i + 1), i + 1)
+    two, to = _better(_error(b, w, t, since, i + 2), i + 2, _error(b, w, t, since, i + 3), i + 3)
+    return _better(one, at, two, to)
+
+
+@inline
+def _furthest(base: Floats, weights: Floats, taken: Floats, since: Any, count: int) -> Any:
+    """Return the greatest error and its input, the first of equals. It reads in fours."""
+    error, at = _of_four(base, weights, taken, since, 0)
+    for i in range(4, count, 4):
+        other, other_at = _of_four(base, weights, taken, since, i)
+        error, at = _better(error, at, other, other_at)
+    return error, at
+
+
+@inline
+def _padded(values: Floats, filler: float) -> Floats:
+    out = np.full(len(values) + 8, filler)
+    for i in range(len(values)):
+        out[i] = values[i]
+    return out
 
 
 @kernel("i8[::1](f8[::1], f8[::1], f8[::1], i8, i8, i8, i8)")
 def even_turns(
-    base: Floats, weights: Floats, taken: Floats, given: int, start: int, run: int, turns: int
+    bases: Floats, shares: Floats, counts: Floats, given: int, start: int, run: int, turns: int
 ) -> Ints:
-    """Return the inputs of the next turns, each of which gives `run` units. Adds to `taken`.
+    """Return the inputs of the next turns, each of which gives `run` units. Adds to `counts`.
 
-    An input's target is its `base` plus its weight for each unit `given` since `start`.
+    An input's target is its base plus its share of each unit `given` since `start`.
     """
-    inputs, out = len(weights), np.empty(turns, np.int64)
-    if inputs <= _FEW:
-        for turn in range(turns):
-            best = _furthest(base, weights, taken, max(given + turn * run, 1) - start, inputs)
-            out[turn] = best
-            taken[best] += run
-        return out
+    inputs, out = len(shares), np.empty(turns, np.int64)
+    base, weights, taken = _padded(bases, -np.inf), _padded(shares, 0.0), _padded(counts, 0.0)
+    turn = 0
+    while inputs <= 8 and turn < turns:
+        since = np.float64(max(given + turn * run, 1) - start)
+        error, best = _of_four(base, weights, taken, since, 0)
+        other, at = _of_four(base, weights, taken, since, 4)
+        error, best = _better(error, best, other, at)
+        out[turn] = best
+        taken[np.uint64(best)] += run
+        turn += 1
 
     # Only inputs that can reach a floor within a block of turns are looked at. A winner at or above
     # the floor has beaten all the others too, so the order is exactly that of the plain loop.
-    block = 16 if inputs <= 256 else 48
-    ids, reach = np.empty(inputs, np.int64), np.empty(inputs)
-    near_base, near_weights, near_taken = np.empty(inputs), np.empty(inputs), np.empty(inputs)
-    turn, floor = 0, -np.inf
+    block, floor = 8 if inputs <= 256 else 32, -np.inf
+    ids, reach = np.zeros(inputs + 8, np.int64), np.empty(inputs)
+    near_base, near_weights, near_taken = base.copy(), weights.copy(), taken.copy()
     while turn < turns:
         stop = min(turn + block, turns)
         horizon = np.float64(max(given + (stop - 1) * run, 1) - start)
@@ -49,30 +80,30 @@ def even_turns(
             reach[i] = base[i] + weights[i] * horizon - taken[i]
         near = 0
         for i in range(inputs):
-            if reach[i] >= floor:
-                ids[near] = i
-                near_base[near], near_weights[near], near_taken[near] = (
-                    base[i],
-                    weights[i],
-                    taken[i],
-                )
-                near += 1
+            ids[np.uint64(near)] = i
+            near += reach[i] >= floor
+        for j in range(near):
+            k = np.uint64(ids[j])
+            near_base[j], near_weights[j], near_taken[j] = base[k], weights[k], taken[k]
+        for j in range(near, near + 4):
+            near_base[j] = -np.inf
         lowest, first = np.inf, turn
         while turn < stop:
             since = np.float64(max(given + turn * run, 1) - start)
-            at = _furthest(near_base, near_weights, near_taken, since, near)
-            error = near_base[at] + near_weights[at] * since - near_taken[at]
-            best = ids[at]
+            error, at = _furthest(near_base, near_weights, near_taken, since, near)
+            best = ids[np.uint64(at)]
             if near and error >= floor:
-                near_taken[at] += run
+                near_taken[np.uint64(at)] += run
             else:
-                best, stop = _furthest(base, weights, taken, since, inputs), 0
-                error = base[best] + weights[best] * since - taken[best]
+                error, best = _furthest(base, weights, taken, since, inputs)
+                stop = 0
             out[turn] = best
-            taken[best] += run
+            taken[np.uint64(best)] += run
             lowest = min(lowest, error)
             turn += 1
-        floor = lowest - run * (4.0 if turn - first > block // 2 else 16.0) / inputs
+        floor = lowest - run * (4.0 if turn - first > block // 2 else 12.0) / inputs
+    for i in range(inputs):
+        counts[i] = taken[i]
     return out
 
 
