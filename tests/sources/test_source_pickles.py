@@ -1,6 +1,7 @@
 import collections
 import os
 import pickle
+import pickletools
 import struct
 
 import numpy as np
@@ -9,6 +10,7 @@ from damage import capped, read, refusal, survives
 from helpers import chain, plain
 
 import feedline
+from feedline.formats import pickles
 from feedline.testing import check_stage
 
 PIXELS = np.arange(36, dtype=np.uint8).reshape(3, 12) * 7
@@ -168,10 +170,23 @@ def test_pickles_that_stand_for_too_much_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_pickle_of_endless_instructions_is_refused(tmp_path):
-    (tmp_path / "a.pkl").write_bytes(b"\x80\x04" + b"(" * 20_000_000 + b".")
-    with capped(1024):
-        assert "which is the limit" in refusal("pickle_batches", tmp_path)
+@pytest.mark.parametrize("step", [b"(", b"K\1", b"X\1\0\0\0.", b"I1\n"])
+def test_a_pickle_of_endless_instructions_is_refused_before_any_is_followed(tmp_path, step):
+    # Following the second, which asks for what was never stored, would give another error.
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x04h\0" + step * 10_000_000 + b".")
+    with capped():
+        assert "10,000,000 instructions, which is the limit" in refusal("pickle_batches", tmp_path)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_the_limit_counts_instructions_as_python_does(tmp_path, monkeypatch, protocol):
+    data = pickle.dumps({**BATCH, "huge": [2**3000] * 3, "long": ["." * 70_000] * 3}, protocol)
+    count = len(list(pickletools.genops(data)))
+    (tmp_path / "a.pkl").write_bytes(data)
+    monkeypatch.setattr(pickles, "MOST_STEPS", count - 1)
+    assert "instructions, which is the limit" in refusal("pickle_batches", tmp_path)
+    monkeypatch.setattr(pickles, "MOST_STEPS", count)
+    assert len(read("pickle_batches", tmp_path)) == 3
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

@@ -12,6 +12,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from feedline.errors import DataError
 from feedline.formats.tensors import Region
 
@@ -27,6 +29,12 @@ _SIZED = {
     "BINBYTES": 4,
     "BINBYTES8": 8,
     "BYTEARRAY8": 8,
+}
+_WIDTHS = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = re.compile(r"(BIN)?INT\d?|LONG\d?|(BIN)?FLOAT|(SHORT_)?(BIN)?UNICODE8?")
@@ -81,7 +89,7 @@ def parse(region: Region, start: int = 0, stored: list[Call] | None = None) -> t
     """
     parser = _Parser(region.memory.data, start, [] if stored is None else stored)
     try:
-        for _ in range(MOST_STEPS):
+        for _ in range(0 if _is_too_long(region, start) else MOST_STEPS):
             if parser.step():
                 return parser.stack.pop(), parser.at
     except (ValueError, TypeError, LookupError, OverflowError, DeprecationWarning) as error:
@@ -93,6 +101,25 @@ def parse(region: Region, start: int = 0, stored: list[Call] | None = None) -> t
         f"{region.file} is a pickle of over {MOST_STEPS:,} instructions, which is the limit. "
         "Save long lists as NumPy arrays, or split the file."
     )
+
+
+def _is_too_long(region: Region, start: int) -> bool:
+    if region.size - start <= MOST_STEPS:
+        return False
+    from feedline.kernels.pickles import count_instructions
+
+    layouts = np.array([_layout(_OPCODES.get(byte)) for byte in range(256)], np.int64)
+    return count_instructions(region.memory, start, layouts, MOST_STEPS + 1) > MOST_STEPS
+
+
+def _layout(opcode: pickletools.OpcodeInfo | None) -> tuple[int, int, int]:
+    """Describe an instruction's argument, as `count_instructions` takes it."""
+    if opcode is None or opcode.name == "STOP":
+        return -1, 0, 0
+    size = opcode.arg.n if opcode.arg else 0
+    if size == pickletools.UP_TO_NEWLINE:
+        return 0, 0, 2 if opcode.name in ("GLOBAL", "INST") else 1
+    return max(size, 0), _WIDTHS.get(size, 0), 0
 
 
 class _Parser:
