@@ -128,7 +128,8 @@ class Segment:
         self.begin, chunk, after = _advance(mark, self.count)
         # Start small, for a quick first batch, and grow to where Python's share is negligible.
         fits = mark.epoch.chunk * len(chunk) // max(len(chunk.refs), 1)
-        count = min(max(4 * len(chunk), 64 if chunk.bounds is None else 1), max(fits, 1))
+        least = 64 if chunk.packs is None and chunk.batches is None else 1
+        count = min(max(4 * len(chunk), self.count, least), max(fits, 1))
         self._next = Segment(after, count if len(chunk) else self.count)
         return chunk
 

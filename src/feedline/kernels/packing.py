@@ -7,26 +7,28 @@ import numpy as np
 from feedline.kernels.jit import Floats, Ints, kernel
 
 
-@kernel("Tuple((i8[:, ::1], i8[::1]))(i8[::1], i8, i8, i8)")
-def cut_rows(lengths: Ints, rows: int, stride: int, overlap: int) -> tuple[Ints, Ints]:
-    """Cut documents, laid end to end, into rows. They must be long enough, and none empty.
+@kernel("Tuple((i8[:, ::1], i8[::1], i8[::1]))(i8[:, :], i8, i8, i8)")
+def cut_rows(refs: Ints, rows: int, stride: int, overlap: int) -> tuple[Ints, Ints, Ints]:
+    """Cut references, laid end to end, into rows. They must be long enough, and none empty.
 
-    Return lines of documents, starts and lengths of the spans, and the rows' offsets among them.
+    Return the spans, the reference that each is cut from, and the rows' offsets among them.
     """
-    spans = np.empty((3, len(lengths) + 2 * rows), np.int64)
+    spans = np.empty((len(refs) + 2 * rows, 4), np.int64)
+    which = np.empty(len(spans), np.int64)
     packs = np.zeros(rows + 1, np.int64)
-    count = document = start = 0
+    count = at = start = 0
     for row in range(rows):
         room = stride + overlap
         while room:
-            if start == lengths[document]:
-                document, start = document + 1, 0
-            taken = min(lengths[document] - start, room)
-            spans[0, count], spans[1, count], spans[2, count] = document, start, taken
+            if start == refs[at, 3]:
+                at, start = at + 1, 0
+            taken = min(refs[at, 3] - start, room)
+            spans[count, 0], spans[count, 1], which[count] = refs[at, 0], refs[at, 1], at
+            spans[count, 2], spans[count, 3] = refs[at, 2] + start, taken
             count, start, room = count + 1, start + taken, room - taken
         start -= overlap
         packs[row + 1] = count
-    return spans[:, :count].copy(), packs
+    return spans[:count], which[:count], packs
 
 
 @kernel("i8[::1](i8[::1], i8)")

@@ -11,19 +11,19 @@ from collections.abc import Callable
 import numpy as np
 
 from feedline.core.chunk import LENGTH, ORIGIN, ROW, SEEN, START, Chunk
-from feedline.core.offsets import Ints
+from feedline.core.offsets import Ints, Mask
 from feedline.core.plan import Step
 
+Measure = Callable[[Chunk], tuple[Ints, Mask]]
 
-def join(
-    step: Step, rows: int, measure: Callable[[Chunk], Ints], stride: int, overlap: int
-) -> Chunk | None:
+
+def join(step: Step, rows: int, measure: Measure, stride: int, overlap: int) -> Chunk | None:
     """Return up to so many rows, reading just the documents that they need."""
     nothing, state = Chunk.empty(), step.state
     shared, carry = state.pop("shared", nothing), state.pop("carry", nothing)
     held = _rejoined(shared, carry)
     have = int(held.refs[:, LENGTH].sum())
-    ahead, lengths = _look_ahead(
+    ahead, lengths, bad = _look_ahead(
         step, measure, rows * stride + overlap - have, stride + overlap - have
     )
     ends = have + np.cumsum(lengths)
@@ -34,16 +34,21 @@ def join(
         len(ahead) if rows <= 0 else 0 if have >= needed else int(np.searchsorted(ends, needed)) + 1
     )
     step.input.skip(used)
-    filled = lengths[:used].nonzero()[0]
-    if len(filled) < used:
-        step.drop("empty", ahead.take((lengths[:used] == 0).nonzero()[0]), 0)
-    fresh = ahead.spans(filled, np.zeros(len(filled), np.int64), lengths[filled])
+    fresh, sizes = ahead[:used], lengths[:used]
+    if not sizes.all():
+        drop_blanks(step, ahead, sizes, bad[:used])
+        fresh, sizes = fresh.take(sizes.nonzero()[0]), sizes[sizes > 0]
+    # One copy, in which whole samples become spans.
+    joined = Chunk.concat([held, fresh])
+    documents = Chunk(
+        joined.refs if len(held) and len(fresh) else joined.refs.copy(), extras=joined.extras
+    )
+    documents.refs[len(held) :, LENGTH] = sizes
     if rows <= 0:
         step.input.finish()
         step.drop("last", Chunk.concat([carry, fresh]), total - len(shared))
         return None
 
-    documents = Chunk.concat([held, fresh])
     out, last, end = _cut(documents, rows, stride, overlap)
     if overlap:
         assert out.packs is not None
@@ -57,6 +62,12 @@ def join(
     return out
 
 
+def drop_blanks(step: Step, documents: Chunk, lengths: Ints, bad: Mask) -> None:
+    """Count the documents that give no token."""
+    for reason, mask in (("empty", (lengths == 0) & ~bad), ("bad", bad)):
+        step.drop(reason, documents.take(mask.nonzero()[0]), 0)
+
+
 def recut(rows: Chunk, width: int) -> Chunk:
     """Make full rows again from rows that have lost some spans. A short remainder is left out."""
     count = int(rows.refs[:, LENGTH].sum()) // width
@@ -67,10 +78,10 @@ def _cut(documents: Chunk, rows: int, stride: int, overlap: int) -> tuple[Chunk,
     """Return the rows, their last document, and where in that they end."""
     from feedline.kernels.packing import cut_rows
 
-    lengths = np.ascontiguousarray(documents.refs[:, LENGTH])
-    (which, starts, sizes), packs = cut_rows(lengths, rows, stride, overlap)
-    spans = documents.spans(which, starts, sizes)
-    return Chunk(spans.refs, packs, None, spans.extras), which[-1:], starts[-1:] + sizes[-1:]
+    spans, which, packs = cut_rows(documents.refs, rows, stride, overlap)
+    extras, last = {name: each[which] for name, each in documents.extras.items()}, which[-1:]
+    end = spans[-1:, START] + spans[-1:, LENGTH] - documents.refs[last, START]
+    return Chunk(spans, packs, None, extras), last, end
 
 
 def _rejoined(shared: Chunk, carry: Chunk) -> Chunk:
@@ -81,21 +92,21 @@ def _rejoined(shared: Chunk, carry: Chunk) -> Chunk:
     return carry.spans(np.zeros(1, np.int64), np.full(1, -1), carry.refs[:, LENGTH] + 1)
 
 
-def _look_ahead(
-    step: Step, measure: Callable[[Chunk], Ints], wanted: int, least: int
-) -> tuple[Chunk, Ints]:
+def _look_ahead(step: Step, measure: Measure, wanted: int, least: int) -> tuple[Chunk, Ints, Mask]:
     """Peek at about `wanted` tokens of documents: at least `least`, unless the input ends."""
     if wanted <= 0:
-        return Chunk.empty(), np.empty(0, np.int64)
+        return Chunk.empty(), np.empty(0, np.int64), np.empty(0, bool)
     # Only a guess at how far to look, on which the rows do not depend.
     guess = step.epoch.scratch.setdefault((step.name, "mean"), [float(wanted)])
     count = min(int(wanted / guess[0] * 1.05) + 2, 4 * step.epoch.chunk)
+    # No further than what is planned, where that is enough, since joining segments is a copy.
+    count = min(count, step.input.ready() or 1)
     while True:
         ahead = step.input.peek(count)
-        lengths = measure(ahead)
+        lengths, bad = measure(ahead)
         if (total := int(lengths.sum())) >= least or len(ahead) < count:
             guess[0] = max(total / max(len(ahead), 1), 0.01)
-            return ahead, lengths
+            return ahead, lengths, bad
         if not total and count > 1 << 22:
             raise step.barren(count)
         count *= 4

@@ -38,10 +38,10 @@ class Batch(Stage):
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         size = self.config.size
-        # Whole batches first: whether a short one follows is for the next call to find out.
-        whole = step.input.available(min(count * size, 2**62)) // size
+        # The batches within one segment of the input need no copy. Else, just one batch.
+        whole = min(count, step.input.ready() // size)
         chunk = step.input.read(max(whole, 1) * size)
-        if not whole and self.config.drop_last:
+        if len(chunk) < size and self.config.drop_last:
             step.drop("last", chunk)
             return None
         return chunk.batched(offsets.every(size, len(chunk))) if len(chunk) else None
