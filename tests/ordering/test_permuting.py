@@ -47,6 +47,21 @@ def test_equal_strata_stop_at_the_smallest_class_or_repeat_it(tmp_path):
     assert sorted(Counter(each["id"] for each in given).values()) == [1] * 8 + [2, 3, 3]
 
 
+def with_draw(sample, rng):
+    return {**sample, "draw": int(rng.integers(1, 2**40))}
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.filterwarnings("ignore:(?s).*forced-transform")
+def test_a_repeated_sample_gets_new_draws_unless_the_order_rests_on_them(tmp_path, planned):
+    draw = {"type": "map", "fn": f"{__name__}:with_draw", "writes": ["draw"]}
+    tested = {"type": "filter", "field": "draw" if planned else "id", "min": 0}
+    equal = {"key": "label", "mode": "equal", "batch_size": 2, "on_exhausted": "repeat"}
+    samples = run(chain(labelled(tmp_path, [2, 10]), draw, tested, {"type": "stratify", **equal}))
+    assert len(samples) == 20
+    assert len({sample["draw"] for sample in samples}) == (12 if planned else 20)
+
+
 def test_a_missing_class_is_an_error_that_names_its_row(tmp_path):
     source = table(tmp_path, "rows", label=["a", "b", None, "a"])
     with pytest.raises(feedline.DataError, match=r"row 2 of .*rows.jsonl"):

@@ -161,6 +161,15 @@ class Chunk:
         cut.refs[:, LENGTH] = length
         return cut
 
+    def revisited(self, laps: Ints) -> Chunk:
+        """Give each repeated item, on a lap above 0, a visit and so random draws of its own."""
+        if (bounds := self.bounds) is not None:
+            laps = np.repeat(laps, offsets.sizes(bounds))
+        refs, visit = self.refs.copy(), self.visit
+        # The stride is odd and large, so that laps meet neither each other nor the next passes.
+        refs[:, ORIGIN] += ((visit + laps * 405_113_213) % 2**30 - visit) << 32
+        return Chunk(refs, self.packs, self.batches, self.extras)
+
     def with_extra(self, name: str, values: Array) -> Chunk:
         return Chunk(self.refs, self.packs, self.batches, {**self.extras, name: values})
 

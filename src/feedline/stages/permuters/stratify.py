@@ -12,7 +12,7 @@ from feedline.core.chunk import Chunk
 from feedline.core.offsets import Ints
 from feedline.core.plan import Step
 from feedline.core.registry import register
-from feedline.core.stage import InputConfig
+from feedline.core.stage import InputConfig, Stage
 from feedline.core.stream import Stream
 from feedline.spec.model import Count
 from feedline.stages.permuters._windowed import Window, Windowed
@@ -62,7 +62,8 @@ class Stratify(Windowed):
     def describe(self) -> Stream:
         self.need_key(self.config.key, "key")
         stream = super().describe()
-        return stream if self.config.on_exhausted == "continue" else replace(stream, size=None)
+        whole = (self.config.on_exhausted, self.context.runner.on_error) == ("continue", "raise")
+        return stream if whole else replace(stream, size=None)
 
     def asks(self) -> Collection[str]:
         return [self.config.key]
@@ -71,7 +72,9 @@ class Stratify(Windowed):
         from feedline.kernels.grouping import earliest_slots
         from feedline.kernels.random import shuffle_runs
 
-        classes, sizes = self.groups(window, self.config.key)
+        window, classes, sizes = self.groups(step, window, self.config.key)
+        if not len(window):
+            return window
         members = np.argsort(classes, kind="stable")
         rule, wanted = self.config.on_exhausted, sizes
         if rule != "continue":
@@ -95,4 +98,14 @@ class Stratify(Windowed):
             total, size = len(items), sizes[owner]
             due = np.argsort(-(-(nth + 1) * total // size), kind="stable")
             order = earliest_slots(due, nth * total // size)
-        return window.take(items[order])
+        ordered = window.take(items[order])
+        if rule != "repeat" or _planned_at_random(self):
+            return ordered
+        return ordered.revisited((nth // sizes[owner])[order])
+
+
+def _planned_at_random(stage: Stage) -> bool:
+    """Whether the order rests on a random transform, whose draws must then stay as planned."""
+    if stage.planned and getattr(stage, "random", False):
+        return True
+    return any(map(_planned_at_random, stage.inputs))
