@@ -115,6 +115,8 @@ def _field(value: Any) -> dict[str, Any]:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         kind, shape = str(value.dtype).removeprefix("torch."), list(value.shape)
         value = value.reshape(-1)[:7].tolist() if shape else value.tolist()
+        if shape and "float" in kind:
+            value = [float(f"{each:.4g}") for each in value]
     else:
         kind, shape = type(value).__name__, [len(value)] if isinstance(value, list) else []
     text = reprlib.repr(value)
