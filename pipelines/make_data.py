@@ -1,0 +1,153 @@
+"""Make up small data for every recipe, in `data` beside this file. It needs no network."""
+
+import io
+import json
+import random
+import struct
+import tarfile
+import wave
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+DATA = Path(__file__).parent / "data"
+NOUNS = ["river", "garden", "engine", "letter", "window", "market", "bridge", "teacher"]
+VERBS = ["follows", "hides", "finds", "carries", "crosses", "watches"]
+COLOURS = ["red", "green", "blue", "yellow"]
+SHAPES = ["circle", "square", "triangle"]
+SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+rng = random.Random(0)
+
+
+def write(name, content):
+    path = DATA / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_jsonl(name, rows):
+    write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def sentence():
+    return f"The {rng.choice(NOUNS)} {rng.choice(VERBS)} the {rng.choice(NOUNS)}."
+
+
+def function():
+    name, value = rng.choice(VERBS), rng.choice(NOUNS)
+    return f"def {name}({value}):\n    return {value} * {rng.randrange(100)}\n"
+
+
+def addition():
+    a, b = rng.randrange(100), rng.randrange(100)
+    return f"{a} + {b} = {a + b}"
+
+
+def picture(shape, colour):
+    """Return a JPEG, of no fixed size."""
+    size = rng.randint(40, 64), rng.randint(40, 64)
+    image = Image.new("RGB", size, "grey")
+    circle = size[0] // 2, size[1] // 2, rng.randint(12, 18)
+    sides = {"circle": 32, "square": 4, "triangle": 3}[shape]
+    ImageDraw.Draw(image).regular_polygon(circle, sides, rng.randrange(360), fill=colour)
+    image.save(stream := io.BytesIO(), "JPEG")
+    return stream.getvalue()
+
+
+def tokenizer():
+    """A Hugging Face tokenizer in which each byte is a token, with four special ones after."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": n, "content": s, "special": True, **flags} for n, s in enumerate(SPECIAL, 256)]
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    content = {"added_tokens": added, "model": model, "decoder": {"type": "ByteFallback"}}
+    write("tokenizer/tokenizer.json", json.dumps(content))
+    write("tokenizer/chat_template.jinja", TEMPLATE)
+
+
+def corpora():
+    """Megatron .bin/.idx pairs, in that tokenizer's ids."""
+    for name, line in {"web": sentence, "code": function, "math": addition}.items():
+        texts = ["\n".join(line() for _ in range(rng.randint(1, 30))) for _ in range(1000)]
+        lengths = np.array([len(text) for text in texts], "<i4")
+        starts = (np.cumsum(lengths, dtype="<i8") - lengths) * 2
+        header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(texts), len(texts) + 1)
+        bounds = np.arange(len(texts) + 1, dtype="<i8")
+        write(f"{name}.idx", header + lengths.tobytes() + starts.tobytes() + bounds.tobytes())
+        write(f"{name}.bin", "".join(texts).encode("utf-16-le"))
+
+
+def exchange():
+    terms = [rng.randrange(100) for _ in range(rng.randint(2, 8))]
+    question = " + ".join(map(str, terms))
+    return [
+        {"role": "user", "content": f"What is {question}?"},
+        {"role": "assistant", "content": f"{question} is {sum(terms)}."},
+    ]
+
+
+def conversations():
+    chats = [[turn for _ in range(rng.randint(1, 4)) for turn in exchange()] for _ in range(400)]
+    write_jsonl("chats.jsonl", ({"messages": chat} for chat in chats))
+    shrug = {"role": "assistant", "content": "It is a number."}
+    good = [exchange() for _ in range(400)]
+    write_jsonl("pairs.jsonl", ({"chosen": each, "rejected": [each[0], shrug]} for each in good))
+
+
+def speech():
+    """A NeMo manifest, and a tone in place of each recording."""
+    rows = []
+    for number in range(100):
+        frames, name = rng.randint(2_000, 32_000), f"clips/{number}.wav"
+        tone = 8000 * np.sin(np.arange(frames) * rng.uniform(0.1, 0.5))
+        with wave.open(stream := io.BytesIO(), "wb") as sound:
+            sound.setparams((1, 2, 8000, frames, "NONE", ""))
+            sound.writeframes(tone.astype("<i2").tobytes())
+        write(f"speech/{name}", stream.getvalue())
+        rows.append({"audio_filepath": name, "duration": frames / 8000, "text": sentence()})
+    write_jsonl("speech/manifest.jsonl", rows)
+
+
+def images():
+    """A folder for each class. The training classes are far from equal in size."""
+    for split, counts in {"train": [160, 64, 16], "valid": [15, 15, 15]}.items():
+        for shape, count in zip(SHAPES, counts, strict=True):
+            for n in range(count):
+                write(f"shapes/{split}/{shape}/{n}.jpg", picture(shape, rng.choice(COLOURS)))
+
+
+def tasks():
+    """GROUP_FIRST-LAST.npy matrices: 16 features, then a label that depends on four of them."""
+    values = np.random.default_rng(0)
+    for at, (task, files) in enumerate({"tagger": 4, "parser": 2, "lemmatizer": 1}.items()):
+        for first in range(0, 512 * files, 512):
+            features = values.normal(size=(512, 16))
+            matrix = np.column_stack([features, features[:, 4 * at : 4 * at + 4].argmax(1)])
+            np.save(stream := io.BytesIO(), matrix.astype("float32"))
+            write(f"tasks/{task}_{first}-{first + 511}.npy", stream.getvalue())
+
+
+def tars():
+    """Two sets of WebDataset shards, of images with captions."""
+    for name, shards in {"crawled": 6, "curated": 2}.items():
+        for shard in range(shards):
+            with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as tar:
+                for number in range(40):
+                    shape, colour = rng.choice(SHAPES), rng.choice(COLOURS)
+                    members = {"jpg": picture(shape, colour), "txt": f"a {colour} {shape}".encode()}
+                    for ending, content in members.items():
+                        member = tarfile.TarInfo(f"{name}/{shard}-{number}.{ending}")
+                        member.size = len(content)
+                        tar.addfile(member, io.BytesIO(content))
+            write(f"tars/{name}-{shard:03}.tar", stream.getvalue())
+
+
+if __name__ == "__main__":
+    for make in (tokenizer, corpora, conversations, speech, images, tasks, tars):
+        make()
+    print(f"Wrote {DATA}")
