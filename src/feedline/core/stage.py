@@ -17,8 +17,9 @@ from feedline.core.chunk import Chunk, Level
 from feedline.core.clock import Clock
 from feedline.core.columns import Table
 from feedline.core.directory import Located
+from feedline.core.faults import bisected
 from feedline.core.fields import ANY, Field, find
-from feedline.core.offsets import Array, Ints
+from feedline.core.offsets import Array, Ints, Mask
 from feedline.core.stream import Layout, Stream
 from feedline.core.upstream import Upstream
 from feedline.errors import DataError, Diagnostic, KeyPath, SpecError, suggest
@@ -263,6 +264,25 @@ class Stage:
         if len(self.context.skipped) > (limit := self.context.runner.max_errors):
             message += f"\n  That is more bad samples than runner.max_errors ({limit})."
             raise DataError(message) from error.__cause__
+
+    def sifted(self, chunk: Chunk, ask: Callable[[Chunk], Array]) -> tuple[Array, Mask]:
+        """Return `ask`'s answer for each item, and mark the bad items, whose answers are 0.
+
+        Unless bad samples are skipped, it raises for the first. Drop them as "bad".
+        """
+        bad, answers = np.zeros(len(chunk), bool), []
+        for at, item, found in bisected(ask, chunk) if len(chunk) else ():
+            if isinstance(found, DataError):
+                self.skip_or_raise(item, found)
+                bad[at] = True
+            else:
+                answers.append(found)
+        if len(answers) == 1 and not bad.any():
+            return answers[0], bad
+        sound = np.concatenate(answers or [ask(Chunk.empty())])
+        filled = np.zeros((len(chunk), *sound.shape[1:]), sound.dtype)
+        filled[~bad] = sound
+        return filled, bad
 
     def check_levels(self) -> None:
         for (key, _), stage in zip(self.config.wires(), self.inputs, strict=True):

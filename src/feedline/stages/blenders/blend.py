@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -9,11 +10,12 @@ import pydantic
 
 from feedline.core import offsets
 from feedline.core.chunk import Chunk
-from feedline.core.offsets import Array, Ints
+from feedline.core.offsets import Array, Ints, Mask
 from feedline.core.plan import Step
 from feedline.core.registry import register
 from feedline.core.stage import Stage, State
 from feedline.core.stream import Stream
+from feedline.core.upstream import Upstream
 from feedline.stages.mixers._weighted import Floats, Phase, WeightedMixer
 
 
@@ -39,7 +41,8 @@ class Blend(WeightedMixer):
     def describe(self) -> Stream:
         for name in self.asks():
             self.need(name, "length_field")
-        return super().describe()
+        stream = super().describe()
+        return replace(stream, size=None) if self._sifts else stream
 
     def asks(self) -> Collection[str]:
         return [self.config.length_field] if self.config.unit == "tokens" else []
@@ -47,12 +50,19 @@ class Blend(WeightedMixer):
     def amounts(self, stage: Stage, chunk: Chunk) -> Array:
         if self.config.unit == "items":
             return super().amounts(stage, chunk)
-        return chunk.totals(stage.sizes(chunk, self.config.length_field))
+        return self._lengths(stage, chunk)[0]
 
     def start(self, previous: State | None) -> State:
         # An input's target is its base plus its share of the units given since "since".
         zeros = np.zeros(len(self.inputs))
         return {**super().start(previous), "since": 0, "base": zeros, "taken": zeros.copy()}
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        chunk = super().plan(step, count)
+        if chunk and self._sifts and (bad := self._lengths(self.upstream, chunk)[1]).any():
+            step.drop("bad", chunk.take(bad.nonzero()[0]), 0)
+            return chunk.take((~bad).nonzero()[0])
+        return chunk
 
     def choose(self, step: Step, turns: int) -> Ints:
         from feedline.kernels.blending import even_turns
@@ -76,7 +86,7 @@ class Blend(WeightedMixer):
             state["taken"] += np.bincount(picks, minlength=len(self.inputs))
             state["given"] += len(picks)
         else:
-            amounts = _exact(chunk.totals(self.upstream.sizes(chunk, self.config.length_field)))
+            amounts = _exact(self._lengths(self.upstream, chunk)[0])
             state["taken"] += np.bincount(picks, amounts, len(self.inputs))
             state["given"] += float(amounts.sum())
 
@@ -90,6 +100,14 @@ class Blend(WeightedMixer):
         for key in ("base", "taken"):
             state[key] = np.where(old >= 0, state[key][old], 0.0)
         return super().edit(before, state, rest)
+
+    @property
+    def _sifts(self) -> bool:
+        return bool(self.asks()) and self.context.runner.on_error == "skip"
+
+    def _lengths(self, stage: Stage | Upstream, chunk: Chunk) -> tuple[Array, Mask]:
+        name = self.config.length_field
+        return self.sifted(chunk, lambda part: part.totals(stage.sizes(part, name)))
 
     def _catch_up(self, state: State) -> Phase:
         """Pass the entries of the schedule that are due, and return the phase that holds."""

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Spans, Table
-from feedline.core.fields import prefix_of
+from feedline.core.fields import Fields, prefix_of
 from feedline.core.stage import Stage
 from feedline.core.values import sequences
 from feedline.errors import DataError
 
+UNTYPED = ("unknown", "object")
+"""The kinds of field whose values may be sequences, though their type does not say so."""
 ALIGNED = (
     "Fields that match the length field step for step, and are cut as it is. "
     "Default: labels and loss_mask, where present."
@@ -33,10 +36,18 @@ def aligned_fields(stage: Stage, length_field: str) -> list[str]:
     ]
 
 
+def measured(fields: Fields, names: Sequence[str]) -> Fields:
+    """A column with nulls holds objects. Its samples that have a length go by their values."""
+    return {
+        name: replace(field, kind="unknown") if name in names and field.kind == "object" else field
+        for name, field in fields.items()
+    }
+
+
 def check_aligned(stage: Stage) -> None:
     for at, name in enumerate(stage.config.aligned or ()):
         field = stage.need(name, "aligned", at)
-        if field.kind != "unknown" and not field.shape:
+        if field.kind not in UNTYPED and not field.shape:
             message = f'cannot cut "{name}", which is {field} and not a sequence'
             raise stage.fault("bad-field", message, "take it out of aligned", "aligned", at)
 

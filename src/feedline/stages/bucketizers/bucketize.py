@@ -79,13 +79,15 @@ class Bucketize(Windowed):
         config = self.config
         for name in self.asks():
             field = self.need(name, "length_field")
-            if self._cuts and field.kind != "unknown" and not field.shape:
+            if self._cuts and field.kind not in _lengths.UNTYPED and not field.shape:
                 option = "mode" if config.mode == "clipping" else "too_long"
                 message = f'cannot cut samples by "{name}", which is {field} and not a sequence'
                 help = "use mode: padding, with too_long: drop or error"
                 raise self.fault("bad-field", message, help, option)
         _lengths.check_aligned(self)
-        return replace(super().describe(), level="batches", size=None)
+        stream = super().describe()
+        fields = _lengths.measured(stream.fields, [*self.asks(), *self._aligned])
+        return replace(stream, level="batches", size=None, fields=fields)
 
     def asks(self) -> list[str]:
         names = self.config.length_field
@@ -94,7 +96,9 @@ class Bucketize(Windowed):
     def open(self) -> None:
         if self.config.too_long == "error" and not self.stream.costly and not self.stream.unsized:
             for chunk in self.upstream.candidates():
-                self._check_fit(chunk, self._costs(self._measure(chunk)).sum(axis=1))
+                self._check_fit(
+                    chunk, self._costs(self.sifted(chunk, self._measure)[0]).sum(axis=1)
+                )
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.window > 1 or "drain" in step.state:
@@ -214,14 +218,15 @@ class Bucketize(Windowed):
     def _fit(self, step: Step | None, chunk: Chunk) -> tuple[Chunk, Array, Ints]:
         """Apply `too_long`. Return the samples left, their lengths, and their places in `chunk`.
 
-        With no `step`, it only looks ahead, and so counts and raises nothing.
+        With no `step`, it only looks ahead, and so neither counts nor refuses long samples.
         """
-        config, lengths, places = self.config, self._measure(chunk), np.arange(len(chunk))
+        config, places = self.config, np.arange(len(chunk))
+        lengths, bad = self.sifted(chunk, self._measure)
         costs = self._costs(lengths).sum(axis=1)
         over = costs > config.budget
         # Clipping to an empty sample would empty its whole batch.
-        empty = (costs == 0) & (config.mode == "clipping")
-        if not over.any() and not empty.any():
+        empty = (costs == 0) & (config.mode == "clipping") & ~bad
+        if not (over | empty | bad).any():
             return chunk, lengths, places
         if config.too_long == "error" and step:
             self._check_fit(chunk, costs)
@@ -236,7 +241,8 @@ class Bucketize(Windowed):
             for reason, mask in (("too_long", gone), ("empty", empty)):
                 lost = chunk.take(mask.nonzero()[0])
                 step.drop(reason, lost, int(self.tokens(lost).sum()))
-        places = (~(gone | empty)).nonzero()[0]
+            step.drop("bad", chunk.take(bad.nonzero()[0]), 0)
+        places = (~(gone | empty | bad)).nonzero()[0]
         return chunk.take(places), lengths[places], places
 
     def _caps(self, lengths: Array) -> Ints:

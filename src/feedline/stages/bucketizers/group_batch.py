@@ -58,7 +58,9 @@ class GroupBatch(Windowed):
         from feedline.kernels.grouping import group_rounds
 
         size, run = self.config.size, self.config.run_length
-        groups, counts = self.groups(window, self.config.key)
+        window, groups, counts = self.groups(step, window, self.config.key)
+        if not len(window):
+            return window
         # A cell is what a batch must stay inside: a group, or a group's rows in one file.
         cells = self._by_file(window, groups) if self.config.within_file else groups
         order = np.argsort(cells, kind="stable")

@@ -11,7 +11,7 @@ from feedline.core import columns, offsets
 from feedline.core.chunk import LENGTH, START, Chunk
 from feedline.core.columns import Spans, Table, bits
 from feedline.core.fields import ANY, INTEGERS, Field, holds_ids
-from feedline.core.offsets import Array, Ints
+from feedline.core.offsets import Array, Ints, Mask
 from feedline.core.plan import Step
 from feedline.core.registry import register
 from feedline.core.stage import InputConfig, State
@@ -75,7 +75,7 @@ class Pack(Windowed):
     def describe(self) -> Stream:
         config, name = self.config, self.config.length_field
         field = self.need(name, "length_field")
-        if field.kind != "unknown" and not field.shape:
+        if field.kind not in _lengths.UNTYPED and not field.shape:
             help = "put a tokenize stage before it" if field.kind == "text" else "set length_field"
             message = f'cannot pack "{name}", which is {field} and not a sequence of numbers'
             raise self.fault("bad-field", message, help, "length_field")
@@ -88,7 +88,9 @@ class Pack(Windowed):
         }
         if ANY in stream.fields and config.aligned is None:
             fields[ANY] = stream.fields[ANY]
-        return replace(stream, level="rows", size=None, fields=fields)
+        return replace(
+            stream, level="rows", size=None, fields=_lengths.measured(fields, self._fields)
+        )
 
     def asks(self) -> Collection[str]:
         return [self.config.length_field]
@@ -99,7 +101,7 @@ class Pack(Windowed):
             stream.costly or stream.unsized
         ):
             for chunk in self.upstream.candidates():
-                self._check_fit(chunk, self._measure(chunk))
+                self._check_fit(chunk, self._measure(chunk)[0])
 
     def start(self, previous: State | None) -> State:
         return {} if self.config.method == "concat" else super().start(previous)
@@ -112,10 +114,11 @@ class Pack(Windowed):
     def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
         from feedline.kernels.packing import best_fit
 
-        width, rule, lengths = self.config.length, self.config.too_long, self._measure(window)
+        width, rule = self.config.length, self.config.too_long
+        lengths, bad = self._measure(window)
         if rule == "error":
             self._check_fit(window, lengths)
-        step.drop("empty", window.take((lengths == 0).nonzero()[0]), 0)
+        _joining.drop_blanks(step, window, lengths, bad)
         over = (lengths > width).nonzero()[0]
         pieces = -(-lengths // width) if rule == "split" else np.minimum(lengths, 1)
         if rule == "drop":
@@ -190,9 +193,11 @@ class Pack(Windowed):
     def _fields(self) -> list[str]:
         return [self.config.length_field, *_lengths.aligned_fields(self, self.config.length_field)]
 
-    def _measure(self, chunk: Chunk) -> Ints:
-        sizes = self.upstream.sizes(chunk, self.config.length_field).astype(np.int64, copy=False)
-        return sizes + (self.config.eos is not None)
+    def _measure(self, chunk: Chunk) -> tuple[Ints, Mask]:
+        """Return each document's tokens, and mark those that are bad, which have none."""
+        name, eos = self.config.length_field, self.config.eos is not None
+        sizes, bad = self.sifted(chunk, lambda part: self.upstream.sizes(part, name) + eos)
+        return sizes.astype(np.int64, copy=False), bad
 
     def _check_fit(self, chunk: Chunk, lengths: Ints) -> None:
         if len(over := (lengths > self.config.length).nonzero()[0]):

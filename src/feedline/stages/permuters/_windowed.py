@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
@@ -84,23 +85,35 @@ class Windowed(Stage):
         )
         return Chunk.empty()
 
-    def groups(self, chunk: Chunk, name: str) -> tuple[Ints, Ints]:
-        """Number each item's value of a field, in sorted order. Also count each number's items."""
-        keys: Array = chunk.firsts(self.upstream.values(chunk, name))
-        found: Any
-        try:
-            if keys.dtype == object:
-                listed = keys.tolist()
+    def groups(self, step: Step, chunk: Chunk, name: str) -> tuple[Chunk, Ints, Ints]:
+        """Return the sound items, their groups by a field in sorted order, and each one's size."""
+
+        def ask(part: Chunk) -> Array:
+            keys = part.firsts(self.upstream.values(part, name))
+            kinds = set(map(type, keys.tolist())) if keys.dtype == object else ()
+            if any(kind is type(None) or not issubclass(kind, Hashable) for kind in kinds):
+                raise DataError(
+                    f'{self} needs "{name}" to be text or a number. A filter stage can leave out '
+                    "the other samples."
+                )
+            return keys
+
+        keys, bad = self.sifted(chunk, ask)
+        if bad.any():
+            step.drop("bad", chunk.take(bad.nonzero()[0]), 0)
+            chunk, keys = chunk.take((~bad).nonzero()[0]), keys[~bad]
+        if keys.dtype == object:
+            listed = keys.tolist()
+            try:
                 numbers = {key: at for at, key in enumerate(sorted(set(listed)))}
-                found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
-            else:
-                found = np.unique(keys, return_inverse=True)[1].astype(np.int64, copy=False)
-        except TypeError:
-            odd = [at for at, key in enumerate(listed) if not isinstance(key, str | int | float)]
-            item = chunk[odd[0] :] if odd else chunk
-            where = self.context.sources[item.source[0]].at(int(item.row[0]))
-            raise DataError(
-                f'{self} needs "{name}" to be text in all samples, or a number in all. '
-                f"See {where}. A filter stage can leave out the others."
-            ) from None
-        return found, np.bincount(found)
+            except TypeError:
+                item = chunk[int(np.argmin([type(key) is type(listed[0]) for key in listed])) :]
+                where = self.context.sources[item.source[0]].at(int(item.row[0]))
+                raise DataError(
+                    f'{self} needs "{name}" to be text in all samples, or a number in all. '
+                    f"See {where}."
+                ) from None
+            found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
+        else:
+            found = np.unique(keys, return_inverse=True)[1].astype(np.int64, copy=False)
+        return chunk, found, np.bincount(found)

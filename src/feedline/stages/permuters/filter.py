@@ -96,15 +96,19 @@ class Filter(Stage):
 
     def _test(self, chunk: Chunk) -> tuple[Mask, Mask]:
         """Return which items pass, and which could not be tested and are skipped."""
-        config, keep, bad = self.config, np.ones(len(chunk), bool), np.zeros(len(chunk), bool)
-        if config.fn is not None:
-            for at in range(len(chunk)):
-                try:
-                    keep[at] = self._call(chunk[at : at + 1])
-                except DataError as error:
-                    self.skip_or_raise(chunk[at : at + 1], error)
-                    keep[at], bad[at] = False, True
-            return keep, bad
+        if self.config.fn is None:
+            return self.sifted(chunk, self._compare)
+        keep, bad = np.zeros((2, len(chunk)), bool)
+        for at in range(len(chunk)):
+            try:
+                keep[at] = self._call(chunk[at : at + 1])
+            except DataError as error:
+                self.skip_or_raise(chunk[at : at + 1], error)
+                bad[at] = True
+        return keep, bad
+
+    def _compare(self, chunk: Chunk) -> Mask:
+        config, keep = self.config, np.ones(len(chunk), bool)
         if config.values is not None:
             keys = chunk.firsts(self.upstream.values(chunk, config.field))
             if keys.dtype == object:
@@ -118,7 +122,7 @@ class Filter(Stage):
             sizes = chunk.totals(self._measure(chunk))
             keep &= sizes >= (-np.inf if config.min is None else config.min)
             keep &= sizes <= (np.inf if config.max is None else config.max)
-        return keep, bad
+        return keep
 
     def _measure(self, chunk: Chunk) -> Array:
         name = self.config.field

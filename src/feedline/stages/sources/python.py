@@ -14,7 +14,7 @@ import pydantic
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
 from feedline.core.imports import Target
-from feedline.core.keys import digest
+from feedline.core.keys import without_args
 from feedline.core.offsets import Array, Ints
 from feedline.core.plan import Step
 from feedline.core.registry import register
@@ -25,6 +25,7 @@ from feedline.stages.sources._base import Source
 from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
 
 _TRIED_FOR_KEYS = 1000
+_MOST_SIZES = 1 << 18
 
 
 @register("python")
@@ -61,6 +62,7 @@ class Python(Source):
         self._lock: AbstractContextManager[Any] = (
             nullcontext() if self.config.thread_safe else threading.RLock()
         )
+        self._sizes: dict[str, dict[int, float]] = {}
         data = self._call()
         self._iterable = self._is_iterable(data)
         if self._iterable:
@@ -88,9 +90,7 @@ class Python(Source):
         return replace(super().describe(), unsized=self._iterable, costly=costly)
 
     def signature(self) -> dict[str, Any]:
-        found = super().signature()
-        # Arguments may hold credentials, which a state must not.
-        return {**found, "args": digest(found["args"])} if "args" in found else found
+        return without_args(super().signature())
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if not self._iterable:
@@ -127,6 +127,18 @@ class Python(Source):
         return self._table(rows.tolist(), self._fetch(rows.tolist()), names)
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
+        if self._iterable or not len(chunk):
+            return self._measure(chunk, name)
+        # The plan and the counts ask about a row several times, and a Dataset may be slow.
+        if len(known := self._sizes.setdefault(name, {})) > _MOST_SIZES:
+            known = self._sizes[name] = {}
+        rows = chunk.row.tolist()
+        if new := [at for at, row in enumerate(rows) if row not in known]:
+            part = chunk.take(np.array(new))
+            known.update(zip(part.row.tolist(), self._measure(part, name).tolist(), strict=True))
+        return np.array([known[row] for row in rows])
+
+    def _measure(self, chunk: Chunk, name: str) -> Array:
         column = self.read(chunk, [name])[name]
         try:
             return sizes_of(column, name)

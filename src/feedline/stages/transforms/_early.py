@@ -13,6 +13,7 @@ import numpy as np
 from feedline.core import offsets
 from feedline.core.chunk import LENGTH, ORIGIN, SEEN, START, WHOLE, Chunk
 from feedline.core.columns import Spans, Table
+from feedline.core.faults import bisected
 from feedline.core.fields import ANY
 from feedline.core.offsets import Array, Ints
 from feedline.core.plan import Step
@@ -47,23 +48,6 @@ def plan_sound(
     step.input.skip(used)
     step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
     return ahead if len(kept) == len(ahead) else ahead.take(kept)
-
-
-def bisected(
-    read: Callable[[Chunk], Table], chunk: Chunk, first: int = 0
-) -> Iterator[tuple[int, Chunk, Table | DataError]]:
-    """Yield runs of items with their place and their values, and each bad item with its error."""
-    found: Table | DataError
-    try:
-        found = read(chunk)
-    except DataError as error:
-        found = error
-    if isinstance(found, DataError) and len(chunk) > 1:
-        half = len(chunk) // 2
-        yield from bisected(read, chunk[:half], first)
-        yield from bisected(read, chunk[half:], first + half)
-    else:
-        yield first, chunk, found
 
 
 def distinct(samples: Chunk) -> tuple[Chunk, Ints]:

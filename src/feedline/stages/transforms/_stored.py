@@ -16,12 +16,12 @@ from feedline.core import columns, offsets
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Column, Spans, Table
 from feedline.core.directory import Located
+from feedline.core.faults import bisected
 from feedline.core.fields import Field
 from feedline.core.offsets import Array, Ints
 from feedline.core.values import sizes_of
 from feedline.errors import DataError
 from feedline.stages.transforms import _encoding
-from feedline.stages.transforms._early import bisected
 from feedline.storage.index import Index, Unit
 from feedline.storage.store import Store
 from feedline.storage.writer import Encoded, Writer
