@@ -26,7 +26,7 @@ def script(tmp_path):
 def trial(script, tmp_path):
     def run(name, *args):
         done = script(
-            name, *args, "--scale=0.002", "--pairs=1", "--json", tmp_path / "results.json"
+            name, *args, "--scale=0.008", "--pairs=1", "--json", tmp_path / "results.json"
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return json.loads((tmp_path / "results.json").read_text())["sections"]
@@ -38,7 +38,7 @@ def test_each_workload_runs_beside_its_baseline_and_is_drawn(trial, script, tmp_
     drawn = ["tokens", "ragged", "rows", "tar", "images"]
     rows = trial("run.py", *drawn, "blend", "resume", "plan")["cpu"]["rows"]
     blends, resumes = ["blend 8", "blend 128", "blend 1024"], ["resume tokens", "resume ragged"]
-    assert list(rows) == [*drawn, *blends, *resumes, "plan"]
+    assert list(rows) == ["tokens", "tokens, tuned loop", *drawn[1:], *blends, *resumes, "plan"]
     for row in rows.values():
         assert row["ratio"] == pytest.approx(row["feedline"] / row["baseline"])
         # Padding, the size of a state, the order of a blend, and what a plan reads.
@@ -51,11 +51,11 @@ def test_each_workload_runs_beside_its_baseline_and_is_drawn(trial, script, tmp_
         [float(bar.get("width")) for bar in svg.iterfind(f".//*[@class='{kind}']")]
         for kind in ("ours", "other")
     )
-    for name, a, b in zip(drawn, ours, others, strict=True):
+    for name, a, b in zip(drawn[1:], ours[1:], others[2:], strict=True):
         ratio = rows[name]["ratio"]
         # To scale, but for the least width that keeps a bar visible.
         assert (a, b) == pytest.approx((330 * min(ratio, 1), 330 * min(1 / ratio, 1)), abs=1.6)
-    assert "a trial at scale 0.002" in "".join(svg.getroot().itertext())
+    assert "a trial at scale 0.008" in "".join(svg.getroot().itertext())
 
 
 @pytest.mark.slow

@@ -24,8 +24,9 @@ def made(name, scale, write):
         partial.mkdir(parents=True)
         write(partial, np.random.default_rng(0))
         partial.rename(folder)
-        # Or the disk would still be writing while the first turns are timed.
-        os.sync()
+        if scale >= 1:
+            # Or the disk would still be writing while the first turns are timed.
+            os.sync()
     return folder
 
 

@@ -5,7 +5,6 @@ import gc
 import importlib
 import json
 import re
-import statistics
 import sys
 import tempfile
 import time
@@ -56,18 +55,18 @@ def private_bytes():
 
 
 def memory_at(name, scale, marks):
-    """Return private memory near each of some steps: the median of a few readings up to it."""
-    found, done, apart = [], 0, max(marks[0] // 10, 1)
+    """Return private memory near each of some steps: the least of a few readings up to it."""
+    found, done, apart = [], 0, max(marks[0] // 16, 1)
     spec = {**importlib.import_module(name).spec(scale), "runner": {"prefetch": AHEAD[name]}}
     with feedline.load(spec) as loader:
         batches = epochs(loader)
         for mark in marks:
             readings = []
-            for step in range(max(mark - 4 * apart, done + 1), mark + 1, apart):
+            for step in range(max(mark - 8 * apart, done + 1), mark + 1, apart):
                 skip(batches, step - done)
                 done = step
                 readings.append(private_bytes())
-            found.append(statistics.median(readings))
+            found.append(min(readings))
     return found
 
 
