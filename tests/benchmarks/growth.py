@@ -57,6 +57,8 @@ def private_bytes():
 def memory_at(name, scale, marks):
     """Return private memory near each of some steps: the least of a few readings up to it."""
     found, done, apart = [], 0, max(marks[0] // 16, 1)
+    # Or each reading would search all that torch has imported.
+    gc.freeze()
     spec = {**importlib.import_module(name).spec(scale), "runner": {"prefetch": AHEAD[name]}}
     with feedline.load(spec) as loader:
         batches = epochs(loader)
