@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import os
 import struct
 import subprocess
 import sys
@@ -11,9 +12,10 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from helpers import chain, run
+from damage import capped, mutations
+from helpers import chain, plain, run
 from PIL import Image, ImageOps
-from transforming import batch, column, jsonl
+from transforming import batch, column, jsonl, tiny_tokenizer
 
 import feedline
 
@@ -220,6 +222,15 @@ def test_json_text_npy_and_gzip(tmp_path):
     assert one(tmp_path, "png.gz", gzip.compress(saved(photo(3, 2)))).shape == (3, 2, 3)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    assert one(tmp_path, "txt", "a né".encode(encoding)) == "a né"
+    assert one(tmp_path, "json", '"né"'.encode(encoding)) == "né"
+    source = tar(tmp_path, "txt", "ab".encode(encoding))
+    tokens = {**tiny_tokenizer(tmp_path / "tokenizer"), "field": "txt"}
+    assert run(chain(source, tokens))[0]["input_ids"] == [97, 98]
+
+
 def test_a_hugging_face_struct_holds_bytes_or_a_path(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -240,6 +251,16 @@ def test_only_a_remote_manifest_leads_to_its_server(tmp_path, web):
     assert not web.requests
     remote = {**jsonl(web.folder / "a.jsonl", [{"audio": "a.wav"}]), "path": f"{web.url}/a.jsonl"}
     assert len(run(chain(remote, decode("audio")))[0]["audio"]) == 5
+
+
+def test_a_password_in_base_or_a_signature_in_a_path_is_not_shown(tmp_path, web):
+    rows = jsonl(tmp_path / "a.jsonl", [{"audio": "absent.wav"}])
+    base = web.url.replace("://", "://me:hunter2@")
+    signed = jsonl(tmp_path / "b.jsonl", [{"audio": f"{base}/absent.wav?sig=hunter2"}])
+    for source in rows, signed:
+        with pytest.raises(feedline.DataError, match=r"absent\.wav.* does not exist") as caught:
+            run(chain(source, decode("audio", base=base)))
+        assert "hunter2" not in str(caught.value)
 
 
 def test_a_servers_failure_is_not_cached_as_a_bad_sample(web):
@@ -293,12 +314,57 @@ def test_a_path_that_is_no_file_is_refused(tmp_path, value, message):
         ("txt", gzip.compress(b"abc")[:-3], "gzip data is damaged"),
         ("npy", npy(np.array([{}])), "pickled objects"),
         ("npy", npy(np.ones(9))[:-1], "cut short"),
+        ("npy", npy(np.ones(9)) * 2, "holds several"),
+        ("npy", npy(np.ones(1)).replace(b"<f8", b"2f4"), "damaged NumPy header"),
+        ("npy", npy(np.array(["a"]))[:-1] + b"\xff", "not Unicode"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_damaged_value_names_its_row_and_cause(tmp_path, name, value, message):
     with pytest.raises(feedline.DataError, match=f'row 0 of .*a.tar.*"{name}".*{message}'):
         one(tmp_path, name, value)
+
+
+def turned(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(photo(24, 18), kind, exif=exif)
+
+
+MUTATED = {
+    "jpg": (turned("JPEG"), {}),
+    "small.jpg": (turned("JPEG"), {"random_resized_crop": 4}),
+    "png": (turned("PNG"), {"resize": 5, "channels": 1}),
+    "tif": (turned("TIFF"), {"center_crop": 5}),
+    "ppm": (b"P5 2 2 65535 " + bytes(range(8)), {}),
+    "wav": (wav(np.ones((9, 2))), {"mono": False}),
+    "json": ('{"a": [1, 2.5e3, {"b": "\\u00e9"}]}'.encode("utf-16"), {}),
+    "txt.gz": (gzip.compress("n\u00e9".encode() * 9, mtime=0), {}),
+    "npy": (npy(np.arange(6, dtype=">i2").reshape(2, 3)), {}),
+    "text.npy": (npy(np.array(["a", "\u00e9b"])), {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", MUTATED)
+def test_mutated_values_are_decoded_or_refused_with_a_cause(tmp_path, name):
+    data, options = MUTATED[name]
+    options = {**options, "max_pixels": 10**6} if name[-3:] in "jpg png tif ppm" else options
+    values = [data, *mutations(data, int(os.environ.get("FEEDLINE_MUTATIONS", "150")))]
+    spec = chain(tar(tmp_path, name, *values), decode(name, **options), runner={"workers": 0})
+    refused = 0
+    with feedline.load(spec) as loader:
+        next(iter(loader))
+        with capped():
+            for at, value in enumerate(values):
+                loader.seek(at)
+                try:
+                    plain(next(iter(loader)))
+                except feedline.DataError as error:
+                    # Anything else is an exception that the decoder did not foresee.
+                    assert f'cannot decode "{name}"' in str(error), value
+                    refused += 1
+    assert 0 < refused < len(values)
 
 
 def test_a_damaged_image_is_replaced_by_filler(tmp_path):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
+import itertools
 import json
 import zlib
 from typing import Any
@@ -16,6 +16,7 @@ from feedline.errors import DataError
 from feedline.formats import npy
 
 MOST_BYTES = 256 << 20
+MOST_DEPTH = 100
 
 
 def unpacked(data: bytes) -> bytes:
@@ -36,11 +37,11 @@ def unpacked(data: bytes) -> bytes:
 def text(data: bytes | str) -> str:
     if isinstance(data, str):
         return data
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = json.detect_encoding(data)
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise DataError(f"it is not UTF-{16 if wide else 8} text: {error}") from None
+        raise DataError(f"it is not UTF-{encoding.split('-')[1]} text: {error}") from None
 
 
 def from_json(data: bytes | str) -> Any:
@@ -52,12 +53,30 @@ def from_json(data: bytes | str) -> Any:
         raise DataError("its JSON is nested too deeply") from None
 
 
+def too_deep(value: Any) -> bool:
+    """Whether lists and dicts lie over `MOST_DEPTH` deep in a value."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MOST_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for each in itertools.chain(*inner) if type(each) in (dict, list)]
+        if not level:
+            return False
+    return True
+
+
 def from_npy(data: bytes) -> Array:
     header = npy.read_header(data[: npy.HEAD], "it")
     if header.dtype.hasobject:
         raise DataError("it holds pickled objects, and loading those could run code")
     if (size := header.count * header.dtype.itemsize) > len(data) - header.start:
         raise DataError(f"it is cut short: {len(data) - header.start} of {size} bytes are there")
-    values = np.frombuffer(data, header.dtype, header.count, header.start)
-    values = values.reshape(header.shape, order="F" if header.by_columns else "C")
+    if size < len(data) - header.start:
+        raise DataError("it goes on after its array: it is damaged, or holds several")
+    try:
+        values = np.frombuffer(data, header.dtype, header.count, header.start)
+        values = values.reshape(header.shape, order="F" if header.by_columns else "C")
+    except (ValueError, OverflowError) as error:
+        raise DataError(f"it has a damaged NumPy header: {error}") from None
+    if not npy.is_unicode(values):
+        raise DataError("it is damaged: an array of text is not Unicode")
     return values.astype(values.dtype.newbyteorder("="), order="C")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline.core.offsets import Mask
-from feedline.formats import jsonl
+from feedline.formats.blobs import too_deep
 from feedline.storage.writer import Parsed
 
 # Inference leaves alone a leading zero or plus sign, which codes and phone numbers have.
@@ -109,7 +109,7 @@ def declared(cells: Any, kind: str, decimal: str) -> tuple[list[Any] | Any, Mask
 
 def _value(cell: str, kind: str) -> Any:
     if kind == "json":
-        if jsonl.too_deep(value := json.loads(cell)):
+        if too_deep(value := json.loads(cell)):
             raise RecursionError
         return value
     return int(cell) if kind == "int" else _TRUTH[cell.lower()]

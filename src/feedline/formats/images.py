@@ -50,7 +50,7 @@ class Recipe:
 def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Array:
     """Return a view of the pixels as uint8, channels first, from a file's bytes or from pixels."""
     try:
-        image = _opened(value)
+        image = opened(value)
         _check_size(image.height, image.width, recipe)
         turn = _turn(image)
         sideways = turn is not None and turn >= 5
@@ -90,7 +90,8 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _opened(value: Any) -> Image.Image:
+def opened(value: Any) -> Image.Image:
+    """Return an image from pixels, or from a file's bytes in a format that is safe to decode."""
     if isinstance(value, bytes):
         return Image.open(io.BytesIO(value), formats=_formats())
     if isinstance(value, Image.Image):
@@ -156,19 +157,20 @@ def _draft(image: Image.Image, whole: Size, box: Box | None, size: Size, sideway
 
 def _pixels(image: Any, value: Any, channels: int) -> Array:
     """Return the pixels, channels last. RGB gets a fourth byte, as Pillow and torch both like."""
-    if channels == 3 and image is not value and (image.format, image.mode) == ("JPEG", "RGB"):
+    plain = image is not value and (image.format, image.mode) == ("JPEG", "RGB")
+    if channels == 3 and plain and image.tile:
         # The common case is decoded straight into the array, which spares three copies.
         pixels = np.empty((image.height, image.width, 4), np.uint8)
         onto = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
         onto.readonly = 0
         onto.frombytes(value, "jpeg", *image.tile[0][3], *image.decoderconfig)
         return pixels
-    image = _converted(image, _MODES[channels])
+    image = converted(image, _MODES[channels])
     data = bytearray(image.tobytes("raw", "RGBX" if channels == 3 else image.mode))
     return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
+def converted(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these at 255, which leaves most of a 16-bit image white.
         values = np.nan_to_num(np.asarray(image).astype(np.float32))

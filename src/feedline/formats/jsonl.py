@@ -18,13 +18,12 @@ import pydantic_core
 from feedline.core.fields import Field
 from feedline.errors import DataError
 from feedline.formats import lines
+from feedline.formats.blobs import MOST_DEPTH, too_deep
 from feedline.formats.compressed import CHUNK
 from feedline.formats.table import MOST_FIELDS, Rows
 from feedline.storage import arrow
 from feedline.storage.files import File
 from feedline.storage.writer import Encoded
-
-MOST_DEPTH = 100
 
 _TOO_DEEP = f"values are nested over {MOST_DEPTH} deep, which is the limit"
 _MOST_CELLS = 20_000_000
@@ -144,16 +143,6 @@ def _cause(error: Exception) -> str:
     if isinstance(error, UnicodeError):
         return lines.NOT_UTF8
     return _TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits"
-
-
-def too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MOST_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for each in itertools.chain(*inner) if type(each) in (dict, list)]
-        if not level:
-            return False
-    return True
 
 
 def _rows(file: File, parsed: Iterable[tuple[int, Any]], fields: Collection[str] | None) -> Rows:

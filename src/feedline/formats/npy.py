@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core.offsets import Array
 from feedline.errors import DataError
 
 MAGIC = b"\x93NUMPY"
@@ -43,6 +44,17 @@ def read_header(head: bytes, name: object) -> Header:
             dtype.names = tuple(each.encode("latin-1").decode() for each in dtype.names)
         if any(size < 0 or isinstance(size, bool) for size in shape):
             raise ValueError(f"the shape is {shape}")
+        if dtype.subdtype:
+            raise ValueError(f"the type is {dtype}")
     except Exception as error:
         raise DataError(f"{name} has a damaged NumPy header: {str(error)[:200]}") from None
     return Header(dtype, shape, by_columns, stream.tell())
+
+
+def is_unicode(values: Array) -> bool:
+    """Whether any text in an array is valid. NumPy does not check, and Python would crash on it."""
+    if values.dtype.names:
+        return all(is_unicode(values[name]) for name in values.dtype.names)
+    if values.dtype.kind != "U" or not values.nbytes:
+        return True
+    return bool(np.ascontiguousarray(values).view(f"{values.dtype.byteorder}u4").max() <= 0x10FFFF)

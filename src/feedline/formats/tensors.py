@@ -15,6 +15,7 @@ from feedline.core.columns import CODE, CODES, Spans
 from feedline.core.fields import Field
 from feedline.core.offsets import Array
 from feedline.errors import DataError
+from feedline.formats import npy
 from feedline.storage import cache
 from feedline.storage.files import File
 from feedline.storage.mapping import mapped
@@ -192,12 +193,8 @@ class Tensor:
         found = self.view()[low:high] if self.shape else self.view()
         if self.bfloat16:
             found = np.asarray(found.astype(np.int32) << 16).view(np.float32)
-        if self.dtype.kind == "U":
-            codes = (
-                np.ascontiguousarray(found).view(f"{self.dtype.byteorder}u4") if found.nbytes else 0
-            )
-            if np.max(codes) > 0x10FFFF:
-                raise DataError(f"{self.region.file} is damaged: an array of text is not Unicode.")
+        if not npy.is_unicode(found):
+            raise DataError(f"{self.region.file} is damaged: an array of text is not Unicode.")
         return found.tolist() if self.dtype.kind in "US" else found
 
     def column(self, low: int, high: int, file: int = 0) -> Any:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from feedline.formats.blobs import MOST_DEPTH, too_deep
 from feedline.formats.tar import Archive, Damage, Member
 
 KEY = "__key__"
 MOST_FIELDS = 1000
 MOST_VALUE_BYTES = 16 << 20
-MOST_DEPTH = 100
 
 _INTEGERS = {"cls", "cls2", "id", "index", "inx"}
 _TEXTS = {"txt", "text", "transcript"}
@@ -183,12 +183,10 @@ def _inside(value: Any, path: str) -> Any:
             keys = f". Its keys: {', '.join(list(value)[:40])}" if isinstance(value, dict) else ""
             raise _Unusable(f'has no "{path}"{keys}')
         rest = after
-    level = [value]
-    for _ in range(MOST_DEPTH):
-        nested = [each for each in level if isinstance(each, dict | list)]
-        if not (level := [v for n in nested for v in (n.values() if isinstance(n, dict) else n)]):
-            return value
-    raise _Unusable(f"is nested over {MOST_DEPTH} deep")
+    # The sample counts as a level, as a row of JSON does.
+    if too_deep([value]):
+        raise _Unusable(f"is nested over {MOST_DEPTH} deep")
+    return value
 
 
 def _regrouped(runs: list[Sample]) -> list[Sample]:

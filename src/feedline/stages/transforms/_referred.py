@@ -9,6 +9,7 @@ from feedline.stages.sources._base import Source
 from feedline.stages.sources._files import FileSource
 from feedline.storage.files import File
 from feedline.storage.paths import Finder
+from feedline.storage.urls import public
 
 
 def referred(path: str, source: Source, row: int, base: str | None, root: Path) -> File:
@@ -29,12 +30,13 @@ def referred(path: str, source: Source, row: int, base: str | None, root: Path) 
     if "://" in path and not any(path.startswith(f"{at.rstrip('/')}/") for at in trusted):
         raise DataError("it is a URL, and those in data are never opened. Download it first.")
     if "\0" in path or len(path) > 4096:
-        raise DataError(f"it is text, but not a path: {path[:40]!r}")
+        raise DataError(f"it is text, but not a path: {public(path)[:40]!r}")
     places = [path] if path.startswith("/") else [finder.absolute(path, at) for at in folders]
     for place in places:
         if file := finder.file(place):
             return file
-    looked = f"{path[:300]} does not exist"
+    looked = f"{public(path)[:300]} does not exist"
     if path.startswith("/"):
         raise DataError(looked)
-    raise DataError(f"{looked} in {' or '.join(dict.fromkeys(folders))}; see the option base")
+    shown = " or ".join(dict.fromkeys(map(public, folders)))
+    raise DataError(f"{looked} in {shown}; see the option base")

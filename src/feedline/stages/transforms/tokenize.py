@@ -18,6 +18,7 @@ from feedline.core.keys import digest
 from feedline.core.registry import register
 from feedline.core.stream import Stream
 from feedline.errors import DataError
+from feedline.formats import blobs
 from feedline.spec.model import Count
 from feedline.stages.transforms._base import Transform
 from feedline.stages.transforms._tokenizer import MAIN, TokenizerFiles
@@ -178,9 +179,9 @@ class Tokenize(Transform):
             return str(value)
         if isinstance(value, bytes):
             try:
-                return value.decode("utf-8-sig")
-            except UnicodeDecodeError as error:
-                raise DataError(f'"{self._field}" is not UTF-8 text: {error}') from None
+                return blobs.text(value)
+            except DataError as error:
+                raise DataError(f'cannot read "{self._field}": {error}') from None
         got = "null" if value is None else f"of type {type(value).__name__}"
         hint = ". For messages, set chat: true" if isinstance(value, list) else ""
         raise DataError(f'"{self._field}" must be text, but is {got}{hint}')
