@@ -122,6 +122,23 @@ def test_a_damaged_image_is_named_or_left_out(tmp_path):
     assert manifest(tmp_path / "out")["outputs"]["train"]["skipped"] == 1
 
 
+def test_postscript_named_as_an_image_is_never_opened(tmp_path):
+    # Pillow would hand it to Ghostscript, which runs it.
+    spec = job(tmp_path)
+    (tmp_path / "train" / "cat" / "2.png").write_bytes(
+        b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n%%EndComments\nshowpage\n"
+    )
+    assert "UnidentifiedImageError" in export(tmp_path, spec, "paddle", *BOTH, code=1).err
+
+
+def test_a_16_bit_image_is_scaled_and_not_clipped(tmp_path):
+    (tmp_path / "a" / "cat").mkdir(parents=True)
+    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(tmp_path / "a" / "cat" / "0.png")
+    export(tmp_path, chain({"type": "image_folder", "path": "a"}), "paddle", "--image-size=8")
+    (image,) = loaded(tmp_path / "out" / "s0_batch_000")["images"]
+    assert (pixels(image) == 100).all()
+
+
 def test_batches_can_be_exported_again_at_another_size(tmp_path):
     export(tmp_path, job(tmp_path), "paddle", "--output=test", "--image-size=16")
     again = chain({"type": "pickle_batches", "path": "out"})

@@ -19,6 +19,7 @@ from feedline.errors import DataError
 from feedline.export.parts import Cutter, Part, Receipt
 from feedline.export.settings import IMAGE_SIZE
 from feedline.export.writers._base import Format, Unfit, stem
+from feedline.formats.images import converted, opened
 from feedline.stages.sources.image_folder import ImageFolder
 
 _QUALITY = 95
@@ -150,10 +151,10 @@ def _resized(value: Any, side: int) -> Image.Image:
     image: Image.Image
     if isinstance(value, bytes):
         try:
-            image = Image.open(io.BytesIO(value))
+            image = opened(value)
             # A JPEG decodes at a fraction of its size for a fraction of the cost.
             image.draft("RGB", (2 * side, 2 * side))
-            image = ImageOps.exif_transpose(image).convert("RGB")
+            image = converted(ImageOps.exif_transpose(image), "RGB")
         except Exception as error:
             raise DataError(f"the image cannot be decoded: {type(error).__name__}") from None
     else:
