@@ -69,7 +69,7 @@ def test_the_manifest_has_the_version_the_spec_the_counts_and_every_checksum(tmp
 def test_the_manifest_holds_no_credentials(tmp_path):
     source = corpus(tmp_path, 0, [5], storage_options={"key": "${vars.key}"})
     (tmp_path / "keyed.py").write_text("def rows(**args): return [{'input_ids': [1]}]")
-    args = {"api_key": "hunter2", "url": "https://me:hunter2@example.invalid/x"}
+    args = {"api_key": "hunter2", "url": "https://me:hunter2@example.invalid/x", "pin": "hunter2"}
     other = {"type": "python", "target": "keyed:rows", "args": args}
     spec = {"vars": {"key": "hunter2"}, "stages": {"a": source, "b": other}}
     export(tmp_path, spec, "megatron", "--output", "a", "--output", "b")

@@ -17,3 +17,8 @@ def digest(value: Any) -> str:
     """Return 32 hexadecimal digits that stand for a JSON-safe value."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def without_args(options: dict[str, Any]) -> dict[str, Any]:
+    """Put a digest in place of a function's arguments, which may hold credentials."""
+    return {**options, "args": digest(options["args"])} if "args" in options else options

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.keys import digest
+from feedline.core.keys import digest, without_args
 from feedline.core.plan import Drops
 from feedline.core.stage import Stage
 from feedline.export.parts import Receipt
@@ -45,7 +45,7 @@ def compose(
         for name in options.pop("outputs")
     }
     stages = {
-        stage.name: {"type": stage.type_name, **_options(stage)}
+        stage.name: {"type": stage.type_name, **without_args(_options(stage))}
         for graph in graphs
         for stage in graph.stages
     }

@@ -10,7 +10,7 @@ import pydantic
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
 from feedline.core.imports import Target
-from feedline.core.keys import digest
+from feedline.core.keys import without_args
 from feedline.core.registry import register
 from feedline.spec.model import Natural
 from feedline.stages.transforms import _samples
@@ -62,9 +62,7 @@ class Map(Transform):
         return code_digest(self.config.fn, self._call.function)
 
     def signature(self) -> dict[str, Any]:
-        found = super().signature()
-        # Arguments may hold credentials, which a state must not.
-        return {**found, "args": digest(found["args"])} if "args" in found else found
+        return without_args(super().signature())
 
     def open(self) -> None:
         config = self.config
