@@ -170,6 +170,13 @@ def test_pickles_that_stand_for_too_much_are_refused(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("twin", [1, b"1", np.int64(1)], ids=repr)
+def test_keys_that_are_the_same_as_text_are_refused_and_not_merged(tmp_path, twin):
+    for batch in {"1": [1], twin: [2]}, {"notes": [{"1": 1, twin: 2}]}:
+        (tmp_path / "a.pkl").write_bytes(pickle.dumps(batch))
+        assert "the same as text" in refusal("pickle_batches", tmp_path)
+
+
 @pytest.mark.parametrize("step", [b"(", b"K\1", b"X\1\0\0\0.", b"I1\n"])
 def test_a_pickle_of_endless_instructions_is_refused_before_any_is_followed(tmp_path, step):
     # Following the second, which asks for what was never stored, would give another error.

@@ -48,8 +48,8 @@ class Unpickled:
             if not isinstance(top, dict):
                 return {name: self._column(top, name)}
             prefix = f"{name}." if name else ""
-            names = {key: prefix + self._key(key) for key in top}
-            return {names[key]: self._column(each, names[key]) for key, each in top.items()}
+            named = self._named(top)
+            return {prefix + key: self._column(each, prefix + key) for key, each in named.items()}
         except _DAMAGE as error:
             raise DataError(f"{self._file} holds a damaged pickle: {error}") from None
 
@@ -71,6 +71,11 @@ class Unpickled:
         self._budget -= size
         if self._budget < 0:
             raise DataError(f"{self._file} stands for over 64 times its size, which is the limit.")
+
+    def _named(self, values: dict[Any, Any]) -> dict[str, Any]:
+        if len(named := {self._key(key): each for key, each in values.items()}) < len(values):
+            raise ValueError("two keys of a dict are the same as text")
+        return named
 
     def _key(self, key: Any) -> str:
         key = self._shallow(key) if isinstance(key, Call) and _NUMPY.match(key.path) else key
@@ -114,7 +119,7 @@ class Unpickled:
             return text_of(value) if value.old and Listed.is_text(value) else bytes(value.data)
         if isinstance(value, dict):
             self._spend(sum(len(key) for key in value if isinstance(key, str)))
-            return {self._key(key): self._plain(each, depth + 1) for key, each in value.items()}
+            return {key: self._plain(each, depth + 1) for key, each in self._named(value).items()}
         if isinstance(value, list | tuple):
             return [self._plain(each, depth + 1) for each in value]
         return self._plain(value, depth)

@@ -235,7 +235,10 @@ def _called(function: Any, args: Any) -> Any:
 def _filled(target: Any, items: list[Any]) -> Any:
     if isinstance(target, dict):
         keys = [_key(key) for key in items[::2]]
+        expected = len(target) + len(keys)
         target.update(zip(keys, items[1::2], strict=True))
+        if len(target) < expected:
+            raise ValueError("two keys of a dict are the same as text")
     elif isinstance(target, list | Call):
         (target.items if isinstance(target, Call) else target).extend(items)
     else:
