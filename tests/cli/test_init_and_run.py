@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from commands import as_json, invoke, saved
 from helpers import chain, corpus, numbered, run, write_megatron
+from shards import tar_bytes
 
 import feedline
 from feedline.formats.megatron import PairWriter
@@ -113,3 +114,10 @@ def test_an_epoch_with_no_step_is_an_error_as_it_is_in_training(tmp_path, name):
     path = saved(tmp_path, chain(corpus(tmp_path, 1, [3] * 4), {"type": "batch", "size": 2}))
     done = invoke(name, path, "--world-size", 3)
     assert done.returncode == 1 and "has no steps" in done.stderr and not done.stdout
+
+
+def test_a_name_in_the_data_cannot_steer_the_terminal(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("\x1b[2Ja.txt", b"")] * 2))
+    done = invoke("run", saved(tmp_path, {"stages": {"a": {"type": "webdataset", "path": "."}}}))
+    assert done.returncode == 1
+    assert "\\x1b[2Ja.txt" in done.stderr and "\x1b" not in done.stderr

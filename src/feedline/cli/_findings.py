@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.cli._checking import Result
-from feedline.cli._showing import printable
+from feedline.cli._words import plural, printable
 from feedline.errors import Diagnostic
 from feedline.spec.tree import dotted
 
@@ -37,10 +37,10 @@ class Findings:
     def summary(self) -> str:
         kinds = [result.kind for result in self.results]
         checked = [
-            _count(kinds.count(kind), kind) for kind in ("spec", "fragment") if kind in kinds
+            plural(kinds.count(kind), kind) for kind in ("spec", "fragment") if kind in kinds
         ]
         counts = {"error": self.errors, "warning": self.warnings}
-        found = " and ".join(_count(count, noun) for noun, count in counts.items() if count)
+        found = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
         strict = "" if self.ok or self.errors else ", which --strict does not allow"
         text = f"Checked {' and '.join(checked)}: {found or 'no faults'}{strict}."
         partly = " Wiring and data are checked only through a whole spec that uses a fragment."
@@ -113,10 +113,6 @@ def _same(file: str | None, other: str) -> bool:
 def _place(found: Diagnostic) -> tuple[str, int, int]:
     at = found.location
     return (at.file, at.line, at.column) if at and at.file else ("", 0, 0)
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _record(found: Diagnostic, specs: list[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.builder import Graph
 from feedline.cli import _against, _charts, _report
+from feedline.cli._words import plural, printable
 from feedline.runner.outline import Outline
 from feedline.runner.survey import Figures
 
@@ -94,13 +95,13 @@ def _mix(figures: Figures, outline: Outline, colours: Mapping[str, str]) -> str:
     named = np.array([name in colours for name in figures["sources"]])
     if not named.all():
         amounts = np.column_stack([amounts[:, named], amounts[:, ~named].sum(axis=1)])
-        series.append((_report.plural(int((~named).sum()), "smaller source"), _OTHERS))
+        series.append((plural(int((~named).sum()), "smaller source"), _OTHERS))
     first, end = figures["first_step"], figures["first_step"] + figures["steps"]
     chart = _charts.mix(amounts, series, [*range(first, end, outline.period), end])
     legend = "".join(f"<span>{_swatch(colour)}{_text(name)}</span>" for name, colour in series)
     return (
         f"<h2>Mix over time</h2><p>Each source's share of the {figures['share_of']}, "
-        f"{_report.plural(outline.period, 'step')} at a time.</p>"
+        f"{plural(outline.period, 'step')} at a time.</p>"
         f'<div class="legend">{legend}</div><div class="scroll">{chart}</div>'
     )
 
@@ -128,7 +129,7 @@ def _shapes(outline: Outline) -> str:
     many = len(shapes) > _MOST_SHAPES
     chart = _charts.shapes(shapes, _COLOURS[0]) if many and wide else ""
     return (
-        f"<section><h2>Batch shapes</h2><p>{_report.plural(len(shapes), 'shape')}"
+        f"<section><h2>Batch shapes</h2><p>{plural(len(shapes), 'shape')}"
         f"{'; the most common are listed' * many}.</p>"
         f'<div class="scroll">{chart}</div>{_table(rows)}</section>'
     )
@@ -154,4 +155,4 @@ def _swatch(colour: str) -> str:
 
 
 def _text(value: str) -> str:
-    return escape(_report.printable(value))
+    return escape(printable(value))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from feedline.cli._words import plural, printable
 from feedline.runner.survey import Figures
 
 Rows = list[list[str]]
@@ -38,10 +39,6 @@ def times(value: float | None) -> str:
 
 def step(value: int | None) -> str:
     return "-" if value is None else f"step {value:,}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
 
 
 def headline(figures: Figures) -> str:
@@ -123,10 +120,3 @@ def table(rows: Rows, left: Sequence[int] = (0,)) -> str:
         return value + gap if at in left else gap + value
 
     return "\n".join("  ".join(map(cell, range(len(row)), row)).rstrip() for row in rows)
-
-
-def printable(value: str) -> str:
-    """Spell out control characters, so that a name cannot steer the terminal."""
-    if value.isprintable():
-        return value
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)

@@ -16,15 +16,6 @@ from feedline.spec.tree import typed
 HIDDEN = "***"
 
 
-def printable(text: str) -> str:
-    """Escape what would start a new line or command a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", _escaped, text)
-
-
-def _escaped(match: re.Match[str]) -> str:
-    return match[0].encode("unicode_escape").decode()
-
-
 def without_secrets(blueprint: Blueprint) -> dict[str, Any]:
     """Return a spec less storage options, values with a secret's name, and URLs' secrets."""
     secrets: set[str] = set()

@@ -9,6 +9,7 @@ import typer
 from feedline.builder import build
 from feedline.cli._preparing import EngineOption, open_all
 from feedline.cli._shared import Key, Overrides, SpecPath
+from feedline.cli._words import plural
 from feedline.export.settings import IMAGE_SIZE, ROWS_PER_FILE, EngineName, FormatName, Settings
 from feedline.spec.source import mask
 
@@ -58,10 +59,10 @@ def command(
     settings = Settings(format.value, names, rows_per_file or ROWS_PER_FILE[format], image_size)
     outcome = export(graphs, settings, to, open_all(graphs, engine), overwrite)
     for name, counts in outcome.manifest["outputs"].items():
-        units = [
-            unit for unit in ("rows", "tokens", "files", "bytes", "skipped") if counts.get(unit)
-        ]
-        print(f"{name}: " + ", ".join(_counted(counts[unit], unit) for unit in units))
+        nouns = [noun for noun in ("row", "token", "file", "byte") if counts.get(f"{noun}s")]
+        told = [plural(counts[f"{noun}s"], noun) for noun in nouns]
+        told += [f"{counts['skipped']:,} skipped"] * bool(counts["skipped"])
+        print(f"{name}: {', '.join(told)}")
         for each in counts["dropped"]:
             lost = f"{each['samples']:,} samples and {each['tokens']:,} tokens"
             print(f'  "{each["stage"]}" dropped {lost} ({each["reason"]})')
@@ -70,7 +71,3 @@ def command(
     else:
         kept = f", keeping {outcome.kept:,} parts of an earlier run" * bool(outcome.kept)
         print(f"Wrote {mask(to)}{kept}.")
-
-
-def _counted(count: int, unit: str) -> str:
-    return f"{count:,} {unit.removesuffix('s') if count == 1 else unit}"

@@ -14,10 +14,9 @@ import typer
 
 from feedline.builder import Blueprint, assemble
 from feedline.cli._shared import Key, Overrides, SpecPath
-from feedline.cli._showing import as_yaml, printable, without_secrets
+from feedline.cli._showing import as_yaml, without_secrets
+from feedline.cli._words import printable, shortened
 from feedline.spec.read import read
-
-_LONGEST_OPTION = 60
 
 
 class Format(StrEnum):
@@ -80,7 +79,7 @@ def _boxes(blueprint: Blueprint, outputs: list[str], gives: dict[str, str]) -> d
         weights = options.get("weights") if blueprint.wires[name] else None
         weights = weights if isinstance(weights, dict) else {}
         shown = [
-            _cut(printable(f"{key}: {as_yaml(value, inline=True)}"))
+            shortened(printable(f"{key}: {as_yaml(value, inline=True)}"))
             for key, value in options.items()
             if key not in ("type", "storage_options", *wired) and value is not weights
         ]
@@ -92,10 +91,6 @@ def _boxes(blueprint: Blueprint, outputs: list[str], gives: dict[str, str]) -> d
         if name not in boxes:
             add(name)
     return boxes
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_OPTION else f"{text[: _LONGEST_OPTION - 3]}..."
 
 
 def _tree(boxes: dict[str, Box], name: str, weight: str = "") -> Iterator[str]:

@@ -14,6 +14,7 @@ from feedline.cli import _report
 from feedline.cli._planning import Format, FormatOption, WorldSize
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
 from feedline.cli._state import StateFile, read_state, resume
+from feedline.cli._words import plural, printable, shortened
 from feedline.core import offsets
 from feedline.core.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.errors import SpecError
@@ -98,7 +99,7 @@ def _find(
         steps = first + ranks.steps(schedule.cursor.position - cursor.position)
         raise typer.BadParameter(
             f"step {step:,} is past the end of epoch {cursor.epoch}, in which rank {ranks.rank} "
-            f"has {_report.plural(steps, 'step')}, counted from 0. For a later one, give --epoch",
+            f"has {plural(steps, 'step')}, counted from 0. For a later one, give --epoch",
             param_hint="--step",
         )
     return stretch
@@ -119,8 +120,7 @@ def _field(value: Any) -> dict[str, Any]:
             value = [float(f"{each:.4g}") for each in value]
     else:
         kind, shape = type(value).__name__, [len(value)] if isinstance(value, list) else []
-    text = reprlib.repr(value)
-    return {"type": kind, "shape": shape, "starts": text if len(text) <= 60 else f"{text[:57]}..."}
+    return {"type": kind, "shape": shape, "starts": shortened(reprlib.repr(value))}
 
 
 def _samples(graph: Graph, batch: Chunk) -> list[dict[str, Any]]:
@@ -152,7 +152,7 @@ def _text(found: dict[str, Any]) -> str:
     head = "{output}: step {step:,} of epoch {epoch}, on rank {rank} of {world_size}".format(
         **found
     )
-    parts = [_report.printable(head)]
+    parts = [printable(head)]
     if found["filler"]:
         parts.append("This batch is filler: it repeats another rank's, to complete the last step.")
     if found["fields"] is None:
@@ -168,5 +168,5 @@ def _text(found: dict[str, Any]) -> str:
         for each in found["samples"]
     ]
     parts.append(_report.table(rows, left=(1, 2, 4)))
-    parts += [f"Replaced by filler: {each}" for each in found["skipped"]]
+    parts += [f"Replaced by filler: {printable(each)}" for each in found["skipped"]]
     return "\n\n".join(parts)

@@ -12,6 +12,7 @@ from feedline.builder import Graph
 from feedline.cli import _report
 from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon, note
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
+from feedline.cli._words import plural, printable
 from feedline.errors import SpecError
 from feedline.runner.all_ranks import fetch_all
 from feedline.runner.survey import Figures, Ledger
@@ -38,7 +39,7 @@ def command(
     if graph.output.stream.endless and steps is None:
         until = "Ctrl-C" if limit is None else f"step {limit:,}, as expect.steps says"
         note(
-            f'The output "{_report.printable(graph.output.name)}" is endless, so this runs until '
+            f'The output "{printable(graph.output.name)}" is endless, so this runs until '
             f"{until}. Set a length with --steps."
         )
     try:
@@ -101,7 +102,7 @@ def _timing(figures: Figures) -> _report.Rows:
     run = figures["run"]
     rates = [f"{_short(rate)} {unit}/s" for unit, rate in run["per_second"].items() if rate]
     rows = [
-        ["skipped", f"{_report.plural(run['skipped'], 'bad sample')}, replaced by filler"],
+        ["skipped", f"{plural(run['skipped'], 'bad sample')}, replaced by filler"],
         [
             "time",
             f"{run['seconds']:.2f} s, with {run['first_batch_seconds']:.2f} s to the first batch",

@@ -1,0 +1,18 @@
+"""Put names and counts into what the commands print."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot start a line or steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def shortened(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
