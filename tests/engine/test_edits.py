@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 from graphs import RandomGraph, unpadded
-from helpers import corpus, origin, through_json
+from helpers import corpus, origin, table, through_json
 from reference import Node
 
 import feedline
@@ -249,3 +249,14 @@ def test_deleting_a_source_leaves_shuffled_rows_full(tmp_path):
     later = [t for each in after for t in each["input_ids"].flatten().tolist()]
     assert {origin(t)[0] for t in later} == {0}
     assert len(set(before + later)) == len(before + later)
+
+
+def test_a_source_with_null_tokens_can_be_deleted(tmp_path):
+    stages = {name: table(tmp_path, name, input_ids=[[1], None, [2]]) for name in "ab"}
+    stages["mix"] = {"type": "concat", "inputs": ["a", "b"]}
+    stages["mixed"] = {"type": "shuffle", "input": "mix"}
+    loader = feedline.load({"stages": stages})
+    next(iter(loader))
+    other = feedline.load({"stages": stages}, ["~stages.b", "stages.mix.inputs=[a]"])
+    other.load_state_dict(loader.state_dict(), allow_changes=True)
+    assert len(list(other)) + other.stats()["dropped/samples"] == 5

@@ -6,8 +6,6 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from feedline.core import registry
 from feedline.core.chunk import Chunk
 from feedline.core.columns import Table
@@ -70,11 +68,6 @@ class _RetiredSource(Source):
             return self._column(name).sizes(rows)  # type: ignore[no-any-return]
         except IndexError:
             raise _needed(self) from None
-
-    def tokens(self, chunk: Chunk) -> Ints:
-        if any("input_ids" in store.columns for store in self._stores.values()):
-            return self.row_sizes(chunk.row, "input_ids")
-        return np.zeros(len(chunk), np.int64)
 
     def _column(self, name: str) -> Any:
         for store in reversed(self._stores.values()):
