@@ -263,3 +263,19 @@ def test_len_is_exact_when_a_mix_ends_before_its_schedule_does(tmp_path, kind):
     stages["mix"] = {"type": kind, "schedule": schedule, "on_exhausted": "continue"}
     loader = feedline.load({"stages": stages})
     assert len(loader) == len(list(loader)) == 5
+
+
+def test_round_robin_warns_of_much_unread_data_too(tmp_path):
+    stages = {"small": corpus(tmp_path, 0, [1] * 10), "large": corpus(tmp_path, 1, [1] * 100)}
+    stages["mix"] = {"type": "round_robin", "inputs": list(stages)}
+    with pytest.warns(feedline.FeedlineWarning, match='"small" runs out, leaving about 82%'):
+        feedline.load({"stages": stages})
+
+
+def test_a_sample_too_long_is_no_error_in_an_input_of_weight_zero(tmp_path):
+    stages = {"short": corpus(tmp_path, 0, [2] * 4), "long": corpus(tmp_path, 1, [99])}
+    stages["mix"] = {"type": "blend", "weights": {"short": 1, "long": 0}}
+    stages["batches"] = {"type": "bucketize", "input": "mix", "budget": 4}
+    assert len(run({"stages": stages})) == 2
+    with pytest.raises(feedline.DataError, match="length 99"):
+        feedline.load({"stages": stages}, ["stages.mix.weights.long=1e-6"])

@@ -182,7 +182,7 @@ def _pass_sizes(graph: Graph) -> list[int | None]:
     """Return the samples in one pass of each source, less those that filters are known to drop."""
     sizes = [source.stream.size for source in graph.sources]
     for stage in graph.stages:
-        if stage.inputs and type(stage).candidates is not Stage.candidates:
+        if len(stage.inputs) == 1 and type(stage).candidates is not Stage.candidates:
             kept = np.zeros(len(sizes), np.int64)
             for chunk in stage.candidates():
                 kept += np.bincount(chunk.source, minlength=len(sizes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,7 +12,7 @@ import pydantic
 
 from feedline.core.chunk import Chunk
 from feedline.core.fields import ANY, Field, Fields, find, unify
-from feedline.core.offsets import Ints, Mask
+from feedline.core.offsets import Array, Ints, Mask
 from feedline.core.plan import Step
 from feedline.core.stage import Stage, StageConfig, State, planned_inputs
 from feedline.core.stream import Stream
@@ -179,6 +179,21 @@ class Mixer(Stage):
         key, name = self.config.wires()[index]
         help = "check that input's path, slice and filters; or take it out of the mix"
         return self.fault("empty-input", f'mixes "{name}", which is empty', help, *key)
+
+    def _warn_of_unread(self, shares: Array, mean_amount: Callable[[int], float]) -> None:
+        """`shares` add up to 1, in a unit of which an input's items hold their mean amount."""
+        live = shares.nonzero()[0].tolist()
+        streams = {at: self.inputs[at].stream for at in live}
+        known = all(each.size is not None and not each.costly for each in streams.values())
+        if "on_exhausted" in self.config.model_fields_set or len(live) < 2 or not known:
+            return
+        sizes = np.array([(each.size or 0) * mean_amount(at) for at, each in streams.items()])
+        lasts = sizes / shares[live]
+        if sizes.any() and (unread := 1 - lasts.min() / sizes.sum()) > 0.1:
+            first = self._names[live[lasts.argmin()]]
+            message = f'ends when "{first}" runs out, leaving about {unread:.0%} of its data unread'
+            help = "set on_exhausted: continue or repeat to read it all, or stop if this is meant"
+            self.warn("unread-data", message, help)
 
     def _check_inputs(self) -> None:
         first, most = self.inputs[0], self.config.max_passes

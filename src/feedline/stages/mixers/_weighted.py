@@ -105,8 +105,8 @@ class WeightedMixer(Mixer):
             self._sizes = np.array([self._measure(at) for at in range(len(self.inputs))], float)
             if not self._sizes.all():
                 raise self.empty_input(int(self._sizes.argmin()))
-        if "on_exhausted" not in config.model_fields_set and not config.schedule:
-            self._warn_of_unread()
+        if not config.schedule:
+            self._warn_of_unread(self.phase(self.start(None), 0).weights, self._mean_amount)
 
     def describe(self) -> Stream:
         for (key, name), stage in zip(self.config.wires(), self.inputs, strict=True):
@@ -121,7 +121,12 @@ class WeightedMixer(Mixer):
         return self._points(np.ones(len(self.inputs)))[1][-1] > 0
 
     def needs_items(self, index: int) -> bool:
-        return any(line[index] for line in self._points(np.ones(len(self.inputs)))[1])
+        return any(line[index] for line in self._points(None)[1])
+
+    def candidates(self) -> Iterator[Chunk]:
+        for at, stage in enumerate(self.inputs):
+            if self.needs_items(at):
+                yield from stage.candidates()
 
     def start(self, previous: State | None) -> State:
         state = {**super().start(previous), "given": 0, "earlier": 0}
@@ -199,23 +204,10 @@ class WeightedMixer(Mixer):
             return stage.stream.size
         return sum(float(self.amounts(stage, chunk).sum()) for chunk in self._chunks(at))
 
-    def _warn_of_unread(self) -> None:
-        weights = self.phase(self.start(None), 0).weights
-        live = weights.nonzero()[0].tolist()
-        streams = [self.inputs[at].stream for at in live]
-        if len(live) < 2 or any(each.size is None or each.costly for each in streams):
-            return
-        sizes = np.array([each.size for each in streams], float)
-        if self.asks():
-            for place, at in enumerate(live):
-                some = next(self.inputs[at].candidates(), Chunk.empty())
-                if self.upstream.level != "samples" or not len(some):
-                    some = next(self._chunks(at))
-                some = some[:: len(some) // 2000 + 1]
-                sizes[place] *= self.amounts(self.inputs[at], some).mean()
-        lasts = sizes / weights[live]
-        if sizes.all() and (unread := 1 - lasts.min() / sizes.sum()) > 0.1:
-            first = self._names[live[lasts.argmin()]]
-            message = f'ends when "{first}" runs out, leaving about {unread:.0%} of its data unread'
-            help = "set on_exhausted: continue or repeat to read it all, or stop if this is meant"
-            self.warn("unread-data", message, help)
+    def _mean_amount(self, at: int) -> float:
+        if not self.asks():
+            return 1
+        some = next(self.inputs[at].candidates(), Chunk.empty())
+        if self.upstream.level != "samples" or not len(some):
+            some = next(self._chunks(at))
+        return float(self.amounts(self.inputs[at], some[:: len(some) // 2000 + 1]).mean())

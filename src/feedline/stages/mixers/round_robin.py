@@ -12,6 +12,9 @@ from feedline.stages.mixers._base import Mixer
 class RoundRobin(Mixer):
     """One item from each input in turn, in the order written."""
 
+    def open(self) -> None:
+        self._warn_of_unread(np.full(len(self.inputs), 1 / len(self.inputs)), lambda at: 1)
+
     def choose(self, step: Step, turns: int) -> Ints:
         active = step.state["active"].nonzero()[0]
         last = step.state["run"][0] if step.state["turns"] else -1
