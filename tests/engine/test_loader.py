@@ -346,3 +346,12 @@ def test_seek_0_starts_an_edited_epoch_again(spec):
         other.seek(1)
     other.seek(0)
     assert [len(each) for each in rows(other)] == [11, 11]
+
+
+def test_drops_stay_counted_when_set_epoch_leaves_an_epoch_early(tmp_path):
+    keep = {"type": "filter", "field": "input_ids", "min": 2}
+    loader = feedline.load(chain(corpus(tmp_path, 0, [1, 1, 2, 2]), keep))
+    for number in range(3):
+        loader.set_epoch(number)
+        next(iter(loader))
+    assert loader.stats()["dropped/samples"] == 6

@@ -139,7 +139,7 @@ class Loader:
         if (epoch := operator.index(epoch)) < 0:
             raise ValueError(f"an epoch cannot be negative, but is {epoch}")
         if epoch != self.epoch or not (self._chosen or self._graph.output.stream.endless):
-            self._go(start_of(self._graph, epoch))
+            self._leave_for(epoch)
 
     def seek(self, step: int) -> None:
         """Go to a step of this epoch, by planning up to it. No sample is read."""
@@ -225,6 +225,13 @@ class Loader:
         self._resumed = cursor.skipping(0)
         self._total = None
 
+    def _leave_for(self, epoch: int) -> None:
+        """Give up the rest of this epoch, keeping the count of what it has dropped so far."""
+        self._halt()
+        if not self._chosen:
+            self._stats.dropped = add_drops(self._stats.dropped, drops_at(self._cursor.place))
+        self._go(start_of(self._graph, epoch))
+
     def _move(self, cursor: Cursor) -> None:
         self._halt()
         self._cursor, self._chosen = cursor, True
@@ -252,8 +259,7 @@ class Loader:
 
         self._halt()
         if not (self._chosen or self._graph.output.stream.endless):
-            self._stats.dropped = add_drops(self._stats.dropped, drops_at(self._cursor.place))
-            self._go(start_of(self._graph, self.epoch + 1))
+            self._leave_for(self.epoch + 1)
         self._chosen = False
         runner = self._graph.context.runner
         workers = workers_for(self._graph)
