@@ -235,3 +235,17 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(tmp_path, monkeypat
     collate = {"type": "collate", "fn": "nesting:packed_sequence"}
     (batch,) = feedline.load(on("cuda", chain(arrays(tmp_path, x=np.ones((4, 3))), BATCH, collate)))
     assert (batch.data.device.type, batch.batch_sizes.device.type) == ("cuda", "cpu")
+
+
+def current_device(samples):
+    return torch.cuda.current_device()
+
+
+@pytest.mark.cuda
+def test_fetching_threads_work_on_the_loaders_gpu(tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    monkeypatch.setitem(sys.modules, "nesting", sys.modules[__name__])
+    collate = {"type": "collate", "fn": "nesting:current_device"}
+    spec = chain(arrays(tmp_path, x=np.arange(40)), BATCH, collate, runner={"workers": 2})
+    assert set(feedline.load(on("cuda:1", spec))) == {1}

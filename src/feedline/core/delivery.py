@@ -81,6 +81,9 @@ class Delivery:
     def __init__(self) -> None:
         self._buffers = Buffers()
 
+    def enter_thread(self) -> None:
+        """Prepare a fetching thread that has just started."""
+
     def send(self, block: Block, count: int) -> list[Any]:
         """Return the `count` batches of a block. Runs on a fetching thread."""
         if not block:

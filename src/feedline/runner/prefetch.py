@@ -118,6 +118,7 @@ class Prefetcher:
         return fetched
 
     def _work(self) -> None:
+        self._fetcher.delivery.enter_thread()
         while self._turn():
             pass
 

@@ -84,6 +84,11 @@ class DeviceDelivery(Delivery):
         self._streams = [torch.cuda.Stream(device) for _ in range(count)]  # type: ignore[no-untyped-call]
         self._turns = itertools.count()
 
+    def enter_thread(self) -> None:
+        # A new thread starts on GPU 0, where the user's functions would then open a context.
+        if self._streams:
+            torch.cuda.set_device(self._device)
+
     def send(self, block: Block, count: int) -> list[Any]:
         sent, values = _Sent(), {}
         with self._side_stream():
