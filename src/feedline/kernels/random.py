@@ -1,4 +1,7 @@
-"""Counter-based randomness. Saved states depend on every constant here: never change one."""
+"""Counter-based randomness. Saved states depend on every constant here: never change one.
+
+All kernels that draw are in this file, since Numba's cache notices changes only to a kernel's own.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +26,14 @@ def _hash(key: Any, counter: Any) -> Any:
 
 
 @inline
-def unit(key: Any, counter: Any) -> Any:
+def _unit(key: Any, counter: Any) -> Any:
     return np.float64(np.int64(_hash(key, counter) >> np.uint64(11))) * 2.0**-53
 
 
 @inline
 def _shuffle(key: Any, values: Ints) -> None:
     for i in range(len(values) - 1, 0, -1):
-        j = np.int64(unit(key, i) * (i + 1))
+        j = np.int64(_unit(key, i) * (i + 1))
         values[i], values[j] = values[j], values[i]
 
 
@@ -95,5 +98,27 @@ def uniform(key: int, first: int, count: int) -> Floats:
     """Return draws `first` to `first + count` of a keyed sequence in [0, 1)."""
     out = np.empty(count, np.float64)
     for i in range(count):
-        out[i] = unit(key, first + i)
+        out[i] = _unit(key, first + i)
+    return out
+
+
+@kernel("i8[::1](i8, i8[::1], i8[::1])")
+def group_rounds(key: int, rows: Ints, groups: Ints) -> Ints:
+    """Order turns in rounds with quotas. `rows` and `groups` are offsets of turns and of groups."""
+    out = np.empty(len(rows) - 1, np.int64)
+    upcoming, ends = groups[:-1].copy(), groups[1:]
+    unfinished = np.arange(len(ends))
+    done = 0
+    while len(unfinished):
+        left = rows[ends[unfinished]] - rows[upcoming[unfinished]]
+        quotas, waiting, count = left // left.min(), unfinished.copy(), len(unfinished)
+        while count:
+            at = np.int64(_unit(key, done) * count)
+            group = waiting[at]
+            out[done] = upcoming[group]
+            done, upcoming[group], quotas[at] = done + 1, upcoming[group] + 1, quotas[at] - 1
+            if not quotas[at] or upcoming[group] == ends[group]:
+                count -= 1
+                waiting[at], quotas[at] = waiting[count], quotas[count]
+        unfinished = unfinished[upcoming[unfinished] < ends[unfinished]]
     return out

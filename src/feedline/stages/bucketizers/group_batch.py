@@ -55,7 +55,7 @@ class GroupBatch(Windowed):
         return replace(layout, single=self.config.key)
 
     def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
-        from feedline.kernels.grouping import group_rounds
+        from feedline.kernels.random import group_rounds
 
         size, run = self.config.size, self.config.run_length
         window, groups, counts = self.groups(step, window, self.config.key)
