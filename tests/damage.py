@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 from helpers import chain, run
+from tables import stage
 
 import feedline
 
 
 def read(kind, path, *stages, runner=None, **options):
     """Return one epoch of a source, through any later stages, as plain values."""
-    path = [str(each) for each in path] if isinstance(path, list) else str(path)
-    source = {"type": kind, "path": path, **options}
+    source = stage(kind, path, **options)
     return run(chain(source, *stages, runner={"workers": 0, **(runner or {})}))
 
 

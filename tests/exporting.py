@@ -1,48 +1,15 @@
 """What the tests of `feedline export` and `feedline index` share."""
 
-import contextlib
 import hashlib
-import io
 import json
-import sys
-from dataclasses import dataclass
-from pathlib import Path
 
-import yaml
-
-from feedline.cli import main
-
-
-@dataclass
-class Result:
-    code: int
-    out: str
-    err: str
-
-
-def command(*args):
-    """Run the command in this process, which spares each test the imports."""
-    out, err, argv = io.StringIO(), io.StringIO(), sys.argv
-    sys.argv = ["feedline", *map(str, args)]
-    try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            main()
-    except SystemExit as end:
-        return Result(end.code or 0, out.getvalue(), err.getvalue())
-    finally:
-        sys.argv = argv
-
-
-def saved(folder, spec):
-    path = Path(folder) / "spec.yaml"
-    path.write_text(yaml.safe_dump(spec, sort_keys=False))
-    return path
+from commands import invoke, saved
 
 
 def export(folder, spec, format, *more, to="out", code=0):
     """Export a spec into `folder/to`, and check the exit status."""
-    result = command("export", saved(folder, spec), "--to", folder / to, "--format", format, *more)
-    assert result.code == code, result.err
+    result = invoke("export", saved(folder, spec), "--to", folder / to, "--format", format, *more)
+    assert result.returncode == code, result.stderr
     return result
 
 

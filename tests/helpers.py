@@ -77,6 +77,10 @@ def cli(*args, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
 def table(folder, name, **columns):
     """Write columns as JSON lines, with each row's number in "id", and return their stage."""
     rows = [
@@ -84,5 +88,5 @@ def table(folder, name, **columns):
         for at, row in enumerate(zip(*columns.values(), strict=True))
     ]
     path = Path(folder) / f"{name}.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path.write_text(json_lines(rows))
     return {"type": "jsonl", "path": str(path)}

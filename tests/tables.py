@@ -55,10 +55,6 @@ def write(path, content):
     return path
 
 
-def json_lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
 def stage(kind, path, **options):
     paths = list(map(str, path)) if isinstance(path, list) else str(path)
     return {"type": kind, "path": paths, **options}

@@ -6,6 +6,8 @@ import json
 import sys
 import textwrap
 
+from helpers import json_lines
+
 _modules = itertools.count()
 
 
@@ -29,7 +31,7 @@ def mapping(module, name, **options):
 
 
 def jsonl(path, rows, **options):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path.write_text(json_lines(rows))
     return {"type": "jsonl", "path": str(path), **options}
 
 

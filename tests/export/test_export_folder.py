@@ -8,7 +8,8 @@ import sys
 import time
 
 import pytest
-from exporting import checksums, command, export, files, manifest, saved, stamps
+from commands import invoke, saved
+from exporting import checksums, export, files, manifest, stamps
 from helpers import chain, cli, corpus, run, table
 
 import feedline
@@ -63,7 +64,7 @@ def test_the_manifest_has_the_version_the_spec_the_counts_and_every_checksum(tmp
         "bytes": sum((tmp_path / "out" / name).stat().st_size for name in sums),
         "dropped": [{"stage": "s1", "reason": "last", "samples": 1, "tokens": 5}],
     }
-    assert "12 rows, 120 tokens" in result.out and "12 of 12 rows" in result.err
+    assert "12 rows, 120 tokens" in result.stdout and "12 of 12 rows" in result.stderr
 
 
 def test_the_manifest_holds_no_credentials(tmp_path):
@@ -83,7 +84,7 @@ def test_a_second_run_does_nothing_even_after_the_data_has_moved(tmp_path, spec)
         (tmp_path / f"corpus0.{end}").rename(tmp_path / f"moved.{end}")
     assert (
         "up to date"
-        in export(tmp_path, spec, "megatron", "stages.s0.path=" + str(tmp_path / "moved")).out
+        in export(tmp_path, spec, "megatron", "stages.s0.path=" + str(tmp_path / "moved")).stdout
     )
     assert stamps(tmp_path / "out") == before
 
@@ -110,7 +111,7 @@ def test_another_export_is_replaced_only_with_overwrite_and_wholly(tmp_path, spe
     format = "parquet" if change == "format" else "megatron"
     again = {**spec, "seed": 2} if change == "seed" else spec
     args = again, format, "--rows-per-file", 20 if change == "rows" else 5
-    assert "--overwrite" in export(tmp_path, *args, code=1).err
+    assert "--overwrite" in export(tmp_path, *args, code=1).stderr
     assert stamps(out) == before
     export(tmp_path, *args, "--overwrite")
     export(tmp_path, *args, to="fresh")
@@ -125,7 +126,7 @@ def test_a_changed_function_is_another_export(tmp_path):
     export(tmp_path, spec, "parquet")
     (tmp_path / "changing.py").write_text("def fn(sample): return {'x': 22}")
     del sys.modules["changing"]
-    assert "another spec" in export(tmp_path, spec, "parquet", code=1).err
+    assert "another spec" in export(tmp_path, spec, "parquet", code=1).stderr
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "s0-00000.bin", "deep/file"])
@@ -134,7 +135,7 @@ def test_a_folder_with_other_content_is_left_alone(tmp_path, spec, name, more):
     path = tmp_path / "out" / name
     path.parent.mkdir(parents=True)
     path.write_text("{}")
-    assert "other content" in export(tmp_path, spec, "megatron", *more, code=1).err
+    assert "other content" in export(tmp_path, spec, "megatron", *more, code=1).stderr
     assert list(files(tmp_path / "out")) == [name] and path.read_text() == "{}"
 
 
@@ -152,7 +153,7 @@ def test_overwrite_never_replaces_the_input_even_through_a_link(tmp_path, spec):
     before = stamps(tmp_path / "out")
     circular = chain({"type": "megatron", "path": "link"})
     result = export(tmp_path, circular, "parquet", "--overwrite", code=1)
-    assert "never replaces its input" in result.err
+    assert "never replaces its input" in result.stderr
     assert stamps(tmp_path / "out") == before
 
 
@@ -178,7 +179,7 @@ def test_a_killed_export_is_not_readable_and_goes_on_from_the_files_done(tmp_pat
     with subprocess.Popen([sys.executable, "-m", "feedline", *args]) as process:
         try:
             until(lambda: len(list(out.glob("*.parquet"))) == 3 or process.poll() is not None)
-            assert "another export is writing" in command(*args).err
+            assert "another export is writing" in invoke(*args).stderr
         finally:
             process.kill()
     (tmp_path / "gate").unlink()
@@ -186,8 +187,8 @@ def test_a_killed_export_is_not_readable_and_goes_on_from_the_files_done(tmp_pat
     assert list(before) == [f"s1-0000{at}.parquet" for at in range(3)]
     with pytest.raises(feedline.DataError, match="export that has not finished"):
         read("parquet", out)
-    assert "an unfinished export" in export(tmp_path, spec, "parquet", code=1).err
-    assert "keeping 3 parts" in command(*args).out
+    assert "an unfinished export" in export(tmp_path, spec, "parquet", code=1).stderr
+    assert "keeping 3 parts" in invoke(*args).stdout
     assert before.items() <= stamps(out).items()
     export(tmp_path, spec, "parquet", "--rows-per-file=10", to="whole")
     assert checksums(out) == checksums(tmp_path / "whole")
@@ -206,7 +207,7 @@ def test_out_of_room_nothing_looks_finished_and_the_next_run_completes(tmp_path,
         result = export(tmp_path, spec, format, "--rows-per-file", 20, code=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "Make room" in result.err
+    assert "Make room" in result.stderr
     assert all(name.startswith((".", "s0-00000")) for name in files(out))
     export(tmp_path, spec, format, "--rows-per-file", 20)
     assert checksums(out) == checksums(tmp_path / "whole")
@@ -215,13 +216,13 @@ def test_out_of_room_nothing_looks_finished_and_the_next_run_completes(tmp_path,
 def test_a_bad_sample_is_named_or_else_left_out_and_counted(tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     spec = chain(table(tmp_path, "in", x=range(250)), {"type": "map", "fn": "faulty:check"})
-    assert "row 42 of" in export(tmp_path, spec, "parquet", code=1).err
+    assert "row 42 of" in export(tmp_path, spec, "parquet", code=1).stderr
     skip = "runner.on_error=skip", "--rows-per-file", 100
     assert (
         "max_errors (2)"
-        in export(tmp_path, spec, "parquet", *skip, "runner.max_errors=2", to="few", code=1).err
+        in export(tmp_path, spec, "parquet", *skip, "runner.max_errors=2", to="few", code=1).stderr
     )
-    assert "row 142 of" in export(tmp_path, spec, "parquet", *skip).err
+    assert "row 142 of" in export(tmp_path, spec, "parquet", *skip).stderr
     assert [row["x"] for row in read("parquet", tmp_path / "out")] == [
         x for x in range(250) if x % 100 != 42
     ]
@@ -245,9 +246,9 @@ def test_an_endless_or_empty_output_is_an_error_that_writes_nothing(tmp_path, sp
             "mix": {"type": "blend", "weights": {"a": 1}, "on_exhausted": "repeat"},
         }
     }
-    assert "error[endless-output]" in export(tmp_path, endless, "parquet", code=1).err
+    assert "error[endless-output]" in export(tmp_path, endless, "parquet", code=1).stderr
     empty = chain(source, {"type": "pack", "length": 1000})
-    assert "has no rows" in export(tmp_path, empty, "parquet", code=1).err
+    assert "has no rows" in export(tmp_path, empty, "parquet", code=1).stderr
     assert not (tmp_path / "out").exists()
 
 
@@ -255,11 +256,11 @@ def test_an_endless_or_empty_output_is_an_error_that_writes_nothing(tmp_path, sp
     "args", [["zip"], ["parquet", "--rows-per-file=0"], ["parquet", "--image-size=8"]]
 )
 def test_wrong_usage_exits_with_2(tmp_path, spec, args):
-    assert "Usage" in export(tmp_path, spec, *args, code=2).err
+    assert "Usage" in export(tmp_path, spec, *args, code=2).stderr
 
 
 def test_a_file_in_place_of_the_folder_is_a_clear_error(tmp_path, spec):
-    assert "cannot write to" in export(tmp_path, spec, "parquet", to="corpus0.bin", code=1).err
+    assert "cannot write to" in export(tmp_path, spec, "parquet", to="corpus0.bin", code=1).stderr
 
 
 @pytest.mark.parametrize("address", [None, "local"])
@@ -269,9 +270,9 @@ def test_the_ray_engine_never_starts_a_cluster(tmp_path, spec, monkeypatch, addr
         monkeypatch.setenv("RAY_ADDRESS", address)
     # With Ray out of reach, a fault in the check cannot start one either.
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "Set RAY_ADDRESS" in export(tmp_path, spec, "parquet", "--engine=ray", code=1).err
+    assert "Set RAY_ADDRESS" in export(tmp_path, spec, "parquet", "--engine=ray", code=1).stderr
     monkeypatch.setenv("RAY_ADDRESS", "auto")
-    assert "feedline[ray]" in command("index", tmp_path / "spec.yaml", "--engine=ray").err
+    assert "feedline[ray]" in invoke("index", tmp_path / "spec.yaml", "--engine=ray").stderr
 
 
 def test_a_copied_read_only_cache_serves_a_run_with_no_indexing(tmp_path, cache, monkeypatch):
@@ -314,4 +315,4 @@ def test_a_part_of_only_bad_rows_has_no_file_and_an_output_of_them_is_an_error(t
     assert {name.partition(".")[0] for name in files(tmp_path / "out")} == {"manifest", "s1-00000"}
     assert len(read(format, tmp_path / "out")) == 42
     result = export(tmp_path, spec, format, "stages.s0.slice=[0.98,1]", to="none", code=1)
-    assert 'every row of "s1" is bad' in result.err
+    assert 'every row of "s1" is bad' in result.stderr

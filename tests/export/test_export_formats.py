@@ -78,7 +78,7 @@ def test_megatron_has_the_smallest_type_that_holds_even_its_last_id(tmp_path, la
 def test_an_id_out_of_range_is_an_error_even_where_bad_samples_are_skipped(tmp_path, token):
     source = write_megatron(tmp_path / "in", [[1]] * 40 + [[2, token]], "int64")
     result = export(tmp_path, chain(source, runner={"on_error": "skip"}), "megatron", code=1)
-    assert "row 40 of" in result.err and f"id {token} is out of range" in result.err
+    assert "row 40 of" in result.stderr and f"id {token} is out of range" in result.stderr
     assert not (tmp_path / "out" / "manifest.json").exists()
 
 
@@ -92,12 +92,12 @@ def test_raw_text_becomes_tokens_in_the_type_of_the_whole_vocabulary(tmp_path, w
     assert [row["input_ids"] for row in read("megatron", tmp_path / "out")] == documents
     assert dtype_codes(tmp_path / "out") == [code, code]
     assert manifest(tmp_path / "out")["outputs"]["s1"]["tokens"] == sum(LENGTHS)
-    assert 'no room for these fields of "s1": id' in result.err
+    assert 'no room for these fields of "s1": id' in result.stderr
 
 
 def test_text_without_a_tokenize_stage_is_refused_before_anything_is_written(tmp_path):
     result = export(tmp_path, chain(table(tmp_path, "raw", text=["a"])), "megatron", code=1)
-    assert "A tokenize stage" in result.err
+    assert "A tokenize stage" in result.stderr
     assert not (tmp_path / "out").exists()
 
 
@@ -136,7 +136,7 @@ def test_webdataset_numbers_other_samples_and_encodes_each_kind_of_value(tmp_pat
 )
 def test_a_key_that_would_leave_the_folder_or_not_read_back_is_an_error(tmp_path, key):
     spec = chain(table(tmp_path, "in", __key__=["a", key], txt=["x", "y"]))
-    assert "Leave __key__ out" in export(tmp_path, spec, "webdataset", code=1).err
+    assert "Leave __key__ out" in export(tmp_path, spec, "webdataset", code=1).stderr
     assert not list(tmp_path.rglob("*.tar"))
 
 
@@ -167,7 +167,7 @@ def test_parquet_keeps_every_kind_of_column_for_pyarrow(tmp_path):
 def test_a_field_of_two_types_is_an_error_for_parquet(tmp_path):
     (tmp_path / "two_types.py").write_text("ROWS = lambda: [{'x': 1}] * 100 + [{'x': 'a'}] * 100")
     spec = chain({"type": "python", "target": "two_types:ROWS"})
-    assert "does not fit a Parquet column" in export(tmp_path, spec, "parquet", code=1).err
+    assert "does not fit a Parquet column" in export(tmp_path, spec, "parquet", code=1).stderr
 
 
 def grouped(tmp_path, groups):
@@ -202,7 +202,7 @@ def test_a_label_too_large_for_the_features_type_widens_the_tensor(tmp_path):
 @pytest.mark.parametrize("group", ["../up", "/root", "..", "", "a\\b", "x" * 300])
 def test_a_group_that_is_no_file_name_is_refused_before_anything_is_written(tmp_path, group):
     result = export(tmp_path, grouped(tmp_path, ["a", group]), "tensor_shards", code=1)
-    assert "row 1 of" in result.err and "cannot be the start of a file's name" in result.err
+    assert "row 1 of" in result.stderr and "cannot be the start of a file's name" in result.stderr
     assert set(files(tmp_path)) == {"in.jsonl", "spec.yaml"}
 
 

@@ -87,7 +87,7 @@ def test_a_lost_batch_is_mended_with_the_same_mean(tmp_path):
 def test_classes_that_differ_are_named_before_anything_is_written(tmp_path):
     spec = job(tmp_path, {"cat": 1, "dog": 1, "fox": 1})
     result = export(tmp_path, spec, "paddle", *BOTH, code=1)
-    assert 'only "images" has eel; only "test" has fox' in result.err
+    assert 'only "images" has eel; only "test" has fox' in result.stderr
     assert not (tmp_path / "out").exists()
 
 
@@ -108,7 +108,7 @@ def test_list_files_give_their_own_labels_which_must_agree(tmp_path, last):
     }
     result = export(tmp_path, {"stages": stages}, "paddle", *BOTH, code=int(last == 8))
     if last == 8:
-        assert 'only "train" has 7; only "test" has 8' in result.err
+        assert 'only "train" has 7; only "test" has 8' in result.stderr
     else:
         assert loaded(tmp_path / "out" / "test_batch_000")["labels"] == [7, 3]
 
@@ -116,7 +116,7 @@ def test_list_files_give_their_own_labels_which_must_agree(tmp_path, last):
 def test_a_damaged_image_is_named_or_left_out(tmp_path):
     spec = job(tmp_path)
     (tmp_path / "train" / "cat" / "2.png").write_bytes(b"not an image")
-    assert "cat/2.png" in export(tmp_path, spec, "paddle", *BOTH, code=1).err
+    assert "cat/2.png" in export(tmp_path, spec, "paddle", *BOTH, code=1).stderr
     export(tmp_path, spec, "paddle", *BOTH, "runner.on_error=skip")
     assert len(loaded(tmp_path / "out" / "train_batch_000")["images"]) == 15
     assert manifest(tmp_path / "out")["outputs"]["train"]["skipped"] == 1
@@ -128,7 +128,7 @@ def test_postscript_named_as_an_image_is_never_opened(tmp_path):
     (tmp_path / "train" / "cat" / "2.png").write_bytes(
         b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n%%EndComments\nshowpage\n"
     )
-    assert "UnidentifiedImageError" in export(tmp_path, spec, "paddle", *BOTH, code=1).err
+    assert "UnidentifiedImageError" in export(tmp_path, spec, "paddle", *BOTH, code=1).stderr
 
 
 def test_a_16_bit_image_is_scaled_and_not_clipped(tmp_path):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import servers
-from exporting import checksums, command, export, files, saved, stamps, write_tokenizer
+from commands import invoke, saved
+from exporting import checksums, export, files, stamps, write_tokenizer
 from helpers import chain, cli, corpus, run, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -132,7 +133,7 @@ def test_two_nodes_fill_the_cache_as_one_machine_does(tmp_path, on_ray, cache, m
     assert stamps(cache) == before and (tmp_path / "calls").read_text() == calls
 
     monkeypatch.setenv("FEEDLINE_CACHE", str(local := tmp_path / "local"))
-    assert command("index", tmp_path / "spec.yaml").code == 0
+    assert invoke("index", tmp_path / "spec.yaml").returncode == 0
     assert run(tmp_path / "spec.yaml") == rows
     assert checksums(local / "indexes-v1") == checksums(cache / "indexes-v1")
 

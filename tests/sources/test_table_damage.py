@@ -13,7 +13,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tables import json_lines, mds_shard, rows, stage, write
+from helpers import json_lines
+from tables import mds_shard, rows, stage, write
 
 from feedline.testing import check_stage
 

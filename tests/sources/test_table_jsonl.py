@@ -3,8 +3,8 @@ import random
 
 import pytest
 import torch
-from helpers import chain, run
-from tables import SAVED, SKIP, batch, exactly, json_lines, refusal, rows, stage, write
+from helpers import chain, json_lines, run
+from tables import SAVED, SKIP, batch, exactly, refusal, rows, stage, write
 
 from feedline.formats import compressed
 
