@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from feedline.builder import Graph, build
-from feedline.builder.jobs import run_jobs
-from feedline.core.stage import Job
 
 SpecPath = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML spec.")]
 Overrides = Annotated[
@@ -26,15 +24,11 @@ Key = Annotated[
 
 
 def open_graph(
-    spec: str,
-    overrides: Sequence[str] | None,
-    output: str | None,
-    key: str | None,
-    run: Callable[[Sequence[Job]], None] = run_jobs,
+    spec: str, overrides: Sequence[str] | None, output: str | None, key: str | None
 ) -> Graph:
     """Build an output and open its data. Warnings go to stderr."""
     graph = build(spec, overrides or (), output=output, key=key)
-    graph.open(run)
+    graph.open()
     for found in graph.blueprint.diagnostics:
         print(found, file=sys.stderr)
     return graph

@@ -11,9 +11,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from feedline.core.threads import in_parallel
 from feedline.errors import DataError, FeedlineError
 from feedline.spec.source import mask
 from feedline.storage.paths import UNFINISHED
@@ -154,10 +156,7 @@ class _Remote(Folder):
             system.rm_file(f"{root}/{name}")
 
     def remove_folder(self, name: str) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(self.remove, [f"{name}/{each}" for each in self.list(name)]))
+        in_parallel([partial(self.remove, f"{name}/{each}") for each in self.list(name)])
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

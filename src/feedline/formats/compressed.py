@@ -18,6 +18,8 @@ from feedline.storage import cache
 from feedline.storage.files import File
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+MOST_RATIO = 500
+"""Beyond a fixed allowance, a file may unpack to this many times its size."""
 CHUNK = 8 << 20
 """Readers work on about this many bytes at a time."""
 
@@ -39,10 +41,10 @@ def codec_of(head: bytes) -> str | None:
 
 def check_unpacked(file: File, size: int, packed: int, free: int = 256 << 20) -> None:
     """Refuse a file where `packed` bytes of it unpack to far more than any real data does."""
-    if size > free + 500 * packed:
+    if size > free + MOST_RATIO * packed:
         raise DataError(
-            f"{file} unpacks to over {free >> 20:,} MiB plus 500 times its size, which is the "
-            "limit. If the file is sound, store it with less compression."
+            f"{file} unpacks to over {free >> 20:,} MiB plus {MOST_RATIO} times its size, which is "
+            "the limit. If the file is sound, store it with less compression."
         )
 
 

@@ -15,7 +15,7 @@ from feedline.core.keys import digest
 from feedline.errors import DataError
 from feedline.formats.lists import Bad, read_lines
 from feedline.storage import cache
-from feedline.storage.files import File, FileSystem
+from feedline.storage.files import File, FileSystem, is_hidden
 from feedline.storage.urls import public
 
 SUFFIXES = (
@@ -87,7 +87,7 @@ def _walk(
     try:
         with os.scandir(real) as entries:
             for entry in entries:
-                if (name := entry.name).startswith(".") or name == "__MACOSX":
+                if is_hidden(name := entry.name):
                     continue
                 if entry.is_dir():
                     below.append(name)

@@ -11,12 +11,10 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.errors import DataError
-from feedline.formats.compressed import codec_of, unpacker
+from feedline.formats.compressed import MOST_RATIO, codec_of, unpacker
 from feedline.storage.files import File
 
 MOST_HEADER_BYTES = 1 << 20
-MOST_RATIO = 500
-"""A compressed archive may unpack to 1 GiB plus this many times its size."""
 
 _BLOCK = 512
 _PIECE = 1 << 20

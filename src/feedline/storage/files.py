@@ -38,6 +38,10 @@ class File:
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """Open the file for reading and seeking."""

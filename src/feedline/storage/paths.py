@@ -85,7 +85,7 @@ class Finder:
             path
             for path in paths
             if SCHEME.match(path.removeprefix("file://"))
-            and not (_is_glob(path) or _BRACES.search(path))
+            and not (is_glob(path) or _BRACES.search(path))
         ]
         for system in {self.system(url) for url in urls}:
             system.expect([url for url in urls if self.system(url) is system])
@@ -111,7 +111,7 @@ class Finder:
                 self.expect(soon + [with_suffix(name, implied) for name in soon if implied])
             path = self.absolute(each, folder)
             system = self.system(path)
-            if _is_glob(each):
+            if is_glob(each):
                 matches = system.glob(self.absolute(each, glob.escape(str(folder))))
                 files = [file for at in matches for file in self._at(system, at, wanted, "")]
                 if implied:
@@ -144,7 +144,7 @@ class Finder:
 
 def _finished(system: FileSystem, files: list[File]) -> list[File]:
     """Refuse the files of an export that was cut short, which would pass for all of its data."""
-    firsts = {file.path.rpartition("/")[0]: file.name for file in reversed(files)}
+    firsts = {file.folder: file.name for file in reversed(files)}
     folders = [at for at, name in firsts.items() if _EXPORTED.fullmatch(name)]
     # Tensor shards of several outputs lie one folder down.
     folders += [at.rpartition("/")[0] for at in folders if firsts[at].endswith(".pt")]
@@ -161,7 +161,7 @@ def _finished(system: FileSystem, files: list[File]) -> list[File]:
     return files
 
 
-def _is_glob(path: str) -> bool:
+def is_glob(path: str) -> bool:
     url = Url.parse(path)
     return bool(re.search(r"[*?\[]", url.public.removeprefix(url.origin if url.is_web else "")))
 

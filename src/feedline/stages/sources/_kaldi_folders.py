@@ -47,7 +47,7 @@ def of_files(files: list[File]) -> list[Unit]:
     several = len({role for _, role in named}) < len(named)
     sets: dict[object, list[tuple[str, File]]] = {}
     for (prefix, role), file in zip(named, files, strict=True):
-        key = several and (file.path.rpartition("/")[0], prefix)
+        key = several and (file.folder, prefix)
         sets.setdefault(key, []).append((role, file))
     return [_unit(each) for each in sets.values()]
 

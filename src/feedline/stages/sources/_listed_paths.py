@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,7 +16,7 @@ from feedline.errors import DataError
 from feedline.stages.sources._files import FileSource
 from feedline.stages.sources._tables import TextConfig
 from feedline.storage.files import File
-from feedline.storage.paths import Finder, expand_braces, natural
+from feedline.storage.paths import Finder, expand_braces, is_glob, natural
 from feedline.storage.store import Store
 from feedline.storage.urls import Url, public
 
@@ -50,7 +49,7 @@ def matches(source: FileSource, pattern: str, folder: Path) -> list[tuple[str, F
     if not (found := {} if "://" in whole else at([whole])):
         for each in expand_braces(pattern):
             paths = [finder.absolute(each, folder)]
-            if re.search(r"[*\[]" if paths[0].startswith("http") else r"[*?\[]", each):
+            if is_glob(each):
                 paths = finder.system(whole).glob(finder.absolute(each, glob.escape(str(folder))))
             # Where nothing matches, `find` says why.
             found |= at(paths) or {f.path: f for f in finder.find(each, folder, source.wants)}
@@ -103,7 +102,7 @@ def find_anchor(source: FileSource, listing: File, paths: Iterable[str]) -> Anch
             # The file system keeps the login, for the files that are then named without it.
             finder.file(base)
         return Anchor(finder, url.public.rstrip("/"))
-    own = listing.path.rpartition("/")[0]
+    own = listing.folder
     relative = [path.removeprefix("./") for path in paths if not _is_absolute(path)][:_PROBED]
     if not relative or "://" in own:
         return Anchor(finder, own)

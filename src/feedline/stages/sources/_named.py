@@ -11,6 +11,7 @@ from feedline.errors import DataError, suggest
 from feedline.formats.tensors import write_parts
 from feedline.stages.sources._files import FileSource
 from feedline.storage.index import Unit
+from feedline.storage.reconcile import field_of
 from feedline.storage.store import Store
 from feedline.storage.writer import Writer
 
@@ -72,8 +73,7 @@ def check_types(store: Store, name: str) -> None:
     found: dict[Field, Unit] = {}
     for unit, index in zip(store.units, store.indexes, strict=True):
         if index.parts[0]["rows"]:
-            kind, dtype, shape = index.parts[0]["columns"][name]["field"]
-            found.setdefault(Field(kind, dtype, tuple(shape)), unit)
+            found.setdefault(field_of(index.parts[0]["columns"][name]), unit)
     if len(found) > 1 and all(field.kind == "array" for field in found):
         told = ", but ".join(f"{field} in {unit}" for field, unit in list(found.items())[:4])
         raise DataError(f'"{name}" is {told}. Save them alike, or read them as separate sources.')

@@ -23,10 +23,6 @@ def endings(*plain: str) -> tuple[str, ...]:
     return tuple(one + other for one in plain for other in ("", *SUFFIXES))
 
 
-def folder_of(file: File) -> str:
-    return file.path.rpartition("/")[0]
-
-
 @contextmanager
 def listed(file: File, writer: str) -> Iterator[None]:
     """Blame a JSON file that lists a dataset's files for whatever is amiss in it."""
@@ -101,7 +97,7 @@ class TableSource(FileSource):
         for name in names:
             if ".." in name.split("/"):
                 raise DataError(f"{listing} lists {name}, which is outside its folder")
-            if file := self.finder.file(f"{folder_of(listing)}/{name}"):
+            if file := self.finder.file(f"{listing.folder}/{name}"):
                 return file
         raise DataError(
             f"{listing} lists {' or '.join(names)}, which is missing. Copy the dataset again."

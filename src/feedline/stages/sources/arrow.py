@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.formats.table import Rows
-from feedline.stages.sources._tables import TableSource, endings, folder_of, listed
+from feedline.stages.sources._tables import TableSource, endings, listed
 from feedline.storage.files import File
 from feedline.storage.index import Unit
 
@@ -30,13 +30,13 @@ class Arrow(TableSource):
         files = []
         for pattern, folder in self.patterns():
             found = self.finder.find(pattern, folder, self.wants)
-            saved = {folder_of(file) for file in found if file.name == _STATE}
+            saved = {file.folder for file in found if file.name == _STATE}
             for file in found:
                 if file.name == _SPLITS:
                     _check_splits(file)
                 elif file.name == _STATE:
                     files += self._saved(file)
-                elif folder_of(file) not in saved:
+                elif file.folder not in saved:
                     files.append(file)
         return files
 

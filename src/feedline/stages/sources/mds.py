@@ -8,7 +8,7 @@ from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.formats import mds
 from feedline.formats.table import Rows
-from feedline.stages.sources._tables import TableSource, folder_of, listed
+from feedline.stages.sources._tables import TableSource, listed
 from feedline.storage.files import File
 from feedline.storage.index import Unit
 from feedline.storage.paths import natural
@@ -30,17 +30,17 @@ class Mds(TableSource):
         units: list[Unit] = []
         for pattern, folder in self.patterns():
             found = self.finder.find(pattern, folder, self.wants)
-            indexes = {folder_of(f): f for f in found if f.name.lower().endswith(".json")}
+            indexes = {f.folder: f for f in found if f.name.lower().endswith(".json")}
             shards: dict[str, Unit] = {}
             # An index that merges those in its subfolders comes before them, and sets the order.
             for top in sorted(indexes, key=natural):
                 for unit in self._shards(indexes[top]):
                     shards.setdefault(unit.files[0].path, unit)
-            covered = {*indexes, *(folder_of(unit.files[0]) for unit in shards.values())}
+            covered = {*indexes, *(unit.files[0].folder for unit in shards.values())}
             paths = {file.path for file in found}
             for file in found:
                 # A shard that was unpacked in place lies there twice.
-                if folder_of(file) not in covered and file.path.rpartition(".")[0] not in paths:
+                if file.folder not in covered and file.path.rpartition(".")[0] not in paths:
                     shards[file.path] = Unit([file])
             units += shards.values()
         return units

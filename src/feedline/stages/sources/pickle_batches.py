@@ -49,7 +49,7 @@ class PickleBatches(NamedColumns):
         if not (paths := found.to_pylist()):
             raise DataError(f"{listing} names no batch files")
         anchor, files = find_anchor(self, listing, paths), []
-        beside = listing.path.rpartition("/")[0]
+        beside = listing.folder
         for line, path in zip(numbers, paths, strict=True):
             file = anchor.file(path)
             if file is None and path.startswith("/"):

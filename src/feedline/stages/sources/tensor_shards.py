@@ -47,7 +47,7 @@ class TensorShards(FileSource):
                     "read it with type: arrays."
                 )
             tag = (match[1], int(match[2]), int(match[3]))
-            other = seen.setdefault((file.path.rpartition("/")[0], tag), file)
+            other = seen.setdefault((file.folder, tag), file)
             if other.path != file.path:
                 raise DataError(f"{other} and {file} name the same rows. Narrow path to one.")
             units.append(Unit([file], tag=tag))
