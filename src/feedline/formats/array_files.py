@@ -10,10 +10,10 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.formats import npy, torch_files, zips
-from feedline.formats.listed import Repeated
-from feedline.formats.pickled import Unpickled
+from feedline.formats.pickle_columns import Unpickled
 from feedline.formats.pickles import parse
-from feedline.formats.tensors import Region, Tensor
+from feedline.formats.python_columns import Repeated
+from feedline.formats.tensors import Extent, Tensor
 from feedline.storage.files import File
 
 MOST_HEADER_BYTES = 1 << 24
@@ -36,7 +36,7 @@ def read_arrays(file: File, pickles: bool = False) -> dict[str, Any]:
     """
     head = file.read(0, 32)
     if head.startswith(npy.MAGIC):
-        return _npy(Region(file, file.size, 0), "")
+        return _npy(Extent(file, file.size, 0), "")
     if head[8:9] == b"{" and not any(head[5:8]):
         return _safetensors(file, int.from_bytes(head[:8], "little"))
     if head.startswith(zips.MAGIC):
@@ -47,14 +47,14 @@ def read_arrays(file: File, pickles: bool = False) -> dict[str, Any]:
             if name.partition("/")[2] == "model.json":
                 raise DataError(f"{file} is from torch 1.2 or earlier. Save it with a newer one.")
         found: dict[str, Any] = {}
-        for name, region in members.items():
+        for name, extent in members.items():
             if name.lower().endswith(".npy") and not name.startswith("__MACOSX/"):
-                found.update(_npy(region, name[:-4]))
+                found.update(_npy(extent, name[:-4]))
         return found
     if torch_files.OLD_MAGIC in head:
         return torch_files.read_old(file)
     if pickles:
-        whole = Region(file, file.size, 0)
+        whole = Extent(file, file.size, 0)
         top, end = parse(whole)
         if whole.memory[end : end + 64].tobytes().strip():
             raise DataError(f"{file} goes on after its pickle ends. Save one batch in each file.")
@@ -65,18 +65,18 @@ def read_arrays(file: File, pickles: bool = False) -> dict[str, Any]:
     )
 
 
-def _npy(region: Region, name: str) -> dict[str, Any]:
-    file = region.file
-    header = npy.read_header(region.head(npy.HEAD), f"{name}.npy in {file}" if name else file)
+def _npy(extent: Extent, name: str) -> dict[str, Any]:
+    file = extent.file
+    header = npy.read_header(extent.head(npy.HEAD), f"{name}.npy in {file}" if name else file)
     if header.dtype.hasobject:
-        return Unpickled(region).columns(parse(region, header.start)[0], name)
-    if (size := header.start + header.count * header.dtype.itemsize) != region.size:
+        return Unpickled(extent).columns(parse(extent, header.start)[0], name)
+    if (size := header.start + header.count * header.dtype.itemsize) != extent.size:
         raise DataError(
-            f"{file} has {region.size:,} bytes for an array whose header describes {size:,}. "
+            f"{file} has {extent.size:,} bytes for an array whose header describes {size:,}. "
             "It is cut short or damaged, or several arrays were saved into it."
         )
     whole = Tensor.packed(
-        region, header.dtype, header.shape, header.by_columns, offset=header.start
+        extent, header.dtype, header.shape, header.by_columns, offset=header.start
     )
     if header.dtype.names is None:
         return {name: _column(whole)}
@@ -87,7 +87,7 @@ def _npy(region: Region, name: str) -> dict[str, Any]:
 
 
 def _column(array: Tensor) -> Tensor | Repeated:
-    return array if array.shape else Repeated(array.region, array.values())
+    return array if array.shape else Repeated(array.extent, array.values())
 
 
 def _safetensors(file: File, size: int) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _safetensors(file: File, size: int) -> dict[str, Any]:
             f"{size:,}. The limit for a header is {MOST_HEADER_BYTES:,}."
         )
     found: dict[str, Any] = {}
-    data = Region(file, file.size - 8 - size, 8 + size)
+    data = Extent(file, file.size - 8 - size, 8 + size)
     try:
         for name, entry in json.loads(file.read(8, size)).items():
             if name == "__metadata__":

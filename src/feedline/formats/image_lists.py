@@ -13,7 +13,7 @@ from functools import partial
 
 from feedline.core.keys import digest
 from feedline.errors import DataError
-from feedline.formats.lists import Bad, read_lines
+from feedline.formats.list_files import Bad, read_entries
 from feedline.storage import cache
 from feedline.storage.files import File, FileSystem, is_hidden
 from feedline.storage.urls import public
@@ -101,7 +101,7 @@ def _walk(
 
 def read_list(file: File, encoding: str | None, bad: Bad) -> Iterator[tuple[str, str]]:
     """Yield each line's path and label. Lines before the first path are a title or a header."""
-    found, numbers = read_lines(file, encoding, bad)
+    found, numbers = read_entries(file, encoding, bad)
     head = [line[:_MOST_LINE] for line in found[: _MOST_HEADER_LINES + 1].to_pylist()]
     first = next((at for at, line in enumerate(head) if re.search(rf"{_SUFFIX}\b", line)), None)
     if first is None:

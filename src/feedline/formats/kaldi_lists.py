@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.core.offsets import Ints
 from feedline.errors import DataError
-from feedline.formats.lists import read_lines
+from feedline.formats.list_files import read_entries
 from feedline.storage.files import File
 from feedline.storage.writer import Writer
 
@@ -136,7 +136,7 @@ def _read(file: File, role: str, encoding: str | None, out: Writer) -> _List:
     def bad(line: int, cause: str) -> None:
         out.bad(f"{file.name} line {line}", cause)
 
-    found, lines = read_lines(file, encoding, bad)
+    found, lines = read_entries(file, encoding, bad)
     if len(found) and found[0].as_py().startswith('{"'):
         raise DataError(f"{file} holds JSON, not a Kaldi list. Read it with type: jsonl.")
     parts = pc.extract_regex(found, r"(?s)^(?P<key>[^ \t]+)[ \t]*(?P<value>.*)$")

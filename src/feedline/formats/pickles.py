@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.formats.tensors import Region
+from feedline.formats.tensors import Extent
 
 MOST_STEPS = 10_000_000
 """Instructions in one pickle. A number or string takes one or two; an array, about twenty."""
@@ -45,7 +45,7 @@ _LITERAL = frozenset(each.name for each in pickletools.opcodes if _LITERALS.full
 class Bytes:
     data: memoryview | bytes
     start: int | None
-    """Where they lie in the pickle's region, if they do."""
+    """Where they lie in the pickle's extent, if they do."""
     old: bool = False
     """Whether this is a `str` of Python 2, which may be text."""
 
@@ -82,34 +82,34 @@ def text_of(value: Any) -> str:
     return value
 
 
-def parse(region: Region, start: int = 0, stored: list[Call] | None = None) -> tuple[Any, int]:
+def parse(extent: Extent, start: int = 0, stored: list[Call] | None = None) -> tuple[Any, int]:
     """Return the value of the pickle at `start`, and where it ends. Keys become text.
 
     Its persistent ids are added to `stored`.
     """
-    parser = _Parser(region.memory.data, start, [] if stored is None else stored)
+    parser = _Parser(extent.memory.data, start, [] if stored is None else stored)
     try:
-        for _ in range(0 if _is_too_long(region, start) else MOST_STEPS):
+        for _ in range(0 if _is_too_long(extent, start) else MOST_STEPS):
             if parser.step():
                 return parser.stack.pop(), parser.at
     except (ValueError, TypeError, LookupError, OverflowError, DeprecationWarning) as error:
         cause = "it refers to what is not there" if isinstance(error, LookupError) else error
         raise DataError(
-            f"{region.file} is not a pickle, or is damaged, at byte {parser.at:,}: {cause!s:.200}"
+            f"{extent.file} is not a pickle, or is damaged, at byte {parser.at:,}: {cause!s:.200}"
         ) from None
     raise DataError(
-        f"{region.file} is a pickle of over {MOST_STEPS:,} instructions, which is the limit. "
+        f"{extent.file} is a pickle of over {MOST_STEPS:,} instructions, which is the limit. "
         "Save long lists as NumPy arrays, or split the file."
     )
 
 
-def _is_too_long(region: Region, start: int) -> bool:
-    if region.size - start <= MOST_STEPS:
+def _is_too_long(extent: Extent, start: int) -> bool:
+    if extent.size - start <= MOST_STEPS:
         return False
     from feedline.kernels.pickles import count_instructions
 
     layouts = np.array([_layout(_OPCODES.get(byte)) for byte in range(256)], np.int64)
-    return count_instructions(region.memory, start, layouts, MOST_STEPS + 1) > MOST_STEPS
+    return count_instructions(extent.memory, start, layouts, MOST_STEPS + 1) > MOST_STEPS
 
 
 def _layout(opcode: pickletools.OpcodeInfo | None) -> tuple[int, int, int]:

@@ -31,7 +31,7 @@ Fill = Callable[[int, int], Any]
 
 
 @dataclass(eq=False)
-class Region:
+class Extent:
     """Some bytes of a file: as they lie from `start`, or as `unpack` gives them."""
 
     file: File
@@ -95,9 +95,9 @@ def check_room(file: File, size: int) -> None:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An array in a region. `offset` and `strides` count bytes, and are checked against it."""
+    """An array in an extent. `offset` and `strides` count bytes, and are checked against it."""
 
-    region: Region
+    extent: Extent
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -106,7 +106,7 @@ class Tensor:
     """Whether `dtype` only carries the bits of that type."""
 
     def __post_init__(self) -> None:
-        file, numbers = self.region.file, (*self.shape, *self.strides, self.offset)
+        file, numbers = self.extent.file, (*self.shape, *self.strides, self.offset)
         sound = all(type(each) is int and 0 <= each < 2**62 for each in numbers)
         if not sound or len(self.shape) != len(self.strides) or len(self.shape) > MOST_AXES:
             raise DataError(
@@ -114,23 +114,23 @@ class Tensor:
             )
         steps = zip(self.shape, self.strides, strict=True)
         end = self.offset + sum((size - 1) * stride for size, stride in steps) + self.dtype.itemsize
-        if all(self.shape) and end > self.region.size:
+        if all(self.shape) and end > self.extent.size:
             raise DataError(
                 f"{file} is cut short or damaged: an array of shape {self.shape} needs {end:,} "
-                f"bytes, and has {self.region.size:,}. Copy the file again."
+                f"bytes, and has {self.extent.size:,}. Copy the file again."
             )
         # Empty axes and strides of 0 let a few bytes stand for any amount of work.
         size = math.prod(size or 1 for size in self.shape) * max(self.dtype.itemsize, 1)
-        if size > max(64 * self.region.size, PART_BYTES) and self.shape[:1] != (0,):
+        if size > max(64 * self.extent.size, PART_BYTES) and self.shape[:1] != (0,):
             raise DataError(
                 f"{file} is damaged: an array of shape {self.shape} is held in only "
-                f"{self.region.size:,} bytes"
+                f"{self.extent.size:,} bytes"
             )
 
     @classmethod
     def packed(
         cls,
-        region: Region,
+        extent: Extent,
         dtype: Any,
         shape: tuple[int, ...],
         by_columns: bool = False,
@@ -142,7 +142,7 @@ class Tensor:
             strides.append(step)
             step *= size if type(size) is int else 1
         return cls(
-            region, np.dtype(dtype), shape, tuple(strides[:: 1 if by_columns else -1]), **more
+            extent, np.dtype(dtype), shape, tuple(strides[:: 1 if by_columns else -1]), **more
         )
 
     def __len__(self) -> int:
@@ -164,7 +164,7 @@ class Tensor:
             if size > 1 and stride != step:
                 return False
             step *= size
-        return self.region.start is not None and self.dtype.isnative and self.type_name in CODES
+        return self.extent.start is not None and self.dtype.isnative and self.type_name in CODES
 
     def member(self, name: str) -> Tensor:
         """Return one field of an array of records."""
@@ -172,7 +172,7 @@ class Tensor:
         dtype, offset = self.dtype.fields[name][:2]
         inner = [math.prod(dtype.shape[at + 1 :]) * dtype.base.itemsize for at in range(dtype.ndim)]
         shape, strides = (*self.shape, *dtype.shape), (*self.strides, *inner)
-        return Tensor(self.region, dtype.base, shape, strides, self.offset + offset)
+        return Tensor(self.extent, dtype.base, shape, strides, self.offset + offset)
 
     def columns(self, start: int, stop: int | None = None) -> Tensor:
         """Return `[:, start:stop]` of a matrix, or `[:, start]`."""
@@ -183,10 +183,10 @@ class Tensor:
 
     def view(self) -> Array:
         if self.dtype.hasobject:
-            raise DataError(f"{self.region.file} holds records with Python objects in them")
+            raise DataError(f"{self.extent.file} holds records with Python objects in them")
         if not all(self.shape) or not self.dtype.itemsize:
             return np.zeros(self.shape, self.dtype)
-        return np.ndarray(self.shape, self.dtype, self.region.memory, self.offset, self.strides)
+        return np.ndarray(self.shape, self.dtype, self.extent.memory, self.offset, self.strides)
 
     def values(self, low: int = 0, high: int | None = None) -> Any:
         """Return some rows in a type that NumPy has; or, of an array with no axes, its value."""
@@ -194,14 +194,14 @@ class Tensor:
         if self.bfloat16:
             found = np.asarray(found.astype(np.int32) << 16).view(np.float32)
         if not npy.is_unicode(found):
-            raise DataError(f"{self.region.file} is damaged: an array of text is not Unicode.")
+            raise DataError(f"{self.extent.file} is damaged: an array of text is not Unicode.")
         return found.tolist() if self.dtype.kind in "US" else found
 
     def column(self, low: int, high: int, file: int = 0) -> Any:
         """Return rows as a `Writer` takes them. `file` is the file's place in its unit."""
         field = Field("array", self.type_name, self.shape[1:])
         if self.in_place:
-            start = (self.region.start or 0) + self.offset + low * self.strides[0]
+            start = (self.extent.start or 0) + self.offset + low * self.strides[0]
             count = self.shape[1] if field.shape else 1
             return InFile(field, start if self.row_bytes else 0, count, self.strides[0], file=file)
         if self.dtype.kind in "US":
@@ -216,7 +216,7 @@ class Tensor:
 
     def check(self, name: str) -> None:
         """Raise unless the rows can be samples."""
-        file, what = self.region.file, f'"{name}" in {self.region.file}'
+        file, what = self.extent.file, f'"{name}" in {self.extent.file}'
         if self.type_name not in CODES and not (self.dtype.kind in "US" and len(self.shape) == 1):
             raise DataError(
                 f"{what} holds {self.dtype} in shape {self.shape}. An array must hold booleans, "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from feedline.errors import DataError
-from feedline.formats.tensors import Region
+from feedline.formats.tensors import Extent
 from feedline.storage.files import File
 
 MAGIC = b"PK"
@@ -19,7 +19,7 @@ _STEP = 1 << 20
 _DAMAGE = (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OverflowError)
 
 
-def members(file: File) -> dict[str, Region]:
+def members(file: File) -> dict[str, Extent]:
     """Return each member by name. One that is not compressed is checked, and left where it lies."""
     found = {}
     with file.open() as stream:
@@ -34,20 +34,20 @@ def members(file: File) -> dict[str, Region]:
                 start = info.header_offset + _LOCAL.size + sum(lengths)
                 if magic != b"PK\3\4" or start + info.compress_size > file.size:
                     raise ValueError(f"{info.filename} is not where it is listed")
-                found[info.filename] = _region(file, info, start)
+                found[info.filename] = _extent(file, info, start)
         except (*_DAMAGE, OSError) as error:
             raise DataError(f"{file} is cut short or damaged: {error}. Copy it again.") from None
     return found
 
 
-def _region(file: File, info: zipfile.ZipInfo, start: int) -> Region:
-    packed = Region(file, info.compress_size, start)
+def _extent(file: File, info: zipfile.ZipInfo, start: int) -> Extent:
+    packed = Extent(file, info.compress_size, start)
     if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise DataError(
             f"{file} holds {info.filename} encrypted, or compressed by another method than deflate"
         )
     if info.compress_type == zipfile.ZIP_DEFLATED:
-        return Region(file, info.file_size, unpack=partial(_inflated, packed, info))
+        return Extent(file, info.file_size, unpack=partial(_inflated, packed, info))
     crc = 0
     # Torch can be told to write no checksums.
     for piece in packed.pieces() if info.CRC else ():
@@ -57,7 +57,7 @@ def _region(file: File, info: zipfile.ZipInfo, start: int) -> Region:
     return packed
 
 
-def _inflated(packed: Region, info: zipfile.ZipInfo) -> Iterator[bytes]:
+def _inflated(packed: Extent, info: zipfile.ZipInfo) -> Iterator[bytes]:
     inflater, size, crc = zlib.decompressobj(-15), 0, 0
     try:
         for piece in packed.pieces():

@@ -43,7 +43,7 @@ class NamedColumns(FileSource):
         for name, column in wanted.items():
             column.check(name)
         fills = {
-            name: partial(each.column, file=unit.files.index(each.region.file))
+            name: partial(each.column, file=unit.files.index(each.extent.file))
             for name, each in wanted.items()
         }
         rows = next(iter(sizes.values()), min(len(wanted), 1))

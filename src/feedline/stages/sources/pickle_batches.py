@@ -5,7 +5,7 @@ import re
 from feedline.core.registry import register
 from feedline.errors import DataError
 from feedline.formats.array_files import read_arrays
-from feedline.formats.lists import read_lines
+from feedline.formats.list_files import read_entries
 from feedline.stages.sources._listed_paths import find_anchor
 from feedline.stages.sources._named import UNNAMED, NamedColumns
 from feedline.storage.files import File
@@ -45,7 +45,7 @@ class PickleBatches(NamedColumns):
         def bad(line: int, cause: str) -> None:
             raise DataError(f"{listing}, line {line}: this is not a path in UTF-8")
 
-        found, numbers = read_lines(listing, None, bad)
+        found, numbers = read_entries(listing, None, bad)
         if not (paths := found.to_pylist()):
             raise DataError(f"{listing} names no batch files")
         anchor, files = find_anchor(self, listing, paths), []

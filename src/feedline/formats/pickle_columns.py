@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.formats.listed import Listed, Repeated
 from feedline.formats.pickles import Bytes, Call, Name, text_of
-from feedline.formats.tensors import MOST_AXES, PART_BYTES, Region, Tensor
+from feedline.formats.python_columns import Listed, Repeated
+from feedline.formats.tensors import MOST_AXES, PART_BYTES, Extent, Tensor
 
 MOST_DEPTH = 64
 
@@ -27,10 +27,10 @@ class Unpickled:
     """Turns inert values into columns. `tensor` builds what a torch file's calls stand for."""
 
     def __init__(
-        self, region: Region, tensor: Callable[[Call], Tensor | None] = lambda call: None
+        self, extent: Extent, tensor: Callable[[Call], Tensor | None] = lambda call: None
     ) -> None:
-        self._region, self._tensor, self._file = region, tensor, region.file
-        self._budget = 64 * max(region.size, region.file.size) + PART_BYTES
+        self._extent, self._tensor, self._file = extent, tensor, extent.file
+        self._budget = 64 * max(extent.size, extent.file.size) + PART_BYTES
         self._known: dict[int, tuple[Any, Any, int, int]] = {}
         self._deepest = 0
 
@@ -59,11 +59,11 @@ class Unpickled:
             if isinstance(value, Tensor) and value.shape:
                 return value
             if not isinstance(value, list | tuple):
-                return Repeated(self._region, self._plain(value, 0))
+                return Repeated(self._extent, self._plain(value, 0))
             if value and all(isinstance(each, Bytes) for each in value):
                 self._spend(sum(len(each.data) for each in value))
-                return Listed(self._region, list(value))
-            return Listed(self._region, [self._plain(each, 1) for each in value])
+                return Listed(self._extent, list(value))
+            return Listed(self._extent, [self._plain(each, 1) for each in value])
         except DataError as error:
             return DataError(f'{error} Leave "{name}" out with `fields`.' if name else str(error))
 
@@ -183,9 +183,9 @@ class Unpickled:
         if len(data.data) != math.prod(shape) * dtype.itemsize:
             raise ValueError("an array's size does not match its shape")
         if data.start is None:
-            region = Region(self._file, len(data.data), unpack=lambda: [data.data])
-            return Tensor.packed(region, dtype, shape, bool(by_columns))
-        return Tensor.packed(self._region, dtype, shape, bool(by_columns), offset=data.start)
+            extent = Extent(self._file, len(data.data), unpack=lambda: [data.data])
+            return Tensor.packed(extent, dtype, shape, bool(by_columns))
+        return Tensor.packed(self._extent, dtype, shape, bool(by_columns), offset=data.start)
 
 
 def _transposed(array: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -15,7 +15,7 @@ Bad = Callable[[int, str], None]
 """Takes the number of a line that cannot be used, and the cause."""
 
 
-def read_lines(file: File, encoding: str | None, bad: Bad) -> tuple[Any, Ints]:
+def read_entries(file: File, encoding: str | None, bad: Bad) -> tuple[Any, Ints]:
     """Return the lines that are not blank, trimmed, and their numbers."""
     import pyarrow as pa
     import pyarrow.compute as pc

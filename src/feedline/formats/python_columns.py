@@ -14,7 +14,7 @@ from feedline.core.offsets import Array
 from feedline.core.values import numeric
 from feedline.errors import DataError
 from feedline.formats.pickles import Bytes
-from feedline.formats.tensors import Region
+from feedline.formats.tensors import Extent
 from feedline.storage.writer import Constant, Encoded, InFile
 
 
@@ -22,7 +22,7 @@ from feedline.storage.writer import Constant, Encoded, InFile
 class Listed:
     """A value for each sample."""
 
-    region: Region
+    extent: Extent
     values: list[Any]
     copied_bytes = 0
 
@@ -54,22 +54,22 @@ class Listed:
         values, kinds = self.values, {type(each) for each in self.values} - {type(None)}
         if kinds == {Bytes}:
             field = Field("text" if all(map(self.is_text, values)) else "bytes")
-            if self.region.start is None or any(each.start is None for each in values):
+            if self.extent.start is None or any(each.start is None for each in values):
                 return Encoded(field, [bytes(each.data) for each in values])
-            starts = np.array([each.start for each in values]) + self.region.start
+            starts = np.array([each.start for each in values]) + self.extent.start
             return InFile(field, starts, np.array([len(each.data) for each in values]))
         if kinds in ({str}, {bytes}):
             return Encoded(Field("text" if str in kinds else "bytes"), values)
         if (spans := _numbers(values)) is not None:
             return spans
-        return Encoded(Field("object"), [_json(self.region, name, each) for each in values], "json")
+        return Encoded(Field("object"), [_json(self.extent, name, each) for each in values], "json")
 
 
 @dataclass
 class Repeated:
     """A single value beside the samples, such as the name of a batch. Each sample gets it."""
 
-    region: Region
+    extent: Extent
     value: Any
     shape = ()
     copied_bytes = 8
@@ -80,7 +80,7 @@ class Repeated:
         if isinstance(value, str | bytes):
             self._typed = Constant(value)
         elif self._typed is None:
-            self._typed = Constant(_json(self.region, name, value), "json")
+            self._typed = Constant(_json(self.extent, name, value), "json")
 
     def column(self, low: int, high: int, file: int = 0) -> Any:
         if isinstance(self._typed, Constant):
@@ -117,11 +117,11 @@ def _grid(values: list[Any]) -> Array | None:
     return spans.flat().reshape(len(values), *(size or 0 for size in spans.field.shape))
 
 
-def _json(region: Region, name: str, value: Any) -> str:
+def _json(extent: Extent, name: str, value: Any) -> str:
     try:
         return json.dumps(value, default=lambda each: each.tolist())
     except (AttributeError, TypeError, ValueError):
         raise DataError(
-            f'"{name}" in {region.file} holds bytes among other values, or another type that is '
+            f'"{name}" in {extent.file} holds bytes among other values, or another type that is '
             "not read. Leave it out with `fields`."
         ) from None
