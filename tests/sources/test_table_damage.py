@@ -16,6 +16,7 @@ import pytest
 from helpers import json_lines
 from tables import mds_shard, rows, stage, write
 
+from feedline.storage.files import File
 from feedline.testing import check_stage
 
 ROWS = [{"n": n, "text": f'é, "{n}"\n', "ids": [n] * n, "meta": {"a": [n / 2]}} for n in range(7)]
@@ -107,6 +108,15 @@ def test_a_file_reads_the_same_over_http(web, kind, data, monkeypatch, tmp_path)
     remote = rows(kind, f"{web.url}/data", shuffle=True)
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path))
     assert remote == rows(kind, path, shuffle=True)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "jsonl", "csv", "text", "mds"])
+def test_a_shuffle_of_a_packed_file_reads_only_what_was_unpacked_once(tmp_path, kind, monkeypatch):
+    data = dict(FILES[::-1])[kind]
+    path = write(tmp_path / "data", data if kind == "parquet" else gzip.compress(data))
+    expected = sorted(map(repr, rows(kind, path)))
+    monkeypatch.setattr(File, "open", lambda file: pytest.fail(f"{file} was opened again"))
+    assert sorted(map(repr, rows(kind, path, shuffle=True))) == expected != []
 
 
 def mutated(data, rng):

@@ -16,6 +16,7 @@ JSON = {
     "jsonl/test.jsonl.zst": (1, "message", 14),
     "jsonl/c4-sample.01.json.gz": (10, "text", 14597),
     "jsonl/lorem_ipsum_without_last_newline.jsonl": (9, "text", 14451),
+    "kaldi/wenet/data.list": (2, "txt", 155),
     "manifests/funasr_train.jsonl": (4, "target", 192),
     "manifests/nemo_an4/an4_val.json": (10, "text", 47),
     "manifests/nemo_fleurs_armenian.json": (1, "text", 137),

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -10,6 +11,7 @@ from multiprocessing import get_context
 
 import pytest
 from helpers import chain, corpus, run
+from rich.progress import Progress
 from shards import tar_bytes, write_shards
 
 import feedline
@@ -92,6 +94,17 @@ def test_files_are_indexed_side_by_side(tmp_path, monkeypatch):
     samples, both, scan = write_shards(tmp_path, 2, 1, 10), threading.Barrier(2), WebDataset.scan
     monkeypatch.setattr(WebDataset, "scan", lambda *args: (both.wait(30), scan(*args)))
     assert run(tars(tmp_path)) == samples
+
+
+def test_indexing_that_takes_a_while_shows_a_bar(tmp_path, monkeypatch, capfd):
+    shown, start, scan = threading.Event(), Progress.start, WebDataset.scan
+    monkeypatch.setattr(Progress, "start", lambda self: (start(self), shown.set()))
+    monkeypatch.setattr(WebDataset, "scan", lambda *args: (shown.wait(30), scan(*args)))
+    samples = write_shards(tmp_path, 2, 1, 10)
+    assert run(tars(tmp_path)) == samples
+    assert re.search(r"Indexing.*2/2", capfd.readouterr().err)
+    run(tars(tmp_path))
+    assert not capfd.readouterr().err
 
 
 def test_machines_with_caches_of_their_own_build_the_same_bytes(tmp_path, cache, monkeypatch):

@@ -183,6 +183,18 @@ def test_real_audio_gives_its_known_samples(tmp_path, samples):
     assert hashlib.md5(pcm[3].tobytes()).hexdigest() == "5f641f92d4059f1cad5d601b35b4af38"
 
 
+def test_real_lists_of_speech_lead_to_their_known_samples(samples):
+    def sounds(kind, path, field):
+        found = feedline.load(chain({"type": kind, "path": str(samples / path)}, decode(field)))
+        return sorted((len(each[field]), int((each[field] * 32768).long().sum())) for each in found)
+
+    assert sounds("kaldi", "kaldi/wenet", "audio") == [(68496, 6555), (139680, -185533)]
+    assert sounds("jsonl", "manifests/nemo_an4/an4_val.json", "audio_filepath") == [
+        *[(11200, 4452), (12800, 23920), (12800, 32386), (12800, 76494), (12800, 82154)],
+        *[(12800, 109994), (14400, 13380), (16000, 73446), (19200, 264588), (20800, 160280)],
+    ]
+
+
 def test_audio_is_cut_by_offset_mixed_down_and_padded(tmp_path):
     (tmp_path / "a.wav").write_bytes(wav(np.arange(80)[:, None] * [1, 3], rate=10))
     cuts = [{"offset": 1, "duration": 0.3}, {"offset": 7.8, "duration": 5}]

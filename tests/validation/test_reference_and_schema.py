@@ -99,3 +99,10 @@ def test_the_docs_list_exactly_the_codes_that_are_raised():
     section = (REPO / "docs/ci.md").read_text("utf-8").partition("\n## Codes")[2]
     listed = re.findall(r"`([a-z-]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", section)))
     assert set(listed) == raised | {"missing-key"}  # That one is made from another.
+
+
+def test_each_source_has_a_section_in_the_manual():
+    lines = {line for page in PAGES for line in page.read_text("utf-8").splitlines()}
+    sources = {path.stem for path in REPO.glob("src/feedline/stages/sources/[a-z]*.py")}
+    told = {name for name in sources if f"## {name}" in lines} | {page.stem for page in PAGES}
+    assert told >= sources > {"jsonl"}

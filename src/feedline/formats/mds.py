@@ -103,7 +103,9 @@ class _Part:
         head = 4 * len(varied)
         sizes = np.tile(np.array([size or 0 for _, _, size in columns], np.int64), (len(starts), 1))
         if (whole := lengths >= head).any() and varied:
-            sizes[np.ix_(whole, varied)] = self._gathered(starts[whole], head).view("<u4")
+            sizes[np.ix_(np.flatnonzero(whole), np.array(varied))] = self._gathered(
+                starts[whole], head
+            ).view("<u4")
         good = sizes.sum(axis=1) + head == lengths
         bad = [
             (
