@@ -116,8 +116,10 @@ def test_an_epoch_with_no_step_is_an_error_as_it_is_in_training(tmp_path, name):
     assert done.returncode == 1 and "has no steps" in done.stderr and not done.stdout
 
 
-def test_a_name_in_the_data_cannot_steer_the_terminal(tmp_path):
+def test_a_name_in_the_data_cannot_steer_the_terminal(tmp_path, caplog):
     (tmp_path / "a.tar").write_bytes(tar_bytes([("\x1b[2Ja.txt", b"")] * 2))
     done = invoke("run", saved(tmp_path, {"stages": {"a": {"type": "webdataset", "path": "."}}}))
     assert done.returncode == 1
     assert "\\x1b[2Ja.txt" in done.stderr and "\x1b" not in done.stderr
+    invoke("run", tmp_path / "spec.yaml", "runner.on_error=skip")
+    assert "\\x1b[2Ja.txt" in caplog.messages[0] and "\x1b" not in caplog.messages[0]

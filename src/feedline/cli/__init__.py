@@ -7,7 +7,7 @@ import io
 import os
 import sys
 
-from feedline.cli._words import printable
+from feedline.core.words import printable_lines
 from feedline.errors import FeedlineError
 
 COMMANDS = (
@@ -55,8 +55,7 @@ def main() -> None:
     try:
         app(prog_name="feedline")
     except FeedlineError as error:
-        # Errors quote data, such as the names of a tar's members.
-        text = "\n".join(map(printable, str(error).expandtabs(1).split("\n")))
+        text = printable_lines(str(error))
         print(text if "error[" in text else f"error: {text}", file=sys.stderr)
         sys.exit(1)
     except BrokenPipeError:

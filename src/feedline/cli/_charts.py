@@ -12,9 +12,9 @@ from rich.cells import cell_len
 
 from feedline.builder import Graph
 from feedline.cli._report import percent
-from feedline.cli._words import plural, printable
 from feedline.core.offsets import Array
 from feedline.core.stage import Stage
+from feedline.core.words import plural, printable
 from feedline.runner.outline import BINS_PER_DOUBLING
 
 Ticks = Sequence[tuple[float, str]]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.cli._checking import Result
-from feedline.cli._words import plural, printable
+from feedline.core.words import plural, printable
 from feedline.errors import Diagnostic
 from feedline.spec.tree import dotted
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.builder import Graph
 from feedline.cli import _against, _charts, _report
-from feedline.cli._words import plural, printable
+from feedline.core.words import plural, printable
 from feedline.runner.outline import Outline
 from feedline.runner.survey import Figures
 

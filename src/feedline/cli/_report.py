@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from feedline.cli._words import plural, printable
+from feedline.core.words import plural, printable
 from feedline.runner.survey import Figures
 
 Rows = list[list[str]]

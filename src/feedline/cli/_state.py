@@ -12,7 +12,7 @@ import typer
 
 from feedline.builder import Graph
 from feedline.cli._planning import note
-from feedline.cli._words import printable
+from feedline.core.words import printable
 from feedline.errors import StateError
 from feedline.runner import state as states
 from feedline.runner.differences import differences, latest

@@ -9,7 +9,7 @@ import typer
 from feedline.builder import build
 from feedline.cli._preparing import EngineOption, open_all
 from feedline.cli._shared import Key, Overrides, SpecPath
-from feedline.cli._words import plural
+from feedline.core.words import plural
 from feedline.export.settings import IMAGE_SIZE, ROWS_PER_FILE, EngineName, FormatName, Settings
 from feedline.spec.source import mask
 

@@ -15,7 +15,7 @@ import typer
 from feedline.builder import Blueprint, assemble
 from feedline.cli._shared import Key, Overrides, SpecPath
 from feedline.cli._showing import as_yaml, without_secrets
-from feedline.cli._words import printable, shortened
+from feedline.core.words import printable, shortened
 from feedline.spec.read import read
 
 

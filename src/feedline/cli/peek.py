@@ -14,9 +14,9 @@ from feedline.cli import _report
 from feedline.cli._planning import Format, FormatOption, WorldSize
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
 from feedline.cli._state import StateFile, read_state, resume
-from feedline.cli._words import plural, printable, shortened
 from feedline.core import offsets
 from feedline.core.chunk import LENGTH, START, WHOLE, Chunk
+from feedline.core.words import plural, printable, shortened
 from feedline.errors import SpecError
 from feedline.runner.fetch import Fetcher
 from feedline.runner.ranks import Ranks

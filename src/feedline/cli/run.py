@@ -12,7 +12,7 @@ from feedline.builder import Graph
 from feedline.cli import _report
 from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon, note
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
-from feedline.cli._words import plural, printable
+from feedline.core.words import plural, printable
 from feedline.errors import SpecError
 from feedline.runner.all_ranks import fetch_all
 from feedline.runner.survey import Figures, Ledger

@@ -13,6 +13,7 @@ from typing import Any
 from feedline.builder import Graph
 from feedline.core.fields import ANY
 from feedline.core.keys import digest
+from feedline.core.words import printable_lines
 from feedline.errors import DataError, SpecError
 from feedline.export import manifest
 from feedline.export.engine import Engine
@@ -124,7 +125,7 @@ class _Export:
                 skipped[receipt.output] += receipt.skipped
                 check_skipped(graphs[receipt.output], skipped[receipt.output])
                 for message in receipt.skipped:
-                    print(f"left out: {message}", file=sys.stderr)
+                    print(f"left out: {printable_lines(message)}", file=sys.stderr)
         for name, graph in graphs.items():
             check_skipped(graph, skipped[name])
             if not any(each.rows for each in done.values() if each.output == name):

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from feedline.core.words import plural
 from feedline.errors import DataError
 from feedline.formats import csv_types, jsonl, lines
 from feedline.formats.csv_layout import Record, Syntax, find_layout
@@ -121,7 +122,7 @@ class _Splitter:
         if (count := self.syntax.width(record)) == self.width:
             return "the header comes again, as in files that were joined"
         return (
-            f"the row has {count:,} value{'s' * (count > 1)}, but the header has {self.width}, "
+            f"the row has {plural(count, 'value')}, but the header has {self.width}, "
             f"split at {self.syntax.separator!r}. If that is not the header or the separator, set "
             "the option header or separator"
         )

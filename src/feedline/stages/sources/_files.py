@@ -14,6 +14,7 @@ from feedline.core.directory import Located
 from feedline.core.keys import digest
 from feedline.core.offsets import Array, Ints
 from feedline.core.stage import Job
+from feedline.core.words import plural, printable
 from feedline.errors import DataError
 from feedline.stages.sources._base import Source
 from feedline.storage import cache
@@ -169,7 +170,7 @@ class FileSource(Source):
         ]
         if not found:
             return
-        count = f"{self.bad_rows:,} bad row{'s' * (self.bad_rows > 1)}"
+        count = plural(self.bad_rows, "bad row")
         if runner.on_error == "raise":
             raise DataError(
                 f"{found[0]}\n  The source has {count}. Mend the data, or leave such rows out "
@@ -179,7 +180,7 @@ class FileSource(Source):
             limit = f"runner.max_errors ({runner.max_errors})"
             raise DataError(f"{found[0]}\n  The source has {count}, which is more than {limit}.")
         for message in found[:100]:
-            log.warning("%s: dropped %s", self, message)
+            log.warning("%s: dropped %s", self, printable(message))
 
 
 def remember(source: Source, role: str, store: Store) -> None:

@@ -1,4 +1,4 @@
-"""Put names and counts into what the commands print."""
+"""Put names and counts into messages and reports."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def printable_lines(message: str) -> str:
+    """As `printable`, for a message of several lines that may quote data."""
+    return "\n".join(map(printable, message.expandtabs(1).split("\n")))
 
 
 def plural(number: int, noun: str) -> str:
