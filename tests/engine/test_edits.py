@@ -260,3 +260,32 @@ def test_a_source_with_null_tokens_can_be_deleted(tmp_path):
     other = feedline.load({"stages": stages}, ["~stages.b", "stages.mix.inputs=[a]"])
     other.load_state_dict(loader.state_dict(), allow_changes=True)
     assert len(list(other)) + other.stats()["dropped/samples"] == 5
+
+
+@pytest.mark.parametrize("weight", [0.2, 5])
+@pytest.mark.parametrize(
+    "again",
+    [
+        {"type": "repeat", "input": "mix", "times": 1.5},
+        {"type": "concat", "inputs": ["mix"], "on_exhausted": "repeat", "max_passes": 1.5},
+    ],
+    ids=["repeat", "max_passes"],
+)
+def test_an_edit_under_a_fraction_of_a_pass_leaves_an_open_window_as_it_was(
+    tmp_path, again, weight
+):
+    stages = {"a": corpus(tmp_path, 0, [1] * 20), "b": corpus(tmp_path, 1, [1] * 40)}
+    stages["mix"] = {"type": "blend", "weights": {"a": 1, "b": 1}, "on_exhausted": "stop"}
+    stages["again"] = again
+    stages["mixed"] = {"type": "shuffle", "input": "again"}
+    stages["batches"] = {"type": "batch", "input": "mixed", "size": 1}
+    window, loader = (
+        take(feedline.load({"stages": stages}), None),
+        feedline.load({"stages": stages}),
+    )
+    given = take(loader, 7)
+    stages["mix"] = {**stages["mix"], "weights": {"a": 1, "b": weight}}
+    for steps in (5, len(window) - 12):
+        loader = resumed({"stages": stages}, loader.state_dict())
+        given += take(loader, steps)
+    assert given == window

@@ -36,6 +36,8 @@ class Epoch:
     """About how many references to plan at a time. It never changes the result."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     scratch: dict[Any, Any] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The items in each pass of which only a fraction is read, by "PASS STAGE"."""
 
 
 @dataclass(eq=False)
@@ -50,6 +52,8 @@ class Era:
     """The sources that were deleted as it began."""
     until: Point | None = None
     next: Era | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Once it has an end: the `sizes` of its inputs as they were before the edit."""
 
     @classmethod
     def of(cls, stage: Stage) -> Era:
@@ -137,11 +141,13 @@ class Segment:
 class Reader:
     """Reads an input from a place. Only `read` and `skip` move it."""
 
-    __slots__ = ("_passes", "consumed", "place")
+    __slots__ = ("_passes", "_sizes", "consumed", "place")
 
-    def __init__(self, place: Place, passes: float | None = None) -> None:
+    def __init__(
+        self, place: Place, passes: float | None = None, sizes: dict[str, int] | None = None
+    ) -> None:
         self.place = place
-        self._passes = passes
+        self._passes, self._sizes = passes, sizes
         self.consumed = 0
 
     def peek(self, count: int) -> Chunk:
@@ -208,12 +214,13 @@ class Reader:
         mark = segment.mark
         if self._passes is None or mark.ended or mark.lap + 1 <= self._passes:
             return 2**62
-        key = (mark.era.stage.name, mark.pass_, "size")
-        if key not in mark.epoch.scratch:
-            rest = Reader(detach(Place(segment))).skip(2**62)
-            mark.epoch.scratch[key] = mark.position + rest
+        key, sizes = f"{mark.pass_} {mark.era.stage.name}", mark.epoch.sizes
+        if self._sizes and key in self._sizes:
+            sizes = self._sizes
+        elif key not in sizes:
+            sizes[key] = mark.position + Reader(detach(Place(segment))).skip(2**62)
         share = max(Fraction(str(self._passes)) - mark.lap, Fraction(0))
-        return int(math.floor(share * mark.epoch.scratch[key]) - mark.position)
+        return int(math.floor(share * sizes[key]) - mark.position)
 
 
 class _Readers(dict[int, Reader]):
@@ -223,8 +230,8 @@ class _Readers(dict[int, Reader]):
         self._mark = mark
 
     def __missing__(self, index: int) -> Reader:
-        mark = self._mark
-        self[index] = reader = Reader(mark.inputs[index], mark.era.stage.passes(index))
+        place, era = self._mark.inputs[index], self._mark.era
+        self[index] = reader = Reader(place, era.stage.passes(index), era.sizes)
         return reader
 
 

@@ -84,12 +84,17 @@ class _Tree:
         Return whether this stage had ended, and has been changed so that it may go on.
         """
         mark, _ = drawn(place)
+        endings = len(self.endings)
         reopened = [self.edit(each) for each in mark.inputs]
         era, name = mark.era, mark.era.stage.name
         if name not in self.present:
             return any(reopened)
         gone = [each for each in self._sources_under(name) if each not in self.present]
-        if gone or any(reopened) or self.before[name] != Described.of(self.present[name]):
+        # An edit may change the size of an input, and with it where a fraction of a pass ends.
+        sizes = sorted(mark.epoch.sizes.items()) if len(self.endings) > endings else []
+        era.sizes = {key: size for key, size in sizes if key.partition(" ")[2] in era.inputs}
+        changed = self.before[name] != Described.of(self.present[name])
+        if gone or any(reopened) or changed or era.sizes:
             lost = frozenset(self.known[each].source_ids[0] for each in gone)
             self.endings.append((era, mark.at, self._new_era(self.present[name], lost)))
             return mark.ended
@@ -114,6 +119,7 @@ class _Tree:
             self.known[name].source_ids[0] for name in node.get("gone", ()) if name in self.known
         )
         era = self.eras[id(node)] = Era(self._stage(node), wired(node), fresh, gone)
+        era.sizes = node.get("sizes", {})
         if "next" in node:
             era.until, era.next = tuple(node["until"]), self._era(node["next"])
         return era

@@ -85,6 +85,8 @@ class _Writer:
             out["gone"] = sorted(self._sources[each].name for each in era.gone)
         if era.next is not None:
             out["until"], out["next"] = era.until, self._era(era.next, True)
+        if era.sizes:
+            out["sizes"] = era.sizes
         return out
 
     def _value(self, value: Any) -> Any:
