@@ -149,17 +149,25 @@ class Spans:
                 raise DataError(f"a value of type {self.field.dtype} does not fit in {dtype}")
         return replace(Spans.of(result, self.lengths), field=field)
 
-    def gather(self, to: int, pads: Ints | None = None, pad: float = 0, left: bool = False) -> None:
-        """Write the rows end to end at address `to`, each with `pads` steps of `pad`."""
+    def gather(
+        self, to: int, pads: Ints | None = None, pad: float = 0, left: bool = False,
+        streaming: bool = False,
+    ) -> None:  # fmt: skip
+        """Write the rows end to end at address `to`, each with `pads` steps of `pad`.
+
+        `streaming` writes past the processor's caches, which is faster for what overflows them.
+        """
         from feedline.kernels.memory import gather
 
-        dtype, count = self.field.dtype, len(self)
+        dtype, rows = self.field.dtype, self.rows
         source: Any = near({"": self})[""] if far.in_use() else self
+        if pads is None:
+            ends = [0, len(self.pieces)] if rows is None else rows[[0, -1]]
+            rows, pads = np.array(ends, np.int64), np.zeros(1, np.int64)
         gather(
             *(to, CODES[dtype], CARRIERS[dtype].itemsize, self.inner, source.pieces),
-            np.arange(count + 1) if self.rows is None else self.rows,
-            np.zeros(count, np.int64) if pads is None else pads,
-            *(bits(pad, dtype), left),
+            np.arange(len(self) + 1) if rows is None else rows,
+            *(pads, bits(pad, dtype), left, streaming and not to % 64),
         )
 
     def flat(self) -> Array:

@@ -14,6 +14,8 @@ from feedline.core import offsets
 from feedline.core.columns import CARRIERS, Spans
 from feedline.core.offsets import Array, Ints
 
+_CACHED_BYTES = 2 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Slab:
@@ -32,7 +34,8 @@ class Slab:
         return offsets.from_sizes(self.shapes.prod(axis=1))
 
     def gather(self, to: int) -> None:
-        self.spans.gather(to, self.pads, self.pad, self.left)
+        size = int(self.shapes.prod(axis=1).sum()) * CARRIERS[self.spans.field.dtype].itemsize
+        self.spans.gather(to, self.pads, self.pad, self.left, size > _CACHED_BYTES)
 
 
 Block = Mapping[str, Slab | list[Any]]
@@ -75,7 +78,7 @@ class Buffers:
 class Delivery:
     """Makes batches in the host's memory. A GPU loader extends this."""
 
-    block_bytes = 4 << 20
+    block_bytes = 32 << 20
     """About how much to gather at a time."""
 
     def __init__(self) -> None:

@@ -16,7 +16,8 @@ from feedline.kernels.jit import Ints, inline, kernel
 BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32 = range(7)
 CONSTANT, RAMP = 13, 14
 
-_AHEAD, _FAR_AHEAD = 8, 24
+_AHEAD, _FAR_AHEAD = 16, 24
+_STAGED = 1024
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -50,6 +51,27 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(types.int64), build
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _stream_line(context: Any, to: Any, source: Any) -> Any:
+    """Write one aligned cache line straight to memory, without reading what was there first."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), 8).as_pointer()
+        to, source = (builder.inttoptr(arg, line) for arg in args)
+        store = builder.store(builder.load(source, align=1), to, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.int64, types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _fence(context: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build
+
+
 @inline
 def _widen(to: int, source: int, count: int, kind: Any) -> None:
     out = carray(_pointer(to), count, np.int64)
@@ -78,54 +100,81 @@ def scatter(targets: Ints, pieces: Ints) -> None:
             _copy(targets[i], pieces[i, 0], pieces[i, 1])
 
 
-@kernel("void(i8, i8, i8, i8, i8[:, ::1], i8[::1], i8[::1], i8, b1)")
+@inline
+def _write(to: int, source: int, count: int, kind: int, code: int, size: int) -> int:
+    """Write `count` elements of a piece, and return where the piece goes on."""
+    step = 1
+    if kind == code:
+        _copy(to, source, count * size)
+        step = size
+    elif kind == CONSTANT:
+        _repeat(to, source, count, size)
+        step = 0
+    elif size != 8:
+        raise TypeError("a piece of another type can only be gathered as int64")
+    elif kind == UINT16:
+        _widen(to, source, count, np.uint16)
+        step = 2
+    elif kind == INT32:
+        _widen(to, source, count, np.int32)
+        step = 4
+    elif kind == RAMP:
+        out = carray(_pointer(to), count, np.int64)
+        for i in range(count):
+            out[i] = source + i
+    elif kind == UINT32:
+        _widen(to, source, count, np.uint32)
+        step = 4
+    elif kind == INT16:
+        _widen(to, source, count, np.int16)
+        step = 2
+    elif kind == INT8:
+        _widen(to, source, count, np.int8)
+    else:
+        _widen(to, source, count, np.uint8)
+    return source + count * step
+
+
+@kernel("void(i8, i8, i8, i8, i8[:, ::1], i8[::1], i8[::1], i8, b1, b1)")
 def gather(
     to: int, code: int, size: int, inner: int, pieces: Ints, offsets: Ints, pads: Ints,
-    pad: int, left: bool,
+    pad: int, left: bool, streaming: bool,
 ) -> None:  # fmt: skip
     """Write rows end to end at `to`: each row's pieces, with `pads` units of padding.
 
     A unit is `inner` elements of type `code`, of `size` bytes each. A piece of another type is a
-    narrower integer, and the output is then int64.
+    narrower integer, and the output is then int64. With `streaming`, `to` is aligned to 64 bytes,
+    and the output goes through a small buffer and past the caches.
     """
-    last = len(pieces) - 1
+    buffer = np.empty(_STAGED + 64, np.uint8)
+    start = (np.int64(buffer.ctypes.data) + 63) & -64 if streaming else to
+    room = whole = _STAGED // size if streaming else 2**60
+    at, last = start, len(pieces) - 1
     for row in range(len(pads)):
-        padding = pads[row] * inner
-        if left and padding:
-            _repeat(to, pad, padding, size)
-            to += padding * size
-        for at in range(offsets[row], offsets[row + 1]):
-            coming = min(at + _AHEAD, last)
-            if pieces[coming, 2] < CONSTANT:
-                for line in range(5):
-                    _prefetch(pieces[coming, 0] + 64 * line)
-            source, count, kind = pieces[at, 0], pieces[at, 1] * inner, pieces[at, 2]
-            if kind == code:
-                _copy(to, source, count * size)
-            elif kind == CONSTANT:
-                _repeat(to, source, count, size)
-            elif size != 8:
-                raise TypeError("a piece of another type can only be gathered as int64")
-            elif kind == UINT16:
-                _widen(to, source, count, np.uint16)
-            elif kind == INT32:
-                _widen(to, source, count, np.int32)
-            elif kind == RAMP:
-                out = carray(_pointer(to), count, np.int64)
-                for i in range(count):
-                    out[i] = source + i
-            elif kind == UINT32:
-                _widen(to, source, count, np.uint32)
-            elif kind == INT16:
-                _widen(to, source, count, np.int16)
-            elif kind == INT8:
-                _widen(to, source, count, np.int8)
+        first, stop = offsets[row], offsets[row + 1]
+        padded = pads[row] > 0
+        for i in range(first - (padded and left), stop + (padded and not left)):
+            if first <= i < stop:
+                coming = min(i + _AHEAD, last)
+                if pieces[coming, 2] < CONSTANT:
+                    for line in range(5):
+                        _prefetch(pieces[coming, 0] + 64 * line)
+                source, count, kind = pieces[i, 0], pieces[i, 1] * inner, pieces[i, 2]
             else:
-                _widen(to, source, count, np.uint8)
-            to += count * size
-        if padding and not left:
-            _repeat(to, pad, padding, size)
-            to += padding * size
+                source, count, kind = pad, pads[row] * inner, CONSTANT
+            while count > 0:
+                taken = min(count, room)
+                source = _write(at, source, taken, kind, code, size)
+                at, count, room = at + taken * size, count - taken, room - taken
+                if not room:
+                    for line in range(0, _STAGED, 64):
+                        _stream_line(to + line, start + line)
+                    to, at, room = to + _STAGED, start, whole
+    if streaming:
+        _copy(to, start, at - start)
+        _fence()
+    # The buffer is known to Numba only by its name, and must live until here.
+    buffer[0] = 0
 
 
 @inline

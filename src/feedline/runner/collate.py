@@ -96,15 +96,19 @@ class _Collator:
                 column, self._shapes(offsets.sums(lengths, self.bounds), shape, 1)
             )
             return
-        longest = np.maximum.reduceat(lengths, self.bounds[:-1])
+        longest = (
+            np.maximum.reduceat(lengths, self.bounds[:-1])
+            if shape[0] is None or packed
+            else np.full(len(self.rows), shape[0])
+        )
         source = name if name in self.read else name.removesuffix("labels") + "input_ids"
         padded = self.layout.padded if packed else self.batched and self.varies(source)
         if padded and packed:
             longest = np.maximum(longest, self.layout.width or 0)
         elif padded and self.layout.multiple > 1 and self._measured(name):
             longest = -(-longest // self.layout.multiple) * self.layout.multiple
-        pads = np.repeat(longest, self.rows) - lengths
-        if not padded and pads.any():
+        pads = np.repeat(longest, self.rows) - lengths if padded else None
+        if not padded and longest @ self.rows != lengths.sum():
             raise DataError(
                 f'field "{name}" had one length in the first samples, but here has several. To '
                 f"have it padded, add a collate stage with pad: {{{name}: 0}}."

@@ -13,9 +13,10 @@ from time import perf_counter
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.schedule import Schedule, Stretch
 
-# A hand-over costs tens of microseconds, so quick batches travel many at a time.
+# A hand-over costs up to a millisecond, so quick batches travel many at a time.
 _BLOCK_SECONDS = 0.03
 _MOST_STEPS = 4096
+_MOST_BYTES = 256 << 20
 # How long to wait for a thread that is stuck in the user's code or on the network.
 _PATIENCE = 5.0
 
@@ -31,6 +32,9 @@ class Pace:
     def learn(self, fetched: Fetched, seconds: float, block_bytes: int) -> None:
         if count := len(fetched.batches):
             fits = min(block_bytes / max(fetched.size, 1), _BLOCK_SECONDS / max(seconds, 1e-6))
+            # A block that the plan cut short is mostly overhead, and is no reason to shrink.
+            if fits >= 1 and count < self.steps // 4:
+                return
             self.steps = max(min(int(count * fits), 4 * self.steps, _MOST_STEPS), 1)
 
 
@@ -114,7 +118,8 @@ class Prefetcher:
     def _fetch(self, stretch: Stretch) -> Fetched:
         start = perf_counter()
         fetched = self._fetcher.fetch(stretch)
-        self._pace.learn(fetched, perf_counter() - start, self._fetcher.delivery.block_bytes)
+        size = min(self._fetcher.delivery.block_bytes, _MOST_BYTES // (len(self._threads) + 2))
+        self._pace.learn(fetched, perf_counter() - start, size)
         return fetched
 
     def _work(self) -> None:

@@ -48,7 +48,8 @@ class RunnerOptions(Options):
         None, description="Fetching threads; 0 fetches inline. Default: from this rank's CPUs."
     )
     prefetch: Count | None = Field(
-        None, description="Most batches fetched ahead. Default: a few megabytes for each worker."
+        None,
+        description="Most batches fetched ahead. Default: as many as fill about 256 MB, or fewer.",
     )
     uneven: Literal["drop", "pad", "keep"] = Field(
         "drop", description="What happens to a last step that has too few batches for all ranks."

@@ -38,8 +38,8 @@ class Batch(Stage):
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         size = self.config.size
-        # The batches within one segment of the input need no copy. Else, just one batch.
-        whole = min(count, step.input.ready() // size)
+        # Whole batches first: whether a short one follows is for the next call to find out.
+        whole = step.input.available(min(count * size, 2**62)) // size
         chunk = step.input.read(max(whole, 1) * size)
         if len(chunk) < size and self.config.drop_last:
             step.drop("last", chunk)
