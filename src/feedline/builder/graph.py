@@ -24,7 +24,7 @@ class Graph:
     """Each stage comes after its inputs, and the last is the output."""
     sources: list[Source]
     branches: list[Branch]
-    chunk: int = 1 << 16
+    chunk: int = 1 << 17
     """About how many references to plan at a time. It never changes the result."""
 
     @property

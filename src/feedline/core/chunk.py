@@ -70,6 +70,21 @@ class Chunk:
             },
         )
 
+    @classmethod
+    def woven(cls, parts: Mapping[int, Chunk], picks: Ints) -> Chunk:
+        """Take each next item from the part that `picks` names. It names each item once."""
+        from feedline.kernels.grouping import ranks
+        from feedline.kernels.memory import interleave
+
+        chunks = [parts[at] for at in sorted(parts)]
+        if len(chunks) == 1:
+            return chunks[0]
+        if any(c.extras or c.bounds is not None or not c.refs.flags.c_contiguous for c in chunks):
+            return cls.concat(chunks).take(ranks(picks, np.bincount(picks)))
+        addresses = np.zeros(max(parts) + 1, np.int64)
+        addresses[list(parts)] = [each.refs.ctypes.data for each in parts.values()]
+        return cls(interleave(addresses, picks))
+
     @property
     def source(self) -> Ints:
         """For each reference, the index of its source in `loader.sources`."""

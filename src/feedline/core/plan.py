@@ -131,7 +131,10 @@ class Segment:
             return Chunk.empty()
         self.begin, chunk, after = _advance(mark, self.count)
         # Start small, for a quick first batch, and grow to where Python's share is negligible.
-        fits = mark.epoch.chunk * len(chunk) // max(len(chunk.refs), 1)
+        stage, most = mark.era.stage, mark.epoch.chunk
+        # Each of a thousand inputs holds a segment, so theirs are smaller.
+        share = 8 * most * len(stage.source_ids) // len(stage.context.sources)
+        fits = min(most, max(share, 256)) * len(chunk) // max(len(chunk.refs), 1)
         least = 64 if chunk.packs is None and chunk.batches is None else 1
         count = min(max(4 * len(chunk), self.count, least), max(fits, 1))
         self._next = Segment(after, count if len(chunk) else self.count)

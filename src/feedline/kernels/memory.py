@@ -246,3 +246,15 @@ def resolve_mixed(sources: Ints, refs: Ints, pieces: Ints, addressed: bool) -> b
             if (addressed and not _word(line, 7)) or not _place(line, row, pieces, i):
                 return False
     return True
+
+
+@kernel("i8[:, ::1](i8[::1], i8[::1])")
+def interleave(addresses: Ints, picks: Ints) -> Ints:
+    """Take each next reference from the array that `picks` names, moving its address on."""
+    refs = np.empty((len(picks), 4), np.int64)
+    for i in range(len(picks)):
+        address = addresses[picks[i]]
+        addresses[picks[i]] = address + 32
+        for word in range(4):
+            refs[i, word] = _word(address, word)
+    return refs

@@ -26,3 +26,14 @@ def whole_samples(origin: int, rows: Ints) -> Ints:
     for i in range(len(rows)):
         refs[i, 0], refs[i, 1], refs[i, 2], refs[i, 3] = origin, rows[i], 0, -1
     return refs
+
+
+@kernel("i8[::1](i8[:, :], i8, i8)")
+def last_of_visit(refs: Ints, visit: int, sources: int) -> Ints:
+    """Return for each source the place of its last reference from one visit, or -1."""
+    last = np.full(sources, -1)
+    for i in range(len(refs)):
+        source = refs[i, 0] & 0xFFFFFFFF
+        if (refs[i, 0] >> 32) & (2**30 - 1) == visit and source < sources:
+            last[source] = i
+    return last

@@ -79,10 +79,11 @@ class Ledger:
         return self._counted.tally
 
     def add(self, stretch: Stretch, tally: Tally | None = None) -> None:
+        from feedline.kernels.references import last_of_visit
+
         chunk, ends = stretch.chunk, self._counted.first_pass_ends
-        if len(refs := (chunk.visit == visit_of(self.epoch, 0)).nonzero()[0]):
-            last = np.full(len(ends), -1)
-            np.maximum.at(last, chunk.source[refs], refs)
+        last = last_of_visit(chunk.refs, visit_of(self.epoch, 0) % 2**30, len(ends))
+        if last.max() >= 0:
             bounds = chunk.bounds
             items = last if bounds is None else np.searchsorted(bounds, last, side="right") - 1
             ends = np.where(last < 0, ends, self.tally.batches + items)

@@ -107,8 +107,6 @@ class Mixer(Stage):
         return {"active": np.ones(len(self.inputs), bool), "turns": 0, "run": [0, 0]}
 
     def plan(self, step: Step, count: int) -> Chunk | None:
-        from feedline.kernels.grouping import ranks
-
         state, run = step.state, self.config.run_length
         current, left = state["run"]
         if left:
@@ -118,13 +116,13 @@ class Mixer(Stage):
                 return None
             if run > 1:
                 picks = picks[np.arange(min(count, len(picks) * run)) // run]
-        picks = np.asarray(picks, np.int64)
+        picks = np.array(picks, np.int64)
         if not (served := self._served(step, picks)):
             return self._exhausted(step, int(picks[0]), bool(left))
         picks = picks[:served]
         counts = np.bincount(picks)
-        parts = [step.inputs[at].read(int(counts[at])) for at in counts.nonzero()[0].tolist()]
-        chunk = Chunk.concat(parts).take(ranks(picks, counts)) if len(parts) > 1 else parts[0]
+        parts = {at: step.inputs[at].read(int(counts[at])) for at in counts.nonzero()[0].tolist()}
+        chunk = Chunk.woven(parts, picks)
         self.record(step, picks, chunk)
         state["turns"] += 0 if left else -(-served // run)
         left = left - served if left else -served % run
