@@ -289,3 +289,23 @@ def test_an_edit_under_a_fraction_of_a_pass_leaves_an_open_window_as_it_was(
         loader = resumed({"stages": stages}, loader.state_dict())
         given += take(loader, steps)
     assert given == window
+
+
+def test_a_second_edit_of_a_mix_by_size_leaves_an_open_window_as_it_was(tmp_path):
+    sizes = {"a": 50, "b": 30, "c": 400, "d": 9}
+
+    def spec(names):
+        stages = {name: corpus(tmp_path, "abcd".index(name), [1] * sizes[name]) for name in names}
+        mix = {"inputs": list(names), "temperature": 1, "on_exhausted": "continue"}
+        stages["mix"] = {"type": "blend", **mix}
+        stages["inner"] = {"type": "shuffle", "input": "mix", "window": 7}
+        stages["outer"] = {"type": "shuffle", "input": "inner", "window": 20}
+        stages["batches"] = {"type": "batch", "input": "outer", "size": 1}
+        return {"stages": stages}
+
+    loader = feedline.load(spec("ab"))
+    take(loader, 3)
+    loader = resumed(spec("abc"), loader.state_dict())
+    take(loader, 22)
+    state = loader.state_dict()
+    assert take(resumed(spec("abcd"), state), 15) == take(resumed(spec("abc"), state), 15)

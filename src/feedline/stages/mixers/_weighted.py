@@ -6,6 +6,7 @@ import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from feedline.core.chunk import Chunk
 from feedline.core.offsets import Array, Mask
 from feedline.core.plan import Epoch, Era, Reader, begin
-from feedline.core.stage import Stage, State
+from feedline.core.stage import Stage, State, planned_inputs
 from feedline.core.stream import Stream
 from feedline.errors import KeyPath
 from feedline.spec.model import Natural, Options
@@ -90,8 +91,6 @@ class WeightedMixer(Mixer):
 
     editable = Mixer.editable | {"weights", "temperature", "schedule", "linear"}
 
-    _sizes: Floats | None = None
-
     def amounts(self, stage: Stage, chunk: Chunk) -> Array:
         """Return the units in each item of an input."""
         return np.ones(len(chunk), np.int64)
@@ -101,10 +100,8 @@ class WeightedMixer(Mixer):
         for at, stage in enumerate(self.inputs):
             if stage.stream.size == 0 and self.needs_items(at):
                 raise self.empty_input(at)
-        if self._by_size:
-            self._sizes = np.array([self._measure(at) for at in range(len(self.inputs))], float)
-            if not self._sizes.all():
-                raise self.empty_input(int(self._sizes.argmin()))
+        if self._by_size and not (sizes := self._sizes()).all():
+            raise self.empty_input(int(sizes.argmin()))
         if not config.schedule:
             self._warn_of_unread(self.phase(self.start(None), 0).weights, self._mean_amount)
 
@@ -133,15 +130,13 @@ class WeightedMixer(Mixer):
         if previous:
             state["earlier"] = previous["earlier"] + previous["given"]
         if self._by_size:
-            state["sizes"] = previous["sizes"] if previous else self._sizes
+            state["sizes"] = previous["sizes"] if previous else self._sizes()
         return state
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
-        sizes = state.pop("sizes", None)
+        state.pop("sizes", None)
         if self._by_size:
-            old, now = self.matched(before), self._sizes
-            fits = now is not None and len(now) == len(old)
-            state["sizes"] = now if fits or sizes is None else sizes[old]
+            state["sizes"] = self._sizes()
         return super().edit(before, state, rest)
 
     def phase(self, state: State, given: float) -> Phase:
@@ -197,6 +192,18 @@ class WeightedMixer(Mixer):
         reader = Reader(begin(Era.of(stage), Epoch(0, 1 << 16)))
         while count := reader.ready():
             yield reader.read(count)
+
+    @cached_property
+    def _measured(self) -> dict[str, float]:
+        """Sizes by name, since the variants that replay earlier edits have other inputs."""
+        return {}
+
+    def _sizes(self) -> Floats:
+        names = [stage.name for stage in planned_inputs(self)]
+        for at, name in enumerate(names):
+            if name not in self._measured:
+                self._measured[name] = self._measure(at)
+        return np.array([self._measured[name] for name in names], float)
 
     def _measure(self, at: int) -> float:
         stage = self.inputs[at]
