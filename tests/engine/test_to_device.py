@@ -229,12 +229,13 @@ def packed_sequence(samples):
     return torch.nn.utils.rnn.pack_sequence([each["x"] for each in samples])
 
 
-@pytest.mark.cuda
-def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(tmp_path, monkeypatch):
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(tmp_path, device, monkeypatch):
     monkeypatch.setitem(sys.modules, "nesting", sys.modules[__name__])
     collate = {"type": "collate", "fn": "nesting:packed_sequence"}
-    (batch,) = feedline.load(on("cuda", chain(arrays(tmp_path, x=np.ones((4, 3))), BATCH, collate)))
-    assert (batch.data.device.type, batch.batch_sizes.device.type) == ("cuda", "cpu")
+    spec = chain(arrays(tmp_path, x=np.ones((4, 3))), BATCH, collate)
+    (batch,) = feedline.load(on(device, spec, resident="all"))
+    assert (batch.data.device.type, batch.batch_sizes.device.type) == (device, "cpu")
+    assert batch.batch_sizes.tolist() == [4, 4, 4]
 
 
 def current_device(samples):

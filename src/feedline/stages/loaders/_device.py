@@ -179,8 +179,8 @@ class DeviceDelivery(Delivery):
             return value
         if isinstance(value, torch.nn.utils.rnn.PackedSequence):
             # Its batch sizes must stay on the host.
-            moved = self._moved(value._replace(batch_sizes=None), name, sent)
-            return moved._replace(batch_sizes=value.batch_sizes)
+            keys = ("data", "sorted_indices", "unsorted_indices")
+            return value._replace(**self._moved({k: getattr(value, k) for k in keys}, name, sent))
         if isinstance(value, Mapping):
             moved = {key: self._moved(each, key, sent) for key, each in value.items()}
             if not isinstance(value, MutableMapping):
