@@ -147,7 +147,7 @@ def gather(
     and the output goes through a small buffer and past the caches.
     """
     buffer = np.empty(_STAGED + 64, np.uint8)
-    start = (np.int64(buffer.ctypes.data) + 63) & -64 if streaming else to
+    start: Any = (np.int64(buffer.ctypes.data) + 63) & -64 if streaming else to
     room = whole = _STAGED // size if streaming else 2**60
     at, last = start, len(pieces) - 1
     for row in range(len(pads)):
