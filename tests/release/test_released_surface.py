@@ -1,10 +1,14 @@
 """Programs, specs and command lines that were written against a release keep working."""
 
+import json
 import re
 
 import pytest
+from helpers import chain, cli, corpus
 from release import surface
 from release.replay import RELEASED
+
+import feedline
 
 RECORD = "record them with tests/release/record.py"
 
@@ -35,3 +39,20 @@ def test_every_diagnostic_code_is_in_the_manual():
     used = re.findall(r'\b(?:fault|warn|Diagnostic)\(\s*"([a-z-]+)",', surface.source_text())
     assert len(set(used)) > 30
     assert sorted(set(used) - surface.codes()) == []
+
+
+def test_the_keys_of_a_plan_and_of_stats_stay(tmp_path):
+    spec = chain(corpus(tmp_path, 0, [3] * 4), {"type": "batch", "size": 2})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    plan = json.loads(cli("plan", tmp_path / "spec.yaml", "--format", "json").stdout)
+    assert plan.keys() >= {
+        *("format", "version", "output", "world_size", "epoch", "first_step", "steps"),
+        *("epoch_ends", "batches", "filler_batches", "samples", "tokens", "padding", "dropped"),
+        *("drops", "share_of", "sources", "expect"),
+    }
+    assert plan["sources"]["s0"].keys() >= {"samples", "tokens", "share", "passes", "runs_out"}
+    assert feedline.load(spec).stats().keys() >= {
+        *("batches", "samples", "tokens", "padding", "skipped", "wait_seconds", "collate_seconds"),
+        *("dropped/samples", "dropped/tokens", "sources/s0/samples", "sources/s0/tokens"),
+        "stages/s1/seconds",
+    }

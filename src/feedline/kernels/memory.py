@@ -183,6 +183,17 @@ def _word(address: Any, at: int) -> Any:
 
 
 @inline
+def _part_of(firsts: Any, parts: int, row: int) -> Any:
+    """Find the last part that starts at or before a row, with no branch to mispredict."""
+    low, left = 0, parts
+    while left > 1:
+        half = left >> 1
+        low += half & ((_word(firsts, low + half) - row - 1) >> 63)
+        left -= half
+    return low
+
+
+@inline
 def _place(line: Any, row: int, pieces: Ints, i: int) -> Any:
     """Write a row's piece, given its part's line of the table, unless it lies outside its file."""
     pairs = _word(line, 0)
@@ -210,7 +221,7 @@ def resolve(firsts: Ints, table: Ints, rows: Ints, pieces: Ints, parts: Ints) ->
         if not firsts[part] <= row < firsts[part + 1]:
             if not 0 <= row < firsts[-1]:
                 return i
-            part = np.searchsorted(firsts, row, side="right") - 1
+            part = _part_of(firsts.ctypes.data, len(table), row)
         if i + _FAR_AHEAD < len(rows) and table[part, 0]:
             _prefetch(table[part, 0] + 16 * (rows[i + _FAR_AHEAD] - firsts[part]))
         if not _place(table.ctypes.data + 64 * part, row - firsts[part], pieces, i):
@@ -232,13 +243,11 @@ def resolve_mixed(sources: Ints, refs: Ints, pieces: Ints, addressed: bool) -> b
             source, row = refs[i, 0] & 0xFFFFFFFF, refs[i, 1]
             if source >= len(sources) or not sources[source, 2]:
                 return False
-            firsts, low, high = sources[source, 0], 0, sources[source, 2]
-            if not 0 <= row < _word(firsts, high):
+            firsts, parts = sources[source, 0], sources[source, 2]
+            if not 0 <= row < _word(firsts, parts):
                 return False
-            while high - low > 1:
-                middle = (low + high) >> 1
-                low, high = (middle, high) if _word(firsts, middle) <= row else (low, middle)
-            line, row = sources[source, 1] + 64 * low, row - _word(firsts, low)
+            part = _part_of(firsts, parts, row)
+            line, row = sources[source, 1] + 64 * part, row - _word(firsts, part)
             _prefetch(_word(line, 0) + 16 * row)
             pieces[i, 0], pieces[i, 1] = line, row
         for i in range(first, min(first + 64, len(refs))):
