@@ -27,15 +27,15 @@ docs: .venv/dev
 	mv .venv/stages.md docs/stages.md
 
 bench: .venv/dev
-	$(BIN)/python tests/benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-gpu: .venv/dev
-	$(BIN)/python tests/benchmarks/gpu.py $(ARGS)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-peers: .venv/dev .venv-peers/installed
-	$(BIN)/python tests/benchmarks/peers.py $(ARGS)
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
-.venv-peers/installed: tests/benchmarks/peers.txt
+.venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q -r $<
 	touch $@

@@ -2,7 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
-from servers import s3, web  # noqa: F401 (fixtures)
+from support.servers import (
+    s3,  # noqa: F401 (fixtures)
+    web,  # noqa: F401 (fixtures)
+)
 
 SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
 

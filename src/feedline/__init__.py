@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import DataError, FeedlineError, FeedlineWarning, SpecError, StateError
 
 if TYPE_CHECKING:
-    from feedline.core.chunk import Chunk
-    from feedline.core.plan import Step
-    from feedline.core.registry import register
-    from feedline.core.stage import Stage
+    from feedline.contract.mixer import Mixer
+    from feedline.contract.registry import register
+    from feedline.contract.source import Source
+    from feedline.contract.stage import Stage
+    from feedline.contract.transform import Transform
+    from feedline.contract.windowed import Windowed
+    from feedline.data.chunk import Chunk
+    from feedline.plan.planner import Step
     from feedline.runner.loader import Loader, load
-    from feedline.stages.mixers._base import Mixer
-    from feedline.stages.permuters._windowed import Windowed
-    from feedline.stages.sources._base import Source
-    from feedline.stages.transforms._base import Transform
 
 __all__ = [
     "Chunk",
@@ -38,16 +38,16 @@ __all__ = [
 
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
-    "Chunk": "core.chunk",
+    "Chunk": "data.chunk",
     "Loader": "runner.loader",
-    "Mixer": "stages.mixers._base",
-    "Source": "stages.sources._base",
-    "Stage": "core.stage",
-    "Step": "core.plan",
-    "Transform": "stages.transforms._base",
-    "Windowed": "stages.permuters._windowed",
+    "Mixer": "contract.mixer",
+    "Source": "contract.source",
+    "Stage": "contract.stage",
+    "Step": "plan.planner",
+    "Transform": "contract.transform",
+    "Windowed": "contract.windowed",
     "load": "runner.loader",
-    "register": "core.registry",
+    "register": "contract.registry",
 }
 
 

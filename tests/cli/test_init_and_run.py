@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import as_json, invoke, saved
-from helpers import chain, corpus, numbered, run, write_megatron
-from shards import tar_bytes
+from support.commands import as_json, invoke, saved
+from support.helpers import chain, corpus, numbered, run, write_megatron
+from support.shards import tar_bytes
 
 import feedline
-from feedline.formats.megatron import PairWriter
+from feedline.formats.tokens.megatron import PairWriter
 
 
 def test_init_writes_real_text_and_a_spec_that_ends_by_itself(tmp_path):

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from commands import as_json, invoke, saved
-from helpers import chain, corpus, numbered, write_megatron
+from support.commands import as_json, invoke, saved
+from support.helpers import chain, corpus, numbered, write_megatron
 
 import feedline
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import as_json, invoke, saved
-from helpers import corpus, origin
+from support.commands import as_json, invoke, saved
+from support.helpers import corpus, origin
 
 import feedline
 from feedline.builder import build
-from feedline.runner.expect import check
+from feedline.reports.expect import check
 
 
 @pytest.fixture

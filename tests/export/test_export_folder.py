@@ -8,9 +8,9 @@ import sys
 import time
 
 import pytest
-from commands import invoke, saved
-from exporting import checksums, export, files, manifest, stamps
-from helpers import chain, cli, corpus, run, table
+from support.commands import invoke, saved
+from support.exporting import checksums, export, files, manifest, stamps
+from support.helpers import chain, cli, corpus, run, table
 
 import feedline
 

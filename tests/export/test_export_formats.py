@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from exporting import checksums, export, files, manifest, write_tokenizer
-from helpers import chain, corpus, run, table, write_megatron
+from support.exporting import checksums, export, files, manifest, write_tokenizer
+from support.helpers import chain, corpus, run, table, write_megatron
 
 LENGTHS = np.random.default_rng(0).integers(1, 30, 230).tolist()
 

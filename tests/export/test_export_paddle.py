@@ -3,9 +3,9 @@ import pickle
 
 import numpy as np
 import pytest
-from exporting import checksums, export, files, manifest
-from helpers import chain, run
 from PIL import Image
+from support.exporting import checksums, export, files, manifest
+from support.helpers import chain, run
 
 BOTH = "--output", "train", "--output", "test"
 SIZES = [(40, 20), (18, 54), (9, 9)]

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-import servers
-from commands import invoke, saved
-from exporting import checksums, export, files, stamps, write_tokenizer
-from helpers import chain, cli, corpus, run, table
+from support import servers
+from support.commands import invoke, saved
+from support.exporting import checksums, export, files, stamps, write_tokenizer
+from support.helpers import chain, cli, corpus, run, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 

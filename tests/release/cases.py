@@ -1,6 +1,6 @@
 """What `record.py` records. Each case is stored with its spec, so add cases and change none."""
 
-from helpers import chain
+from support.helpers import chain
 
 
 def stage(type, **options):

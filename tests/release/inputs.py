@@ -5,11 +5,11 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from exporting import write_tokenizer
-from helpers import json_lines, write_megatron
 from PIL import Image
-from shards import members_of, tar_bytes
-from tables import write, write_mds
+from support.exporting import write_tokenizer
+from support.helpers import json_lines, write_megatron
+from support.shards import members_of, tar_bytes
+from support.tables import write, write_mds
 
 
 def rows(ids):

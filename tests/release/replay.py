@@ -6,8 +6,8 @@ import json
 import shutil
 from pathlib import Path
 
-from commands import invoke, saved
-from helpers import plain
+from support.commands import invoke, saved
+from support.helpers import plain
 
 import feedline
 

@@ -12,9 +12,9 @@ import typer
 
 import feedline
 from feedline.cli import COMMANDS
-from feedline.core import registry
-from feedline.core.plan import Reader
-from feedline.core.upstream import Upstream
+from feedline.contract import registry
+from feedline.contract.upstream import Upstream
+from feedline.plan.planner import Reader
 from feedline.spec.model import Spec
 
 REPO = Path(__file__).parents[2]

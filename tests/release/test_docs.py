@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 import pytest
-from commands import invoke
-from recipes import REPO, prepared
+from support.commands import invoke
+from support.recipes import REPO, prepared
 
 from feedline.cli import COMMANDS
 
@@ -195,7 +195,7 @@ def test_every_python_block_compiles(page):
 @pytest.mark.parametrize(
     "pages",
     [
-        # The trainers' examples need a model, and tests/distributed has jobs like them.
+        # The trainers' examples need a model, and tests/integrations has jobs like them.
         pytest.param([p for p in PAGES if p.stem not in ("plugins", "trainers")], id="manual"),
         pytest.param([REPO / "docs/plugins.md"], id="plugins", marks=pytest.mark.slow),
     ],

@@ -8,10 +8,10 @@ import sys
 import tomllib
 
 import pytest
-from commands import saved
-from helpers import chain
 from release import replay
 from release.surface import REPO
+from support.commands import saved
+from support.helpers import chain
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text("utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]

@@ -11,10 +11,10 @@ from itertools import islice, pairwise
 import numpy as np
 import pytest
 import torch
-from commands import as_json, invoke
-from distributed import launcher
-from helpers import plain, run
-from recipes import REPO, prepared
+from support.commands import as_json, invoke
+from support.distributed import launcher
+from support.helpers import plain, run
+from support.recipes import REPO, prepared
 
 import feedline
 

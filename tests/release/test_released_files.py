@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from exporting import checksums, manifest, stamps
 from release import cases, inputs, replay, surface
+from support.exporting import checksums, manifest, stamps
 
 from feedline.export.settings import FormatName
 

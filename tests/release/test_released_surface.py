@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from helpers import chain, cli, corpus
 from release import surface
 from release.replay import RELEASED
+from support.helpers import chain, cli, corpus
 
 import feedline
 

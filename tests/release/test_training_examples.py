@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import write_megatron
+from support.helpers import write_megatron
 
 DOCS = Path(__file__).parents[2] / "docs"
 SPEC = """

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from multiprocessing import get_context
 
 import pytest
-from helpers import chain, corpus, run
 from rich.progress import Progress
-from shards import tar_bytes, write_shards
+from support.helpers import chain, corpus, run
+from support.shards import tar_bytes, write_shards
 
 import feedline
 from feedline.stages.sources.webdataset import WebDataset

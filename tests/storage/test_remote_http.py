@@ -13,8 +13,8 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from helpers import chain, corpus, plain, run
-from shards import write_shards
+from support.helpers import chain, corpus, plain, run
+from support.shards import write_shards
 
 import feedline
 

@@ -3,8 +3,8 @@ import sys
 import traceback
 
 import pytest
-from helpers import chain, corpus, run
-from shards import write_shards
+from support.helpers import chain, corpus, run
+from support.shards import write_shards
 
 import feedline
 

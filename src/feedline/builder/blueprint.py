@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from feedline.builder.options import validate
-from feedline.core import imports, registry
-from feedline.core.stage import Stage, StageConfig
+from feedline.contract import registry
+from feedline.contract.stage import Stage, StageConfig
 from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
 from feedline.spec.document import Document
 from feedline.spec.model import Runner, Spec
 from feedline.spec.source import STORAGE_OPTIONS, mask
+from feedline.util import imports
 
 MOST_DEPTH = 48
 SHORTEST_SECRET = 8

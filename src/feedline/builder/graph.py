@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from feedline.batching.branches import Branch, branches
 from feedline.builder.blueprint import Blueprint, crashed
-from feedline.builder.branches import Branch, branches
 from feedline.builder.jobs import run_jobs
 from feedline.builder.stand_in import CERTAIN, stand_in
-from feedline.core.stage import Context, Job, Stage
+from feedline.contract.source import Source
+from feedline.contract.stage import Context, Job, Stage
 from feedline.errors import DataError, Diagnostic, SpecError
-from feedline.stages.sources._base import Source
 
 
 @dataclass

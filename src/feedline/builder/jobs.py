@@ -7,8 +7,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from feedline.core.cpus import usable_cpus
-from feedline.core.stage import Job
+from feedline.contract.stage import Job
+from feedline.util.cpus import usable_cpus
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 from feedline.builder.blueprint import Blueprint
-from feedline.core.chunk import Level
-from feedline.core.fields import ANY, Field
-from feedline.core.stage import Context, Stage
-from feedline.core.stream import Stream
+from feedline.contract.stage import Context, Stage
+from feedline.data.chunk import Level
+from feedline.data.fields import ANY, Field
+from feedline.data.stream import Stream
 from feedline.errors import SpecError
 
 CERTAIN = ("wrong-level", "endless-input", "unknown-field")

@@ -7,8 +7,8 @@ import io
 import os
 import sys
 
-from feedline.core.words import printable_lines
 from feedline.errors import FeedlineError
+from feedline.util.words import printable_lines
 
 COMMANDS = (
     "init",

@@ -13,8 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from feedline.builder.blueprint import failure
-from feedline.core import imports, registry
+from feedline.contract import registry
 from feedline.errors import FeedlineError, suggest
+from feedline.util import imports
 
 Plugins = Annotated[
     list[str] | None,

@@ -16,7 +16,7 @@ from feedline.builder.blueprint import crashed
 from feedline.builder.jobs import run_jobs
 from feedline.builder.lints import lints
 from feedline.cli._showing import literal, without_secrets
-from feedline.core.stage import Stage
+from feedline.contract.stage import Stage
 from feedline.errors import DataError, Diagnostic, SpecError
 from feedline.spec.document import Document
 from feedline.spec.fragment import read_fragment
@@ -110,7 +110,7 @@ def _check(file: str, document: Document, request: Request) -> Result:
 
 def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:
     if blueprint.spec.expect is not None and blueprint.spec.expect.steps is None:
-        from feedline.runner import expect
+        from feedline.reports import expect
 
         # With no steps to go by, an endless output is refused before anything is planned.
         for graph in graphs.values():
@@ -118,8 +118,8 @@ def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:
 
 
 def _check_data(graph: Graph) -> None:
-    from feedline.runner import expect
-    from feedline.runner.survey import survey
+    from feedline.reports import expect
+    from feedline.reports.figures import survey
 
     blueprint = graph.blueprint
     if not _attempt(graph, graph.open):

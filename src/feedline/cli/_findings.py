@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from feedline.cli._checking import Result
-from feedline.core.words import plural, printable
 from feedline.errors import Diagnostic
 from feedline.spec.tree import dotted
+from feedline.util.words import plural, printable
 
 JSON_VERSION = 1
 

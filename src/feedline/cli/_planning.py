@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from feedline.builder import Graph
-from feedline.runner.expect import expectation
+from feedline.reports.expect import expectation
 
 
 class Format(enum.StrEnum):

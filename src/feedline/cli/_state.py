@@ -12,12 +12,12 @@ import typer
 
 from feedline.builder import Graph
 from feedline.cli._planning import note
-from feedline.core.words import printable
 from feedline.errors import StateError
-from feedline.runner import state as states
+from feedline.plan import codec as states
 from feedline.runner.differences import differences, latest
 from feedline.runner.restore import restore
 from feedline.runner.schedule import Cursor
+from feedline.util.words import printable
 
 StateFile = Annotated[
     Path | None,

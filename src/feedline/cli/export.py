@@ -9,9 +9,9 @@ import typer
 from feedline.builder import build
 from feedline.cli._preparing import EngineOption, open_all
 from feedline.cli._shared import Key, Overrides, SpecPath
-from feedline.core.words import plural
 from feedline.export.settings import IMAGE_SIZE, ROWS_PER_FILE, EngineName, FormatName, Settings
 from feedline.spec.source import mask
+from feedline.util.words import plural
 
 _DEFAULT_ROWS = ", ".join(f"{rows:,} for {name}" for name, rows in ROWS_PER_FILE.items())
 

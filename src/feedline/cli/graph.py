@@ -15,8 +15,8 @@ import typer
 from feedline.builder import Blueprint, assemble
 from feedline.cli._shared import Key, Overrides, SpecPath
 from feedline.cli._showing import as_yaml, without_secrets
-from feedline.core.words import printable, shortened
 from feedline.spec.read import read
+from feedline.util.words import printable, shortened
 
 
 class Format(StrEnum):

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from feedline.errors import DataError, FeedlineError
-from feedline.formats.megatron import PairWriter
+from feedline.formats.tokens.megatron import PairWriter
 
 _SPEC = """\
 # Mix two corpora, pack them into rows, and batch the rows. In a training script:

@@ -10,17 +10,17 @@ import numpy as np
 import typer
 
 from feedline.builder import Graph
-from feedline.cli import _report
 from feedline.cli._planning import Format, FormatOption, WorldSize
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
 from feedline.cli._state import StateFile, read_state, resume
-from feedline.core import offsets
-from feedline.core.chunk import LENGTH, START, WHOLE, Chunk
-from feedline.core.words import plural, printable, shortened
+from feedline.data import offsets
+from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.errors import SpecError
+from feedline.reports import tables
 from feedline.runner.fetch import Fetcher
 from feedline.runner.ranks import Ranks
 from feedline.runner.schedule import Schedule, Stretch, start_of
+from feedline.util.words import plural, printable, shortened
 
 FORMAT = "feedline-peek"
 VERSION = 1
@@ -159,7 +159,7 @@ def _text(found: dict[str, Any]) -> str:
         parts.append("The batch cannot be read. It would hold these samples:")
     else:
         fields = [[name, *map(str, each.values())] for name, each in found["fields"].items()]
-        parts.append(_report.table([["field", "type", "shape", "starts with"], *fields], range(4)))
+        parts.append(tables.table([["field", "type", "shape", "starts with"], *fields], range(4)))
     rows = [["batch row", "source", "file", "row", "span"]] + [
         [
             *(str(each["at"]), each["source"], each["file"] or "-", str(each["row"])),
@@ -167,6 +167,6 @@ def _text(found: dict[str, Any]) -> str:
         ]
         for each in found["samples"]
     ]
-    parts.append(_report.table(rows, left=(1, 2, 4)))
+    parts.append(tables.table(rows, left=(1, 2, 4)))
     parts += [f"Replaced by filler: {printable(each)}" for each in found["skipped"]]
     return "\n\n".join(parts)

@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from feedline.builder import Graph
-from feedline.cli import _against, _report
 from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon, note
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
 from feedline.cli._state import StateFile, read_state, resume
 from feedline.errors import Diagnostic, FeedlineError, SpecError
-from feedline.runner import expect as expects
-from feedline.runner.outline import Outline
-from feedline.runner.survey import Figures, survey
+from feedline.reports import comparison, tables
+from feedline.reports import expect as expects
+from feedline.reports.figures import Figures, survey
+from feedline.reports.outline import Outline
 
 
 def command(
@@ -35,7 +35,7 @@ def command(
     key: Key = None,
 ) -> None:
     """Tell what a run will see, from indexes alone, and check the spec's `expect`."""
-    old = _against.read_plan(against) if against else None
+    old = comparison.read_plan(against) if against else None
     graph = open_graph(spec, overrides, output, key)
     steps = horizon(graph, steps)
     if steps is None and graph.output.stream.endless:
@@ -54,10 +54,10 @@ def command(
     if state:
         figures["edits"] = edits
     if old is not None:
-        figures["changes"] = _against.changes(old, figures)
+        figures["changes"] = comparison.changes(old, figures)
     print(json.dumps(figures, indent=2) if form is Format.json else _text(figures, against))
     if html and outline:
-        from feedline.cli._page import page
+        from feedline.reports.page import page
 
         try:
             html.parent.mkdir(parents=True, exist_ok=True)
@@ -83,9 +83,9 @@ def _check(graph: Graph, figures: Figures, steps: int | None, resumed: bool) -> 
 
 
 def _text(figures: Figures, against: Path | None) -> str:
-    text = _report.text(figures)
+    text = tables.text(figures)
     if found := figures.get("changes"):
-        text += f"\n\nAgainst {against}:\n{_report.table(_against.rows(found))}"
+        text += f"\n\nAgainst {against}:\n{tables.table(comparison.rows(found))}"
     elif against:
         text += f"\n\nAgainst {against}: no figure differs."
     return text

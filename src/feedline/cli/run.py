@@ -9,14 +9,14 @@ from time import perf_counter
 import typer
 
 from feedline.builder import Graph
-from feedline.cli import _report
 from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon, note
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
-from feedline.core.words import plural, printable
 from feedline.errors import SpecError
+from feedline.reports import tables
+from feedline.reports.figures import Figures, Ledger
 from feedline.runner.all_ranks import fetch_all
-from feedline.runner.survey import Figures, Ledger
 from feedline.runner.tally import Tally
+from feedline.util.words import plural, printable
 
 _LOG_SECONDS = 5.0
 
@@ -51,7 +51,7 @@ def command(
     if form is Format.json:
         print(json.dumps(figures, indent=2))
     else:
-        print(_report.text(figures, _timing(figures)))
+        print(tables.text(figures, _timing(figures)))
     if figures["run"]["interrupted"]:
         raise typer.Exit(130)
 
@@ -98,7 +98,7 @@ def _drain(graph: Graph, world_size: int, steps: int | None) -> Figures:
     return figures
 
 
-def _timing(figures: Figures) -> _report.Rows:
+def _timing(figures: Figures) -> tables.Rows:
     run = figures["run"]
     rates = [f"{_short(rate)} {unit}/s" for unit, rate in run["per_second"].items() if rate]
     rows = [

@@ -15,10 +15,10 @@ from feedline.cli._checking import Request, Result, check_fragment, check_spec
 from feedline.cli._findings import Findings
 from feedline.cli._shared import Key
 from feedline.cli._showing import as_yaml
-from feedline.core.words import printable
 from feedline.errors import Diagnostic, Location
 from feedline.spec.config_tree import SUFFIXES
 from feedline.spec.fragment import holds_key, is_fragment, is_part
+from feedline.util.words import printable
 
 
 class Format(StrEnum):

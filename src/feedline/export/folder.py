@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedline.core.threads import in_parallel
 from feedline.errors import DataError, FeedlineError
 from feedline.spec.source import mask
 from feedline.storage.paths import UNFINISHED
+from feedline.util.threads import in_parallel
 
 FOLDER = -1
 """The size that a listing gives a folder."""

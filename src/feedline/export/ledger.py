@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
-from feedline.core.keys import digest
 from feedline.errors import DataError
 from feedline.export import manifest as manifests
 from feedline.export.folder import FOLDER, Folder
 from feedline.export.parts import Receipt
 from feedline.storage.paths import UNFINISHED
+from feedline.util.keys import digest
 
 JOURNAL = f"{UNFINISHED}/journal.json"
 

@@ -21,10 +21,10 @@ from functools import partial
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.cpus import usable_cpus
 from feedline.errors import FeedlineError
 from feedline.export.parts import Part, Receipt
 from feedline.export.worker import Means, Worker
+from feedline.util.cpus import usable_cpus
 
 # With fewer rows, starting processes takes longer than they save.
 _ROWS_FOR_PROCESSES = 50_000

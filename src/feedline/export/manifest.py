@@ -8,12 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.keys import digest, without_args
-from feedline.core.plan import Drops
-from feedline.core.stage import Stage
+from feedline.contract.stage import Stage
 from feedline.export.parts import Receipt
 from feedline.export.settings import Settings
+from feedline.plan.planner import Drops
 from feedline.spec.source import mask
+from feedline.util.keys import digest, without_args
 
 NAME = "manifest.json"
 HEAD = {"kind": "feedline-export", "version": 1}

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Drops, Reader, add_drops
+from feedline.data.chunk import Chunk
+from feedline.plan.planner import Drops, Reader, add_drops
 from feedline.runner.schedule import drops_at, start_of
 from feedline.runner.stats import bad_rows
 

@@ -11,9 +11,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.fields import ANY
-from feedline.core.keys import digest
-from feedline.core.words import printable_lines
+from feedline.contract.file_source import FileSource
+from feedline.data.fields import ANY
 from feedline.errors import DataError, SpecError
 from feedline.export import manifest
 from feedline.export.engine import Engine
@@ -25,8 +24,9 @@ from feedline.export.settings import Settings
 from feedline.export.worker import Worker, check_skipped
 from feedline.export.writers import format_for
 from feedline.spec.source import mask
-from feedline.stages.sources._files import FileSource
 from feedline.storage.paths import UNFINISHED
+from feedline.util.keys import digest
+from feedline.util.words import printable_lines
 
 
 @dataclass(frozen=True)

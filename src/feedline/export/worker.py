@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batching.filler import salvage
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.columns import CARRIERS, Spans, Table
-from feedline.core.fields import ANY
+from feedline.data.chunk import Chunk
+from feedline.data.columns import CARRIERS, Spans, Table
+from feedline.data.fields import ANY
 from feedline.errors import DataError
 from feedline.export import ledger, manifest
 from feedline.export.folder import Folder
@@ -23,7 +24,6 @@ from feedline.export.parts import Part, Receipt
 from feedline.export.settings import Settings
 from feedline.export.writers import format_for
 from feedline.export.writers._base import Format, Unfit
-from feedline.runner.salvage import salvage
 from feedline.runner.tally import by_branch
 from feedline.runner.transfer import portable, rebuilt
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.core.offsets import Ints
+from feedline.data.offsets import Ints
 from feedline.errors import DataError
 from feedline.formats import compressed
 from feedline.storage.files import File

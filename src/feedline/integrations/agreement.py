@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from feedline.core.keys import digest
 from feedline.errors import StateError
+from feedline.util.keys import digest
 
 if TYPE_CHECKING:
     from feedline.runner.loader import Loader

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from feedline.kernels.jit import Ints, inline, kernel
 
-# The type codes of `feedline.core.columns`.
+# The type codes of `feedline.data.columns`.
 BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32 = range(7)
 CONSTANT, RAMP = 13, 14
 

@@ -1,4 +1,4 @@
-"""Kernels on the references of `feedline.core.chunk`."""
+"""Kernels on the references of `feedline.data.chunk`."""
 
 from __future__ import annotations
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Generator
 
+from feedline.batching.filler import Skips
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Reader
+from feedline.data.chunk import Chunk
+from feedline.plan.planner import Reader
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.loader import workers_for
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks
-from feedline.runner.salvage import Skips
 from feedline.runner.schedule import Cursor, Schedule, Stretch
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.stage import Stage, planned_inputs
+from feedline.contract.stage import Stage, planned_inputs
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batching.branches import Branch
+from feedline.batching.collate import collate
+from feedline.batching.delivery import Block, Delivery, Slab
+from feedline.batching.filler import salvage, sound_rows
 from feedline.builder import Graph
-from feedline.builder.branches import Branch
-from feedline.core import columns, far
-from feedline.core.chunk import Chunk
-from feedline.core.clock import Clock
-from feedline.core.columns import CARRIERS, Spans, Table
-from feedline.core.delivery import Block, Delivery, Slab
-from feedline.core.fields import Field, find, holds_ids
-from feedline.core.offsets import Mask
-from feedline.core.stream import Layout
-from feedline.core.values import numeric, sizes_of
+from feedline.data import columns, deferred
+from feedline.data.chunk import Chunk
+from feedline.data.columns import CARRIERS, Spans, Table
+from feedline.data.fields import Field, find, holds_ids
+from feedline.data.offsets import Mask
+from feedline.data.stream import Layout
+from feedline.data.values import numeric, sizes_of
 from feedline.errors import DataError
-from feedline.runner.collate import collate
-from feedline.runner.salvage import salvage, sound_rows
 from feedline.runner.schedule import Stretch
 from feedline.runner.tally import Tally, by_branch
+from feedline.util.clock import Clock
 
 _PROBED = 32
 
@@ -113,7 +113,7 @@ class Fetcher:
     def _batches(
         self, out: Fetched, branch: Branch, table: Table, chunk: Chunk, filler: Mask | None
     ) -> list[Any]:
-        table = self.graph.output.clock.run(columns.near, table) if far.in_use() else table
+        table = self.graph.output.clock.run(columns.near, table) if deferred.in_use() else table
         loose = [
             name
             for name, column in table.items()

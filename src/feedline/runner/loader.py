@@ -10,22 +10,22 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
+from feedline.batching.filler import Skips
 from feedline.builder import Graph, build
-from feedline.core.chunk import Chunk
-from feedline.core.cpus import cpus_for_rank
-from feedline.core.plan import add_drops
+from feedline.data.chunk import Chunk
 from feedline.errors import DataError, FeedlineWarning, SpecError
-from feedline.runner import state as states
+from feedline.plan import codec as states
+from feedline.plan.planner import add_drops
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks, find_ranks
 from feedline.runner.restore import restore
-from feedline.runner.salvage import Skips
 from feedline.runner.schedule import Cursor, Schedule, drops_at, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
 from feedline.spec.read import SpecLike
+from feedline.util.cpus import cpus_for_rank
 
 _MOST_WORKERS = 16
 

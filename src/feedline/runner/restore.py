@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.core.plan import Epoch, Era, Mark, Place, Point, Reader, Segment, drawn, settle
-from feedline.core.stage import Stage, planned_inputs
+from feedline.contract.stage import Stage, planned_inputs
 from feedline.errors import FeedlineError, StateError
-from feedline.runner import state as states
+from feedline.plan import codec as states
+from feedline.plan.planner import Epoch, Era, Mark, Place, Point, Reader, Segment, drawn, settle
 from feedline.runner.differences import Described, differences, latest, wired
-from feedline.runner.retired import stand_in
+from feedline.runner.removed import stand_in
 from feedline.runner.schedule import Cursor, new_epoch, start_of
 
 Node = dict[str, Any]

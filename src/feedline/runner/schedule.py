@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Drops, Epoch, Era, Place, Reader, add_drops, begin, detach, drawn
+from feedline.data.chunk import Chunk
+from feedline.plan.planner import Drops, Epoch, Era, Place, Reader, add_drops, begin, detach, drawn
 from feedline.runner.ranks import Ranks
 
 

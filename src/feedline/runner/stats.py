@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Drops, add_drops
+from feedline.data.chunk import Chunk
+from feedline.plan.planner import Drops, add_drops
 from feedline.runner.tally import Tally
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.batching.branches import Branch
 from feedline.builder import Graph
-from feedline.builder.branches import Branch
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.offsets import Ints
-from feedline.core.upstream import partition
+from feedline.contract.upstream import partition
+from feedline.data import offsets
+from feedline.data.chunk import Chunk
+from feedline.data.offsets import Ints
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from feedline.core.keys import digest
 from feedline.errors import DataError
 from feedline.storage.files import File
+from feedline.util.keys import digest
 
 VERSION = 1
 _UNWRITABLE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM}

@@ -14,9 +14,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from feedline.core import offsets
-from feedline.core.far import Read
-from feedline.core.offsets import Array, Ints
+from feedline.data import offsets
+from feedline.data.deferred import Read
+from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.storage.mapping import mapped
 

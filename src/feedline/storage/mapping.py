@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 
-from feedline.core.offsets import Array
+from feedline.data.offsets import Array
 
 # Linux allows a process 65,530 maps by default, and other libraries need some.
 MOST_MAPS = 30_000

@@ -62,7 +62,7 @@ class Finder:
     def system(self, path: str) -> FileSystem:
         scheme = match[0] if (match := SCHEME.match(path)) else ""
         if scheme not in self._systems:
-            from feedline.storage.remote import connect
+            from feedline.storage.remote.filesystem import connect
 
             self._systems[scheme] = connect(path, self._options, self._cache_limit)
         return self._systems[scheme]

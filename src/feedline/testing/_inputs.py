@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.chunk import Level
-from feedline.core.columns import Spans, Table
-from feedline.core.fields import TOKENS, Field, Fields
-from feedline.core.offsets import Ints
-from feedline.core.registry import register
-from feedline.core.stage import Stage
-from feedline.stages.sources._base import Source
+from feedline.contract.registry import register
+from feedline.contract.source import Source
+from feedline.contract.stage import Stage
+from feedline.data.chunk import Level
+from feedline.data.columns import Spans, Table
+from feedline.data.fields import TOKENS, Field, Fields
+from feedline.data.offsets import Ints
 
 _SIZES = (23, 9, 14)
 _GROUPINGS = {"rows": {"type": "pack", "length": 7}, "batches": {"type": "batch", "size": 2}}

@@ -9,11 +9,11 @@ from itertools import islice
 from typing import Any
 
 from feedline.builder import Graph, build
-from feedline.core import registry
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Mark, Place, Reader, drawn
-from feedline.core.stage import Stage
+from feedline.contract import registry
+from feedline.contract.stage import Stage
+from feedline.data.chunk import Chunk
 from feedline.errors import SpecError
+from feedline.plan.planner import Mark, Place, Reader, drawn
 from feedline.runner.loader import Loader
 from feedline.runner.schedule import drops_at, start_of
 from feedline.testing._inputs import spec_around

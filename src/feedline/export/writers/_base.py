@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Column, Spans, Table
-from feedline.core.fields import ANY, Field, find
-from feedline.core.offsets import Ints
-from feedline.core.values import numeric
+from feedline.data.chunk import Chunk
+from feedline.data.columns import Column, Spans, Table
+from feedline.data.fields import ANY, Field, find
+from feedline.data.offsets import Ints
+from feedline.data.values import numeric
 from feedline.errors import DataError, suggest
 from feedline.export.parts import Part, Receipt
 from feedline.export.settings import Settings

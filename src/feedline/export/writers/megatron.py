@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.core.columns import Table
-from feedline.core.fields import INTEGERS
-from feedline.core.offsets import Array, Ints
+from feedline.data.columns import Table
+from feedline.data.fields import INTEGERS
+from feedline.data.offsets import Array, Ints
 from feedline.export.parts import Part, Receipt
 from feedline.export.writers._base import Format, Unfit, numbered
-from feedline.formats.megatron import PairWriter
+from feedline.formats.tokens.megatron import PairWriter
 
 _NARROW, _WIDE = 2**16, 2**31
 

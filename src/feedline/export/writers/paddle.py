@@ -12,14 +12,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from feedline.builder import Graph
-from feedline.core.columns import Table, to_list
-from feedline.core.fields import INTEGERS
-from feedline.core.offsets import Array, Ints
+from feedline.data.columns import Table, to_list
+from feedline.data.fields import INTEGERS
+from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.export.parts import Cutter, Part, Receipt
 from feedline.export.settings import IMAGE_SIZE
 from feedline.export.writers._base import Format, Unfit, stem
-from feedline.formats.images import converted, opened
+from feedline.formats.media.images import converted, opened
 from feedline.stages.sources.image_folder import ImageFolder
 
 _QUALITY = 95

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.builder import Graph
-from feedline.core import offsets
-from feedline.core.columns import Column, Spans, Table
-from feedline.core.offsets import Ints
-from feedline.core.values import numeric
+from feedline.data import offsets
+from feedline.data.columns import Column, Spans, Table
+from feedline.data.offsets import Ints
+from feedline.data.values import numeric
 from feedline.export.parts import Part, Receipt
 from feedline.export.writers._base import Format, Unfit, numbered
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Spans, Table
-from feedline.core.fields import ANY
-from feedline.core.offsets import Array, Ints
-from feedline.core.upstream import partition
+from feedline.contract.upstream import partition
+from feedline.data.chunk import Chunk
+from feedline.data.columns import Spans, Table
+from feedline.data.fields import ANY
+from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.export.parts import Part, Receipt
 from feedline.export.writers._base import Format, Unfit, stem

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.core.columns import Table, to_list
-from feedline.core.offsets import Ints
+from feedline.data.columns import Table, to_list
+from feedline.data.offsets import Ints
 from feedline.export.parts import Part, Receipt
 from feedline.export.writers._base import Format, Unfit, numbered
-from feedline.formats.webdataset import KEY
+from feedline.formats.archives.webdataset import KEY
 
 _RENUMBER = f"Leave {KEY} out, with `fields` on the source, and the samples are numbered instead."
 # It would leave the folder where it is unpacked, or readers would skip it or cut it short.

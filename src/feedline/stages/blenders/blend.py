@@ -8,14 +8,10 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.offsets import Array, Ints, Mask
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import Stage, State
-from feedline.core.stream import Stream
-from feedline.core.upstream import Upstream
+from feedline.contract import Chunk, Stage, State, Step, Stream, register
+from feedline.contract.upstream import Upstream
+from feedline.data import offsets
+from feedline.data.offsets import Array, Ints, Mask
 from feedline.stages.mixers._weighted import Floats, Phase, WeightedMixer
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from feedline.core.chunk import LENGTH, ORIGIN, ROW, SEEN, START, Chunk
-from feedline.core.offsets import Ints, Mask
-from feedline.core.plan import Step
+from feedline.contract import Chunk, Step
+from feedline.data.chunk import LENGTH, ORIGIN, ROW, SEEN, START
+from feedline.data.offsets import Ints, Mask
 
 Measure = Callable[[Chunk], tuple[Ints, Mask]]
 

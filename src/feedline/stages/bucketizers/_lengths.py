@@ -7,11 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Spans, Table
-from feedline.core.fields import Fields, prefix_of
-from feedline.core.stage import Stage
-from feedline.core.values import sequences
+from feedline.contract import Chunk, Stage
+from feedline.data.columns import Spans, Table
+from feedline.data.fields import Fields, prefix_of
+from feedline.data.values import sequences
 from feedline.errors import DataError
 
 UNTYPED = ("unknown", "object")

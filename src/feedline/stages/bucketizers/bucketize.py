@@ -7,18 +7,23 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.chunk import LENGTH, WHOLE, Chunk
-from feedline.core.columns import Table
-from feedline.core.fields import find
-from feedline.core.offsets import Array, Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig
-from feedline.core.stream import Layout, Stream
-from feedline.spec.model import Count
+from feedline.contract import (
+    Chunk,
+    Count,
+    InputConfig,
+    Layout,
+    Step,
+    Stream,
+    Window,
+    Windowed,
+    register,
+)
+from feedline.data import offsets
+from feedline.data.chunk import LENGTH, WHOLE
+from feedline.data.columns import Table
+from feedline.data.fields import find
+from feedline.data.offsets import Array, Ints
 from feedline.stages.bucketizers import _lengths
-from feedline.stages.permuters._windowed import Window, Windowed
 
 
 @register("bucketize")

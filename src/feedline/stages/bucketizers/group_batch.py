@@ -7,16 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.offsets import Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig
-from feedline.core.stream import Layout, Stream
-from feedline.core.upstream import partition
-from feedline.spec.model import Count
-from feedline.stages.permuters._windowed import Windowed
+from feedline.contract import Chunk, Count, InputConfig, Layout, Step, Stream, Windowed, register
+from feedline.contract.upstream import partition
+from feedline.data import offsets
+from feedline.data.offsets import Ints
 
 
 @register("group_batch")

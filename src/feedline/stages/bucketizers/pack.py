@@ -7,18 +7,25 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.core import columns, offsets
-from feedline.core.chunk import LENGTH, START, Chunk
-from feedline.core.columns import Spans, Table, bits
-from feedline.core.fields import ANY, INTEGERS, Field, holds_ids
-from feedline.core.offsets import Array, Ints, Mask
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, State
-from feedline.core.stream import Layout, Stream
-from feedline.spec.model import Count, Natural
+from feedline.contract import (
+    Chunk,
+    Count,
+    InputConfig,
+    Layout,
+    Natural,
+    State,
+    Step,
+    Stream,
+    Window,
+    Windowed,
+    register,
+)
+from feedline.data import columns, offsets
+from feedline.data.chunk import LENGTH, START
+from feedline.data.columns import Spans, Table, bits
+from feedline.data.fields import ANY, INTEGERS, Field, holds_ids
+from feedline.data.offsets import Array, Ints, Mask
 from feedline.stages.bucketizers import _joining, _lengths
-from feedline.stages.permuters._windowed import Window, Windowed
 
 
 @register("pack")

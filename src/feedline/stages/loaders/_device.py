@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from feedline.core.columns import ADDRESS, CARRIERS, CODE, CODES, CONSTANT, DTYPES, RAMP, Spans
-from feedline.core.delivery import Block, Delivery, Slab
-from feedline.core.stage import Stage
+from feedline.batching.delivery import Block, Delivery, Slab
+from feedline.contract import Stage
+from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, CONSTANT, DTYPES, RAMP, Spans
 from feedline.errors import DataError
 
 if TYPE_CHECKING:

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.columns import (
+from feedline.batching.delivery import Slab
+from feedline.contract import Chunk, Stage
+from feedline.data import offsets
+from feedline.data.columns import (
     ADDRESS,
     CARRIERS,
     CODE,
@@ -27,10 +28,8 @@ from feedline.core.columns import (
     Spans,
     bits,
 )
-from feedline.core.delivery import Slab
-from feedline.core.fields import Field
-from feedline.core.offsets import Ints
-from feedline.core.stage import Stage
+from feedline.data.fields import Field
+from feedline.data.offsets import Ints
 from feedline.errors import DataError
 from feedline.stages.loaders._device import WORDS, upload, widened
 from feedline.stages.loaders._runs import Runs

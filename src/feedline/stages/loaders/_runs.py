@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.columns import CARRIERS, CODE, CONSTANT, COUNT, DTYPES, Spans
-from feedline.core.offsets import Ints
+from feedline.data.columns import CARRIERS, CODE, CONSTANT, COUNT, DTYPES, Spans
+from feedline.data.offsets import Ints
 
 _SHIFTS = np.array([CARRIERS[name].itemsize.bit_length() - 1 for name in DTYPES] + [0, 0])
 # A gap smaller than a page holds no unmapped address, so it can be copied along.

@@ -5,11 +5,8 @@ from typing import Literal, Self
 
 import pydantic
 
-from feedline.core.delivery import Delivery
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Stage
-from feedline.core.stream import Stream
-from feedline.spec.model import Options, Size
+from feedline.batching.delivery import Delivery
+from feedline.contract import InputConfig, Options, Size, Stage, Stream, register
 
 
 class Normalize(Options):

@@ -13,14 +13,11 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from feedline.core.chunk import Chunk
-from feedline.core.offsets import Array, Mask
-from feedline.core.plan import Epoch, Era, Reader, begin
-from feedline.core.stage import Stage, State, planned_inputs
-from feedline.core.stream import Stream
+from feedline.contract import Chunk, Mixer, Natural, Options, Stage, State, Stream
+from feedline.contract.stage import planned_inputs
+from feedline.data.offsets import Array, Mask
 from feedline.errors import KeyPath
-from feedline.spec.model import Natural, Options
-from feedline.stages.mixers._base import Mixer
+from feedline.plan.planner import Epoch, Era, Reader, begin
 
 Floats = NDArray[np.float64]
 Weights = dict[str, Annotated[float, pydantic.Field(ge=0)]]

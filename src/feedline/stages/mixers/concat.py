@@ -6,11 +6,8 @@ from typing import Literal
 import numpy as np
 import pydantic
 
-from feedline.core.offsets import Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stream import Stream
-from feedline.stages.mixers._base import Mixer
+from feedline.contract import Mixer, Step, Stream, register
+from feedline.data.offsets import Ints
 
 
 @register("concat")

@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 
-from feedline.core.chunk import Chunk
-from feedline.core.offsets import Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
+from feedline.contract import Chunk, Step, register
+from feedline.data.offsets import Ints
 from feedline.stages.mixers._weighted import Floats, WeightedMixer
 
 

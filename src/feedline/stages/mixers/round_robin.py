@@ -2,10 +2,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from feedline.core.offsets import Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.stages.mixers._base import Mixer
+from feedline.contract import Mixer, Step, register
+from feedline.data.offsets import Ints
 
 
 @register("round_robin")

@@ -7,15 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pydantic
 
-from feedline.core import columns
-from feedline.core.chunk import Chunk
-from feedline.core.fields import ANY, find
-from feedline.core.imports import Target
-from feedline.core.offsets import Array, Mask
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Stage
-from feedline.core.stream import Stream
+from feedline.contract import Chunk, InputConfig, Stage, Step, Stream, Target, register
+from feedline.data import columns
+from feedline.data.fields import ANY, find
+from feedline.data.offsets import Array, Mask
 from feedline.errors import DataError
 
 

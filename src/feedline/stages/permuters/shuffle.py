@@ -2,12 +2,8 @@ from __future__ import annotations
 
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig
-from feedline.stages.permuters._windowed import Window, Windowed
+from feedline.contract import Chunk, InputConfig, Step, Window, Windowed, register
+from feedline.data import offsets
 
 
 @register("shuffle")

@@ -7,15 +7,19 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.offsets import Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Stage
-from feedline.core.stream import Stream
-from feedline.spec.model import Count
-from feedline.stages.permuters._windowed import Window, Windowed
+from feedline.contract import (
+    Chunk,
+    Count,
+    InputConfig,
+    Stage,
+    Step,
+    Stream,
+    Window,
+    Windowed,
+    register,
+)
+from feedline.data import offsets
+from feedline.data.offsets import Ints
 
 
 @register("stratify")

@@ -5,12 +5,7 @@ from dataclasses import replace
 
 import pydantic
 
-from feedline.core.chunk import Chunk
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Stage
-from feedline.core.stream import Stream
-from feedline.spec.model import Count
+from feedline.contract import Chunk, Count, InputConfig, Stage, Step, Stream, register
 
 
 @register("take")

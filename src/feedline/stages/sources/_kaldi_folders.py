@@ -6,9 +6,9 @@ import glob
 import re
 
 from feedline.errors import DataError
-from feedline.formats.kaldi_lists import LISTS, role_of
+from feedline.formats.lists.kaldi_lists import LISTS, role_of
 from feedline.storage.files import File
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 from feedline.storage.paths import Finder
 
 _RESERVED = ("key", "offset", "recording")

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.core.columns import to_list
+from feedline.contract import FileSource
+from feedline.data.columns import to_list
 from feedline.errors import DataError
-from feedline.stages.sources._files import FileSource
 from feedline.stages.sources._tables import TextConfig
 from feedline.storage.files import File
+from feedline.storage.index.store import Store
 from feedline.storage.paths import Finder, expand_braces, is_glob, natural
-from feedline.storage.store import Store
 from feedline.storage.urls import Url, public
 
 _PROBED = 16

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from feedline.core.fields import Field
+from feedline.contract import FileSource
+from feedline.data.fields import Field
 from feedline.errors import DataError, suggest
-from feedline.formats.tensors import write_parts
-from feedline.stages.sources._files import FileSource
-from feedline.storage.index import Unit
-from feedline.storage.reconcile import field_of
-from feedline.storage.store import Store
-from feedline.storage.writer import Writer
+from feedline.formats.arrays.tensors import write_parts
+from feedline.storage.index.file import Unit
+from feedline.storage.index.reconcile import field_of
+from feedline.storage.index.store import Store
+from feedline.storage.index.writer import IndexWriter
 
 UNNAMED = "data"
 
@@ -24,7 +24,7 @@ class NamedColumns(FileSource):
     def index_options(self) -> Any:
         return [super().index_options(), sorted(self.config.fields or ())]
 
-    def write(self, unit: Unit, out: Writer, found: Mapping[str, Any]) -> None:
+    def write(self, unit: Unit, out: IndexWriter, found: Mapping[str, Any]) -> None:
         """Write the wanted ones of a unit's columns, as `read_arrays` gives them."""
         wanted = {name: found[name] for name in self.config.fields or found if name in found}
         out.meta.update(names=list(found), kept=list(wanted))

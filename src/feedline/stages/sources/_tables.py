@@ -8,14 +8,14 @@ from typing import Any
 
 import pydantic
 
-from feedline.core.fields import Field
+from feedline.contract import FileSource
+from feedline.data.fields import Field
 from feedline.errors import DataError
 from feedline.formats.compressed import SUFFIXES
-from feedline.formats.table import MOST_FIELDS, Rows
-from feedline.stages.sources._files import FileSource
+from feedline.formats.tables.rows import MOST_FIELDS, Rows
 from feedline.storage.files import File
-from feedline.storage.index import Unit
-from feedline.storage.writer import Writer
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import IndexWriter
 
 
 def endings(*plain: str) -> tuple[str, ...]:
@@ -61,7 +61,7 @@ class TableSource(FileSource):
     def index_options(self) -> Any:
         return {**super().index_options(), "fields": sorted(set(self.config.fields or ()))}
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         try:
             self._write(unit, out)
         except MemoryError:
@@ -70,7 +70,7 @@ class TableSource(FileSource):
             )
             raise DataError(message) from None
 
-    def _write(self, unit: Unit, out: Writer) -> None:
+    def _write(self, unit: Unit, out: IndexWriter) -> None:
         names: dict[str, None] = {}
         for rows in self.parse(unit):
             for after, where, cause in rows.bad:

@@ -5,13 +5,13 @@ from typing import Any
 
 import pydantic
 
-from feedline.core.registry import register
+from feedline.contract import register
 from feedline.errors import DataError
-from feedline.formats.array_files import read_arrays
+from feedline.formats.arrays.array_files import read_arrays
 from feedline.stages.sources._named import UNNAMED, NamedColumns
 from feedline.storage.files import File
-from feedline.storage.index import Unit
-from feedline.storage.writer import Writer
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import IndexWriter
 
 _SHARD = re.compile(r"(.*?)(?:(?:^|[-_. ])(\d{1,18})(?:-of-\d+|-\d+)?)?", re.DOTALL)
 
@@ -62,7 +62,7 @@ class Arrays(NamedColumns):
             )
         return [Unit(each, tag=list(shards)) for each in zip(*shards.values(), strict=True)]
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         found: dict[str, Any] = {}
         for file, default in zip(unit.files, unit.tag, strict=True):
             for name, column in read_arrays(file).items():

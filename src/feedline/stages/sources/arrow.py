@@ -3,12 +3,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from feedline.core.registry import register
+from feedline.contract import register
 from feedline.errors import DataError
-from feedline.formats.table import Rows
+from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, endings, listed
 from feedline.storage.files import File
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
@@ -41,7 +41,7 @@ class Arrow(TableSource):
         return files
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
-        from feedline.formats import columnar
+        from feedline.formats.tables import columnar
 
         return columnar.read_arrow(unit.files[0], self.config.fields)
 

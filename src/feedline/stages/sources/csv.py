@@ -5,12 +5,11 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from feedline.core.registry import register
+from feedline.contract import Count, register
 from feedline.errors import suggest
-from feedline.formats.table import Rows
-from feedline.spec.model import Count
+from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 
 
 @register("csv")
@@ -52,7 +51,7 @@ class Csv(TableSource):
     suffixes = endings(".csv", ".tsv")
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
-        from feedline.formats import csv
+        from feedline.formats.tables import csv
 
         options = self.config.model_dump(include=set(csv.Options.__annotations__))
         return csv.read(unit.files[0], csv.Options(**options))

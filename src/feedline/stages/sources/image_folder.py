@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.columns import Spans, Table, to_list
-from feedline.core.fields import Field, Fields
-from feedline.core.keys import digest
-from feedline.core.offsets import Array, Ints
-from feedline.core.registry import register
-from feedline.core.values import sizes_of
+from feedline.contract import FileSource, register
+from feedline.data import offsets
+from feedline.data.columns import Spans, Table, to_list
+from feedline.data.fields import Field, Fields
+from feedline.data.offsets import Array, Ints
+from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
-from feedline.formats.image_lists import SUFFIXES, Tree, known_tree, list_tree, read_list
-from feedline.stages.sources._files import FileSource
+from feedline.formats.lists.image_lists import SUFFIXES, Tree, known_tree, list_tree, read_list
 from feedline.stages.sources._listed_paths import (
     Anchor,
     ListConfig,
@@ -26,10 +24,11 @@ from feedline.stages.sources._listed_paths import (
     matches,
     some_values,
 )
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import Encoded, IndexWriter
 from feedline.storage.paths import natural
 from feedline.storage.urls import public
-from feedline.storage.writer import Encoded, Writer
+from feedline.util.keys import digest
 
 MOST_IMAGE_BYTES = 256 << 20
 
@@ -92,7 +91,7 @@ class ImageFolder(FileSource):
         self._trees[tag := f"matched {tree.digest()}"] = tree
         return Unit([], tag=tag, name=root or "/")
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         classes: dict[str, int] = {}
         entries: Iterable[tuple[str, str]]
         if unit.files:
@@ -111,7 +110,7 @@ class ImageFolder(FileSource):
         out.meta["classes"] = list(classes)
 
     def _in_tree(
-        self, unit: Unit, out: Writer, classes: dict[str, int]
+        self, unit: Unit, out: IndexWriter, classes: dict[str, int]
     ) -> Iterator[tuple[str, str]]:
         tree = self._trees.get(unit.name) or list_tree(self.finder.system(unit.name), unit.name)
         if tree.digest() != unit.tag:

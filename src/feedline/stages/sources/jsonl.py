@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from feedline.core.registry import register
-from feedline.formats.table import Rows
+from feedline.contract import register
+from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
 from feedline.storage.files import File
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 
 # What Hugging Face's tools leave beside the data.
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -29,6 +29,6 @@ class Jsonl(TableSource):
         return super().wants(file) and file.name not in _NOT_DATA
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
-        from feedline.formats import jsonl
+        from feedline.formats.tables import jsonl
 
         return jsonl.read(unit.files[0], self.config.encoding, self.config.fields)

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.columns import Column, Spans, Table, to_list
-from feedline.core.fields import ANY, Field, Fields
-from feedline.core.keys import digest
-from feedline.core.offsets import Array, Ints
-from feedline.core.registry import register
-from feedline.core.values import sizes_of
+from feedline.contract import FileSource, register
+from feedline.contract.file_source import remember
+from feedline.data.columns import Column, Spans, Table, to_list
+from feedline.data.fields import ANY, Field, Fields
+from feedline.data.offsets import Array, Ints
+from feedline.data.values import sizes_of
 from feedline.errors import DataError
-from feedline.formats import kaldi_arks as arks
-from feedline.formats.kaldi_lists import write_table
-from feedline.stages.sources._files import FileSource, remember
+from feedline.formats.lists import kaldi_arks as arks
+from feedline.formats.lists.kaldi_lists import write_table
 from feedline.stages.sources._kaldi_folders import in_folder, of_files
 from feedline.stages.sources._listed_paths import (
     Anchor,
@@ -27,10 +26,11 @@ from feedline.stages.sources._listed_paths import (
     some_values,
 )
 from feedline.storage.files import File
-from feedline.storage.index import Unit, build_index
-from feedline.storage.store import Store
+from feedline.storage.index.file import Unit, build_index
+from feedline.storage.index.store import Store
+from feedline.storage.index.writer import IndexWriter
 from feedline.storage.urls import public
-from feedline.storage.writer import Writer
+from feedline.util.keys import digest
 
 _STEP = 1 << 16
 
@@ -72,7 +72,7 @@ class Kaldi(FileSource):
             )
         return folders or of_files(files)
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         write_table(dict(zip(unit.tag, unit.files, strict=True)), self.config.encoding, out)
 
     def open(self) -> None:
@@ -172,9 +172,9 @@ class Kaldi(FileSource):
     # Lengths that the lists do not give are read once, from headers, into a second index.
 
     def _measure(
-        self, name: str, key: Callable[[int], Any], sizes: Callable[[Ints, Writer], Array]
+        self, name: str, key: Callable[[int], Any], sizes: Callable[[Ints, IndexWriter], Array]
     ) -> Store:
-        def scan(at: int, out: Writer) -> None:
+        def scan(at: int, out: IndexWriter) -> None:
             low, high = self.store.unit_bounds[at : at + 2].tolist()
             for start in range(low, max(high, low + 1), _STEP):
                 rows = np.arange(start, min(start + _STEP, high))
@@ -198,7 +198,7 @@ class Kaldi(FileSource):
         self._files.update(files if len(files) <= _STEP else {})
         return [file and [file.size, file.stamp] for file in files.values()]
 
-    def _shapes(self, rows: Ints, out: Writer) -> Array:
+    def _shapes(self, rows: Ints, out: IndexWriter) -> Array:
         frames = np.full(len(rows), -1)
         wanted: dict[File, list[tuple[int, arks.Place]]] = {}
         for at, (entry, anchor) in enumerate(self._entries(rows, "feats")):
@@ -217,7 +217,7 @@ class Kaldi(FileSource):
                         out.meta.setdefault("kind", [False, found.shape[1:]])[0] |= found.is_double
         return frames
 
-    def _seconds(self, rows: Ints, out: Writer) -> Array:
+    def _seconds(self, rows: Ints, out: IndexWriter) -> Array:
         seconds = np.full(len(rows), -1.0)
         for at in range(len(rows)):
             with suppress(DataError):

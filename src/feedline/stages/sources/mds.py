@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from feedline.core.registry import register
+from feedline.contract import register
 from feedline.errors import DataError
-from feedline.formats import mds
-from feedline.formats.table import Rows
+from feedline.formats.tables import mds
+from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, listed
 from feedline.storage.files import File
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 from feedline.storage.paths import natural
 
 

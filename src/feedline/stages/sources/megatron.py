@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-from feedline.core.fields import TOKENS, Field, Fields
-from feedline.core.registry import register
+from feedline.contract import FileSource, register
+from feedline.data.fields import TOKENS, Field, Fields
 from feedline.errors import DataError
-from feedline.formats.megatron import read_index
-from feedline.stages.sources._files import FileSource
+from feedline.formats.tokens.megatron import read_index
 from feedline.storage.files import File
-from feedline.storage.index import Unit
-from feedline.storage.writer import InFile, Writer
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import IndexWriter, InFile
 
 
 @register("megatron")
@@ -36,7 +35,7 @@ class Megatron(FileSource):
                 units.append(Unit([data, idx], digested=[idx]))
         return units
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         found = read_index(unit.files[1], unit.files[0])
         column = InFile(Field("array", found.dtype, (None,)), found.starts, found.lengths)
         out.add(len(found.starts), {"input_ids": column})

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from feedline.core.registry import register
-from feedline.formats.table import Rows
+from feedline.contract import register
+from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, endings
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 
 
 @register("parquet")
@@ -19,6 +19,6 @@ class Parquet(TableSource):
     suffixes = endings(".parquet", ".parq", ".pq")
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
-        from feedline.formats import columnar
+        from feedline.formats.tables import columnar
 
         return columnar.read_parquet(unit.files[0], self.config.fields)

@@ -2,16 +2,16 @@ from __future__ import annotations
 
 import re
 
-from feedline.core.registry import register
+from feedline.contract import register
 from feedline.errors import DataError
-from feedline.formats.array_files import read_arrays
-from feedline.formats.list_files import read_entries
+from feedline.formats.arrays.array_files import read_arrays
+from feedline.formats.lists.list_files import read_entries
 from feedline.stages.sources._listed_paths import find_anchor
 from feedline.stages.sources._named import UNNAMED, NamedColumns
 from feedline.storage.files import File
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import IndexWriter
 from feedline.storage.urls import public
-from feedline.storage.writer import Writer
 
 _BATCH = re.compile(r"(.*batch(_?\d+)?|train|test|val(id)?|(?!(labels|meta)\.).*\.(pkl|pickle))")
 
@@ -37,7 +37,7 @@ class PickleBatches(NamedColumns):
             self.warn("mixed-splits", f"reads {tests[0]} with training batches", help, "path")
         return [Unit([file]) for file in files]
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         found = read_arrays(unit.files[0], pickles=True)
         self.write(unit, out, {name or UNNAMED: column for name, column in found.items()})
 

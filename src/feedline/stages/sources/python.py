@@ -11,18 +11,13 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Table
-from feedline.core.imports import Target
-from feedline.core.keys import without_args
-from feedline.core.offsets import Array, Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stream import Stream
-from feedline.core.values import sizes_of
+from feedline.contract import Chunk, Source, Step, Stream, Target, register
+from feedline.data.columns import Table
+from feedline.data.offsets import Array, Ints
+from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
-from feedline.stages.sources._base import Source
 from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
+from feedline.util.keys import without_args
 
 _TRIED_FOR_KEYS = 1000
 _MOST_SIZES = 1 << 18

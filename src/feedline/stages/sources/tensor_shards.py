@@ -6,19 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Table
-from feedline.core.fields import Field, Fields
-from feedline.core.offsets import Array, Ints
-from feedline.core.registry import register
+from feedline.contract import Chunk, FileSource, register
+from feedline.data.columns import Table
+from feedline.data.fields import Field, Fields
+from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
-from feedline.formats.array_files import read_arrays
-from feedline.formats.tensors import PART_BYTES, Fill, Tensor, write_parts
-from feedline.stages.sources._files import FileSource
+from feedline.formats.arrays.array_files import read_arrays
+from feedline.formats.arrays.tensors import PART_BYTES, Fill, Tensor, write_parts
 from feedline.stages.sources._named import check_types
 from feedline.storage.files import File
-from feedline.storage.index import Unit
-from feedline.storage.writer import Constant, Writer
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import Constant, IndexWriter
 
 _NAME = re.compile(r"(.+?)_([0-9]{1,18})-([0-9]{1,18})(?![0-9]).*", re.DOTALL)
 _AS_STORED = "label as stored"
@@ -53,7 +51,7 @@ class TensorShards(FileSource):
             units.append(Unit([file], tag=tag))
         return units
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         (group, first, last), matrix = unit.tag, _matrix(unit.files[0])
         if len(matrix) != last - first + 1:
             raise DataError(

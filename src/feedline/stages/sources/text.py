@@ -5,12 +5,12 @@ from typing import Literal
 
 import pydantic
 
-from feedline.core.fields import Field, Fields
-from feedline.core.registry import register
-from feedline.formats import text
-from feedline.formats.table import Rows
+from feedline.contract import register
+from feedline.data.fields import Field, Fields
+from feedline.formats.tables import text
+from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
-from feedline.storage.index import Unit
+from feedline.storage.index.file import Unit
 
 
 @register("text")

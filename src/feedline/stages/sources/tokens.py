@@ -5,13 +5,11 @@ from typing import Literal
 import numpy as np
 import pydantic
 
-from feedline.core.fields import TOKENS, Field, Fields
-from feedline.core.registry import register
-from feedline.formats.tokens import document_ends, find_tokens
-from feedline.spec.model import Natural
-from feedline.stages.sources._files import FileSource
-from feedline.storage.index import Unit
-from feedline.storage.writer import InFile, Writer
+from feedline.contract import FileSource, Natural, register
+from feedline.data.fields import TOKENS, Field, Fields
+from feedline.formats.tokens.flat import document_ends, find_tokens
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import IndexWriter, InFile
 
 
 @register("tokens")
@@ -32,7 +30,7 @@ class Tokens(FileSource):
     fields: Fields = {"input_ids": TOKENS}
     suffixes = (".bin", ".npy", ".tokens")
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         file, eos = unit.files[0], self.config.eos
         tokens = find_tokens(file, self.config.dtype)
         field, size = Field("array", tokens.dtype, (None,)), np.dtype(tokens.dtype).itemsize

@@ -7,16 +7,14 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from feedline.core.fields import ANY, Field, Fields
-from feedline.core.registry import register
-from feedline.core.stream import Stream
-from feedline.core.values import numeric
+from feedline.contract import FileSource, Stream, register
+from feedline.data.fields import ANY, Field, Fields
+from feedline.data.values import numeric
 from feedline.errors import DataError
-from feedline.formats.tar import Archive
-from feedline.formats.webdataset import KEY, Sample, TooManyFields, dot_hint, read_samples
-from feedline.stages.sources._files import FileSource
-from feedline.storage.index import Unit
-from feedline.storage.writer import Encoded, InFile, Writer
+from feedline.formats.archives.tar import Archive
+from feedline.formats.archives.webdataset import KEY, Sample, TooManyFields, dot_hint, read_samples
+from feedline.storage.index.file import Unit
+from feedline.storage.index.writer import Encoded, IndexWriter, InFile
 
 _Name = Annotated[str, pydantic.Field(min_length=1)]
 
@@ -58,7 +56,7 @@ class WebDataset(FileSource):
     def index_options(self) -> Any:
         return list(self.config.columns.items())
 
-    def scan(self, unit: Unit, out: Writer) -> None:
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
         file, columns = unit.files[0], self.config.columns
         with file.open() as stream:
             archive = Archive(file, stream)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import imports
+from feedline.data import samples
 from feedline.errors import DataError
-from feedline.stages.transforms import _samples
+from feedline.util import imports
 
 Values = dict[str, Any]
 
@@ -33,9 +33,9 @@ class Call:
         given, seed = task
         count = len(next(iter(given.values()), ())) if self.batched else 1
         fixed = {n: _copy(v) for n, v in given.items() if self.writes and n not in self.writes}
-        rng = {"rng": _samples.generator(seed)} if self.random else {}
+        rng = {"rng": samples.generator(seed)} if self.random else {}
         result = self.function(given, **self.args, **rng)
-        _samples.check(result)
+        samples.check(result)
         result = dict(result)
         if self.batched:
             result = {name: _listed(name, value, count) for name, value in result.items()}

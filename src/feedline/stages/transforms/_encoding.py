@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.columns import CODES, Column, Spans
-from feedline.core.fields import Field, holds_ids
-from feedline.core.values import numeric
-from feedline.storage.writer import Encoded
+from feedline.data.columns import CODES, Column, Spans
+from feedline.data.fields import Field, holds_ids
+from feedline.data.values import numeric
+from feedline.storage.index.writer import Encoded
 
 CODEC = "values-1"
 
@@ -21,7 +21,7 @@ _NARROW = ("uint16", "int16", "int32")
 
 
 def encode(name: str, column: Column) -> Spans | Encoded:
-    """Return a column as `Writer.add` takes it. Raise `TypeError` for a value it cannot hold."""
+    """Return a column as an index takes it. Raise `TypeError` for a value it cannot hold."""
     if isinstance(column, Spans):
         return column
     if (spans := numeric(column)) is not None:

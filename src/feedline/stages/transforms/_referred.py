@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from feedline.contract import FileSource, Source
 from feedline.errors import DataError
-from feedline.stages.sources._base import Source
-from feedline.stages.sources._files import FileSource
 from feedline.storage.files import File
 from feedline.storage.paths import Finder
 from feedline.storage.urls import public

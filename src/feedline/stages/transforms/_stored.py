@@ -12,19 +12,19 @@ from functools import cached_property
 
 import numpy as np
 
-from feedline.core import columns, offsets
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Column, Spans, Table
-from feedline.core.directory import Located
-from feedline.core.faults import bisected
-from feedline.core.fields import Field
-from feedline.core.offsets import Array, Ints
-from feedline.core.values import sizes_of
+from feedline.contract import Chunk
+from feedline.contract.bad_samples import bisected
+from feedline.data import columns, offsets
+from feedline.data.columns import Column, Spans, Table
+from feedline.data.directory import Located
+from feedline.data.fields import Field
+from feedline.data.offsets import Array, Ints
+from feedline.data.values import sizes_of
 from feedline.errors import DataError
 from feedline.stages.transforms import _encoding
-from feedline.storage.index import Index, Unit
-from feedline.storage.store import Store
-from feedline.storage.writer import Encoded, Writer
+from feedline.storage.index.file import Index, Unit
+from feedline.storage.index.store import Store
+from feedline.storage.index.writer import Encoded, IndexWriter
 
 _RUN_BYTES = 16 << 20
 _MOST_EXPLAINED = 200
@@ -32,7 +32,7 @@ _UNIT = Unit([], name="the cache")
 
 
 def fill(
-    out: Writer,
+    out: IndexWriter,
     rows: Chunk,
     read: Callable[[Chunk], Table],
     on_bad: Callable[[Chunk, DataError, int], None],

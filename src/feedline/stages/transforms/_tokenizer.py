@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from feedline.core.keys import digest
 from feedline.errors import DataError
 from feedline.storage import cache
+from feedline.util.keys import digest
 
 MAIN = "tokenizer.json"
 CHAT = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")

@@ -10,27 +10,23 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.core import columns
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Table
-from feedline.core.directory import Located
-from feedline.core.fields import ANY, Field, find, unify
-from feedline.core.keys import digest
-from feedline.core.offsets import Array, Ints
-from feedline.core.plan import Step
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Job, Stage
-from feedline.core.stream import Stream
-from feedline.core.upstream import partition
-from feedline.core.values import keys_of
+from feedline.contract import Chunk, FileSource, InputConfig, Source, Stage, Step, Stream, register
+from feedline.contract.early import plan_sound
+from feedline.contract.file_source import remember
+from feedline.contract.stage import Job
+from feedline.contract.upstream import partition
+from feedline.data import columns
+from feedline.data.columns import Table
+from feedline.data.directory import Located
+from feedline.data.fields import ANY, Field, find, unify
+from feedline.data.offsets import Array, Ints
+from feedline.data.values import keys_of
 from feedline.errors import DataError, StateError
-from feedline.stages.sources._base import Source
-from feedline.stages.sources._files import FileSource, remember
-from feedline.stages.transforms._code import code_digest
-from feedline.stages.transforms._early import plan_sound
 from feedline.stages.transforms._stored import Stored, fill
 from feedline.storage import cache
-from feedline.storage.index import Index, build_index, open_index
+from feedline.storage.index.file import Index, build_index, open_index
+from feedline.util.code import code_digest
+from feedline.util.keys import digest
 
 _FORMAT = 1
 _ORDER = {"shuffle", "slice", "slice_seed"}

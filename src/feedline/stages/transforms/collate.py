@@ -6,16 +6,11 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Spans, Table
-from feedline.core.fields import ANY, Fields, holds_ids, prefix_of
-from feedline.core.imports import Target
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Stage
-from feedline.core.stream import Layout, Stream
-from feedline.core.values import numeric
+from feedline.contract import Chunk, Count, InputConfig, Layout, Stage, Stream, Target, register
+from feedline.data.columns import Spans, Table
+from feedline.data.fields import ANY, Fields, holds_ids, prefix_of
+from feedline.data.values import numeric
 from feedline.errors import DataError
-from feedline.spec.model import Count
 
 Dtype = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"

@@ -9,22 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Spans, Table, to_list
-from feedline.core.fields import ANY, Field, Fields
-from feedline.core.registry import register
-from feedline.core.stream import Layout, Stream
+from feedline.contract import Chunk, Count, Layout, Stream, Transform, register
+from feedline.data.columns import Spans, Table, to_list
+from feedline.data.fields import ANY, Field, Fields
+from feedline.data.samples import generator
 from feedline.errors import DataError
-from feedline.formats import blobs
-from feedline.spec.model import Count
-from feedline.stages.transforms._base import Transform
+from feedline.formats.tables import blobs
 from feedline.stages.transforms._referred import referred
-from feedline.stages.transforms._samples import generator
 from feedline.storage.files import File
 from feedline.storage.paths import Finder
 
 if TYPE_CHECKING:
-    from feedline.formats.images import Recipe
+    from feedline.formats.media.images import Recipe
 
 Side = Annotated[Count, pydantic.Field(le=1 << 15)]
 Sides = Side | Annotated[list[Side], pydantic.Field(min_length=2, max_length=2)] | None
@@ -204,7 +200,7 @@ class Decode(Transform):
         return {self._to: list(self._each(table, chunk, lambda _, v: parsers[kind](_bytes(v))))}
 
     def _images(self, table: Table, chunk: Chunk) -> Table:
-        from feedline.formats import images
+        from feedline.formats.media import images
 
         recipe, size = self._recipe(), self._size
         seeds = self.seeds(chunk) if recipe.random_crop or recipe.flip else []
@@ -220,7 +216,7 @@ class Decode(Transform):
         return {self._to: Spans.of(out)}
 
     def _sounds(self, table: Table, chunk: Chunk) -> Table:
-        from feedline.formats import audio
+        from feedline.formats.media import audio
 
         config, nothing = self.config, [None] * chunk.row_count
         for name in filter(None, (config.offset, config.duration)):
@@ -267,7 +263,7 @@ class Decode(Transform):
                 raise DataError(f"cannot decode {subject}: {error}") from error.__cause__
 
     def _recipe(self) -> Recipe:
-        from feedline.formats.images import Recipe
+        from feedline.formats.media.images import Recipe
 
         config = self.config
         return Recipe(

@@ -7,17 +7,14 @@ from typing import Any
 
 import pydantic
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Table
-from feedline.core.imports import Target
-from feedline.core.keys import without_args
-from feedline.core.registry import register
-from feedline.spec.model import Natural
-from feedline.stages.transforms import _samples
-from feedline.stages.transforms._base import Transform, takes_rng
+from feedline.contract import Chunk, Natural, Target, Transform, register
+from feedline.contract.transform import takes_rng
+from feedline.data import samples
+from feedline.data.columns import Table
 from feedline.stages.transforms._calls import Call, Values
-from feedline.stages.transforms._code import code_digest
 from feedline.stages.transforms._processes import Pool
+from feedline.util.code import code_digest
+from feedline.util.keys import without_args
 
 
 @register("map")
@@ -84,15 +81,15 @@ class Map(Transform):
         seeds = self.seeds(chunk) if self.random else [0] * count
         tasks: list[tuple[Values, int]]
         if self.config.batched:
-            lists = {name: _samples.values(name, column) for name, column in table.items()}
+            lists = {name: samples.values(name, column) for name, column in table.items()}
             tasks = [
                 ({name: each[start:stop] for name, each in lists.items()}, seeds[start])
                 for start, stop in pairwise(self._groups(chunk))
             ]
         else:
-            tasks = list(zip(_samples.of(table, count), seeds, strict=True))
+            tasks = list(zip(samples.of(table, count), seeds, strict=True))
         found = self._pool.map(tasks) if self._pool else [self._call(task) for task in tasks]
-        made = _samples.table(found)
+        made = samples.table(found)
         if self.config.batched:
             return {name: [v for part in parts for v in part] for name, parts in made.items()}  # type: ignore[union-attr]
         return made

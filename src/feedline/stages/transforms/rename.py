@@ -6,13 +6,10 @@ from typing import Any, Self
 
 import pydantic
 
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Table
-from feedline.core.fields import ANY
-from feedline.core.offsets import Array, Ints
-from feedline.core.registry import register
-from feedline.core.stage import InputConfig, Stage
-from feedline.core.stream import Layout, Stream
+from feedline.contract import Chunk, InputConfig, Layout, Stage, Stream, register
+from feedline.data.columns import Table
+from feedline.data.fields import ANY
+from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 
 

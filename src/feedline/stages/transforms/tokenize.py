@@ -10,18 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pydantic
 
-from feedline.core import offsets
-from feedline.core.chunk import Chunk
-from feedline.core.columns import Spans, Table, to_list
-from feedline.core.fields import TOKENS, Fields, find, prefix_of
-from feedline.core.keys import digest
-from feedline.core.registry import register
-from feedline.core.stream import Stream
+from feedline.contract import Chunk, Count, Stream, Transform, register
+from feedline.data import offsets
+from feedline.data.columns import Spans, Table, to_list
+from feedline.data.fields import TOKENS, Fields, find, prefix_of
 from feedline.errors import DataError
-from feedline.formats import blobs
-from feedline.spec.model import Count
-from feedline.stages.transforms._base import Transform
+from feedline.formats.tables import blobs
 from feedline.stages.transforms._tokenizer import MAIN, TokenizerFiles
+from feedline.util.keys import digest
 
 if TYPE_CHECKING:
     from feedline.stages.transforms._chat import Chat, Span

@@ -1,0 +1,1 @@
+"""From rows to tensors: layout, padding, masks and labels."""

@@ -1,0 +1,112 @@
+"""The fields that are made from token ids: causal labels and document boundaries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from feedline.data import offsets
+from feedline.data.chunk import LENGTH, Chunk
+from feedline.data.columns import RAMP, Spans, Table
+from feedline.data.fields import INTEGERS, TOKENS, prefix_of
+from feedline.data.offsets import Ints, Mask
+from feedline.data.stream import Layout
+from feedline.errors import DataError
+
+IGNORE = -100
+
+
+def with_token_fields(table: Table, chunk: Chunk, layout: Layout, filler: Mask | None) -> Table:
+    """Return the table with what the layout adds. `filler` marks references that are not data."""
+    table = dict(table)
+    ids = {p: c for name, c in table.items() if (p := prefix_of(name, "input_ids")) is not None}
+    if layout.labels:
+        if not ids or not all(isinstance(c, Spans) and c.field.shape for c in ids.values()):
+            raise DataError("collate cannot make labels, since input_ids is not a sequence of ids")
+        for prefix, column in ids.items():
+            table.setdefault(f"{prefix}labels", column)
+    for name, column in table.items():
+        if isinstance(column, Spans) and column.field.dtype in INTEGERS:
+            is_class = name == "label" and filler is not None and not column.field.shape
+            if is_class or prefix_of(name, "labels") is not None:
+                table[name] = _ignoring(column, chunk, layout, filler)
+    if chunk.packs is not None:
+        table.update(_per_token(chunk, chunk.packs, layout))
+    elif layout.source_ids:
+        table["source_id"] = Spans.of(chunk.source)
+    if layout.labels == "shift":
+        _shift(table, ids, layout)
+    return table
+
+
+def flat_boundaries(chunk: Chunk, bounds: Ints, layout: Layout) -> tuple[Spans, Ints, list[int]]:
+    """Return all batches' cumulative lengths end to end, their counts, and the longest segments."""
+    assert chunk.packs is not None
+    lengths, ends = chunk.refs[:, LENGTH].copy(), chunk.packs[bounds]
+    if layout.labels == "shift":
+        lengths[chunk.packs[1:] - 1] -= layout.overlap
+    counts = offsets.sums(lengths > 0, ends)
+    lengths, ends = lengths[lengths > 0], offsets.from_sizes(counts)
+    running = offsets.from_sizes(lengths)
+    batch = np.repeat(np.arange(len(counts)), counts + 1)
+    cumulative = running[np.arange(len(batch)) - batch] - running[ends[batch]]
+    longest = np.maximum.reduceat(lengths, ends[:-1]).tolist()
+    return Spans.of(cumulative.astype(np.int32), counts + 1), counts + 1, longest
+
+
+def _ignoring(column: Spans, chunk: Chunk, layout: Layout, filler: Mask | None) -> Spans:
+    """Take filler, and perhaps each document's first token, out of the loss."""
+    firsts = layout.boundaries is not None and bool(column.field.shape)
+    # With or without filler in it, so that a batch's type does not depend on its luck.
+    if column.field.shape or column.field.dtype.startswith("u"):
+        column = column.cast("int64")
+    if not firsts and (filler is None or not filler.any()):
+        return column
+    values, lengths = column.flat(), column.lengths
+    hidden = np.zeros(len(chunk.refs), bool) if filler is None else filler
+    spans, packs = chunk.refs[:, LENGTH], chunk.packs
+    if packs is not None and column.field.shape and (lengths == offsets.sums(spans, packs)).all():
+        values[np.repeat(hidden, spans)] = IGNORE
+        # Once shifted, the label after filler would be learnt from filler.
+        follows = np.roll(hidden, 1) & (offsets.within(packs) > 0) & (layout.labels == "shift")
+        values[offsets.from_sizes(spans)[:-1][firsts | follows]] = IGNORE
+    elif firsts:
+        raise DataError(
+            "a transform after pack changed the length of labels, so documents are lost"
+        )
+    else:
+        values[np.repeat(offsets.sums(hidden, packs) > 0, lengths)] = IGNORE
+    made = Spans.of(values, lengths)
+    return Spans(column.field, made.pieces, None, made.owners)
+
+
+def _per_token(chunk: Chunk, packs: Ints, layout: Layout) -> Table:
+    lengths = chunk.refs[:, LENGTH]
+    made = {}
+    if layout.boundaries:
+        made["position_ids"] = Spans.made(TOKENS, 0, lengths, RAMP)
+    if layout.boundaries == "rows":
+        made["segment_ids"] = Spans.made(TOKENS, offsets.within(packs) + 1, lengths)
+    if layout.source_ids:
+        made["source_id"] = Spans.made(TOKENS, chunk.source, lengths)
+    return {name: column.merged(packs) for name, column in made.items()}
+
+
+def _shift(table: Table, prefixes: Any, layout: Layout) -> None:
+    """Line up each label, and its loss mask, with the token before it."""
+    targets = {
+        f"{p}{role}": pad for p in prefixes for role, pad in [("labels", IGNORE), ("loss_mask", 0)]
+    }
+    for name, column in table.items():
+        if not (isinstance(column, Spans) and column.field.shape):
+            continue
+        field, lengths = column.field, column.lengths
+        if layout.overlap:
+            table[name] = column.crop(int(name in targets), lengths - layout.overlap)
+        elif name in targets:
+            column = column.cast("int64") if targets[name] else column
+            last = Spans.made(column.field, targets[name], np.minimum(lengths, 1))
+            shifted = column.crop(1, lengths).followed_by(last)
+            kept = column.field if not field.is_ragged else shifted.field
+            table[name] = Spans(kept, shifted.pieces, shifted.rows, shifted.owners)

@@ -1,0 +1,191 @@
+"""Sources that read files through an index in the cache."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import pydantic
+
+from feedline.contract.source import Source
+from feedline.contract.stage import Job
+from feedline.data.columns import Table
+from feedline.data.directory import Located
+from feedline.data.offsets import Array, Ints
+from feedline.errors import DataError
+from feedline.storage import cache
+from feedline.storage.files import File
+from feedline.storage.index.file import Index, Unit, build_index, open_index
+from feedline.storage.index.store import Store, decode_json
+from feedline.storage.index.writer import IndexWriter
+from feedline.storage.paths import Finder
+from feedline.util.keys import digest
+from feedline.util.words import plural, printable
+
+log = logging.getLogger("feedline")
+
+
+class FileSource(Source):
+    """A source of files. Write `scan`, which finds the rows of one file, once.
+
+    What it writes is kept in the cache, keyed by the file's content and the reader's options.
+    """
+
+    class Config(Source.Config):
+        path: str | list[str] = pydantic.Field(
+            min_length=1,
+            description="A file, folder, glob, brace range or URL, in natural order; or a list "
+            "of them, in the order written.",
+        )
+        storage_options: dict[str, Any] = pydantic.Field(
+            {}, repr=False, description="Passed to fsspec for URLs. Never shown or saved."
+        )
+
+    incidental = frozenset({"fields", "path", "storage_options"})
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """The endings, in lower case, of the files to take from a folder. Empty takes all."""
+    implied_suffix: ClassVar[str] = ""
+    """An ending that `path` may leave out."""
+    index_version: ClassVar[int] = 1
+    """Raise it when `scan` writes something else, and cached indexes are built again."""
+
+    store: Store
+
+    # What a reader provides.
+
+    def scan(self, unit: Unit, out: IndexWriter) -> None:
+        """Write a unit's rows to `out`. Raise `DataError` if the file as a whole is unusable."""
+        raise NotImplementedError
+
+    def units(self) -> list[Unit]:
+        return [Unit([file]) for file in self.files()]
+
+    def wants(self, file: File) -> bool:
+        return not self.suffixes or file.name.lower().endswith(self.suffixes)
+
+    def index_options(self) -> Any:
+        """Return the options that `scan` depends on: by default, all the reader's own."""
+        shared = set(FileSource.Config.model_fields)
+        return self.config.model_dump(mode="json", exclude=shared, exclude_defaults=True)
+
+    def decode(self, codec: str, data: bytes, unit: Unit) -> Any:
+        """Return the value of a column that has a codec. By default, parse JSON."""
+        return decode_json(codec, data, unit)
+
+    # For a reader to use.
+
+    @cached_property
+    def finder(self) -> Finder:
+        limit = self.context.runner.cache_limit
+        return Finder(self.config.storage_options, None if limit is None else int(limit))
+
+    def patterns(self) -> list[tuple[str, Any]]:
+        """Return each entry of `path`, with the folder where it starts."""
+        key, path = ("stages", self.name, "path"), self.config.path
+        if isinstance(path, str):
+            return [(path, self.context.folder(key))]
+        self.finder.expect(path)
+        return [(each, self.context.folder((*key, at))) for at, each in enumerate(path)]
+
+    def files(self) -> list[File]:
+        return [
+            file
+            for pattern, folder in self.patterns()
+            for file in self.finder.find(pattern, folder, self.wants, self.implied_suffix)
+        ]
+
+    # The stage contract.
+
+    def jobs(self) -> Sequence[Job]:
+        self._units = self.units()
+        self._identities = [unit.identity(cache.known_digest) for unit in self._units]
+        self._indexes = [
+            (known and open_index(self._key(known))) or None for known in self._identities
+        ]
+        return [partial(self._index, at) for at, index in enumerate(self._indexes) if not index]
+
+    def open(self) -> None:
+        indexes = [index or self._index(at) for at, index in enumerate(self._indexes)]
+        self.bad_rows = sum(index.bad_count for index in indexes)
+        self._check_bad_rows(indexes)
+        self.store = Store(self._units, indexes, self.decode)
+        self.rows = self.store.rows
+        found = {name: column.field for name, column in self.store.columns.items()}
+        self.fields = found or self.fields
+        remember(self, "source", self.store)
+
+    def identity(self) -> str:
+        return digest(self._identities)
+
+    def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
+        return self.store.read(rows, self.store.columns if names is None else names)
+
+    def row_sizes(self, rows: Ints, name: str) -> Array:
+        return self.store.columns[name].sizes(rows)
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        if type(self).read_rows is not FileSource.read_rows or name not in self.store.columns:
+            return None
+        found = self.store.columns[name].located()
+        return None if found is None else {self.id: found}
+
+    def blocks(self) -> Ints:
+        return self.store.blocks
+
+    def files_of(self, rows: Ints) -> Ints:
+        return self.store.unit_of(rows)
+
+    def where(self, row: int) -> tuple[str, int]:
+        return self.store.where(row)
+
+    @cached_property
+    def _reader(self) -> list[Any]:
+        return [self.type_name, self.index_version, self.index_options()]
+
+    def _key(self, identity: str) -> str:
+        return digest([*self._reader, identity])
+
+    def _index(self, at: int) -> Index:
+        unit = self._units[at]
+        with unit.held():
+            identity = self._identities[at] = unit.identity(cache.content_digest)
+            assert identity is not None
+            index = self._indexes[at] = build_index(self._key(identity), partial(self._scan, unit))
+        return index
+
+    def _scan(self, unit: Unit, out: IndexWriter) -> None:
+        self.scan(unit, out)
+        # Or the index of the new content would be kept for good under the old content's digest.
+        for file in unit.files:
+            cache.check_unchanged(file)
+
+    def _check_bad_rows(self, indexes: Sequence[Index]) -> None:
+        runner = self.context.runner
+        found = [
+            f"{unit}, {where}: {cause}"
+            for unit, index in zip(self._units, indexes, strict=True)
+            for _, where, cause in index.bad[:10]
+        ]
+        if not found:
+            return
+        count = plural(self.bad_rows, "bad row")
+        if runner.on_error == "raise":
+            raise DataError(
+                f"{found[0]}\n  The source has {count}. Mend the data, or leave such rows out "
+                "with runner.on_error: skip."
+            )
+        if self.bad_rows > runner.max_errors:
+            limit = f"runner.max_errors ({runner.max_errors})"
+            raise DataError(f"{found[0]}\n  The source has {count}, which is more than {limit}.")
+        for message in found[:100]:
+            log.warning("%s: dropped %s", self, printable(message))
+
+
+def remember(source: Source, role: str, store: Store) -> None:
+    """Note which indexes describe a source's rows, for a resume after it has left the spec."""
+    key, indexes = source.identity(), [index.key for index in store.indexes]
+    known = cache.recall("sources", key) or {}
+    if known.get(role) != indexes:
+        cache.note("sources", key, {**known, role: indexes})

@@ -1,0 +1,234 @@
+"""What all sources share: slices, shuffles, and reading by row number."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from fractions import Fraction
+from typing import Annotated, Any, Self
+
+import numpy as np
+import pydantic
+
+from feedline.contract.stage import Context, Stage, StageConfig
+from feedline.data import offsets
+from feedline.data.chunk import Chunk
+from feedline.data.columns import Table
+from feedline.data.fields import ANY, Field, Fields
+from feedline.data.offsets import Array, Ints
+from feedline.data.stream import Stream
+from feedline.data.values import keys_of, sizes_of
+from feedline.errors import DataError, suggest
+from feedline.plan.planner import Step
+from feedline.spec.model import Count, Options
+from feedline.util.keys import random_key
+
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+def visit_of(epoch: int, pass_: int) -> int:
+    # The stride is odd and large, so that no epoch's passes meet another's.
+    return (epoch * 663_608_943 + pass_) % 2**30
+
+
+class Blocks(Options):
+    blocks: Count = pydantic.Field(description="Files or row groups that are shuffled together.")
+
+
+class Source(Stage):
+    """Rows that can be read by number.
+
+    Set `rows` and `fields` in `open`, and write `read_rows`. Slices, shuffles, resume and ranks
+    come from here.
+    """
+
+    class Config(StageConfig):
+        fields: list[str] | None = pydantic.Field(
+            None, min_length=1, description="Read only these fields."
+        )
+        shuffle: bool | Blocks = pydantic.Field(
+            False,
+            description="true: a new order of all rows on each pass. {blocks: N}: a new order of "
+            "the files or row groups, with the rows of N of them shuffled together.",
+        )
+        slice: list[Share] | None = pydantic.Field(
+            None,
+            min_length=2,
+            max_length=2,
+            description="The fractions [from, to] of the rows to use, cut before shuffling.",
+        )
+        slice_seed: int | None = pydantic.Field(
+            None, description="Cut the slice from a fixed random order, made from this seed alone."
+        )
+
+        @pydantic.model_validator(mode="after")
+        def _check_slice(self) -> Self:
+            if self.slice and self.slice[0] >= self.slice[1]:
+                raise ValueError("slice is [from, to], and from must be the smaller")
+            if self.slice is None and self.slice_seed is not None:
+                raise ValueError("slice_seed needs a slice, such as slice: [0, 0.9]")
+            return self
+
+    kind = "source"
+    incidental = frozenset({"fields"})
+
+    fields: Fields = {ANY: Field()}
+    """All fields. On the class, what is known of them before any data is opened."""
+    rows: int | None = None
+    bad_rows = 0
+    """How many rows were left out at indexing, under `on_error: skip`."""
+
+    def __init__(self, name: str, config: Any, inputs: Any, context: Context) -> None:
+        super().__init__(name, config, inputs, context)
+        self.id = len(context.sources)
+        self.source_ids = [self.id]
+        self._subset: Ints | None = None
+        context.sources.append(self)
+
+    # What a source provides.
+
+    def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
+        """Return the named fields (None: all) of these rows. Called on several threads at once."""
+        raise NotImplementedError
+
+    def row_sizes(self, rows: Ints, name: str) -> Array:
+        return sizes_of(self.read_rows(rows, [name])[name], name)
+
+    def identity(self) -> str:
+        """Return a digest of the data, so that a state from other data is refused."""
+        return ""
+
+    def blocks(self) -> Ints:
+        """Return the offsets of the runs of rows that are cheap to read together."""
+        return offsets.every(1024, self.rows or 0)
+
+    def files_of(self, rows: Ints) -> Ints:
+        """Return the number of each row's file."""
+        return np.zeros(len(rows), np.int64)
+
+    def where(self, row: int) -> tuple[str, int]:
+        """Return a row's file, and its number there."""
+        return self.name, row
+
+    # The stage contract.
+
+    def describe(self) -> Stream:
+        fields = self.fields
+        if self.config.fields:
+            for at, name in enumerate(self.config.fields):
+                if name not in fields and ANY not in fields:
+                    help = suggest(name, fields, "Fields") + self.hint(name)
+                    raise self.fault("unknown-field", f'has no field "{name}"', help, "fields", at)
+            fields = {name: fields.get(name) or fields[ANY] for name in self.config.fields}
+        size = None if self.rows is None else len(self._kept())
+        return Stream("samples", fields, size, blocks=isinstance(self.config.shuffle, Blocks))
+
+    def hint(self, name: str) -> str:
+        """Return a sentence, with a space before it, on why a field may be missing."""
+        return ""
+
+    def signature(self) -> dict[str, Any]:
+        data = {"rows": self.rows, "digest": self.identity()}
+        if self.bad_rows:
+            data["bad_rows"] = self.bad_rows
+        return {**super().signature(), "data": data}
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        size, shuffle = len(self._kept()), self.config.shuffle
+        if step.position >= size:
+            return None
+        places = np.arange(step.position, min(step.position + count, size))
+        if shuffle is True:
+            from feedline.kernels.random import permute
+
+            places = permute(step.key, size, places)
+        elif shuffle:
+            places = self._by_blocks(step, places)
+        return Chunk.of(self.id, self._rows_at(places), self.visit(step))
+
+    @staticmethod
+    def visit(step: Step) -> int:
+        return visit_of(step.epoch.number, step.pass_)
+
+    def candidates(self) -> Iterator[Chunk]:
+        size = len(self._kept())
+        for start in range(0, size, 1 << 18):
+            yield Chunk.of(self.id, self._rows_at(np.arange(start, min(start + (1 << 18), size))))
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        return self.read_rows(chunk.row, self.config.fields if names is None else names)
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        try:
+            return self.row_sizes(chunk.row, name)
+        except DataError:
+            for row in chunk.row.tolist():
+                try:
+                    self.row_sizes(np.array([row]), name)
+                except DataError as error:
+                    raise DataError(f"{self.at(row)}: {error}") from None
+            raise
+
+    def values(self, chunk: Chunk, name: str) -> Array:
+        return keys_of(self.read(chunk, [name])[name])
+
+    def tokens(self, chunk: Chunk) -> Ints:
+        field = self.stream.fields.get("input_ids")
+        if field is None or not field.shape:
+            return np.zeros(len(chunk), np.int64)
+        return self.sizes(chunk, "input_ids")
+
+    def at(self, row: int) -> str:
+        """Say where a row is, for a message."""
+        file, number = self.where(row)
+        return f"{self}, row {number}" + (f" of {file}" if file != self.name else "")
+
+    def _kept(self) -> range:
+        rows = self.rows or 0
+        if self.config.slice is None:
+            return range(rows)
+        return range(*(round(Fraction(str(share)) * rows) for share in self.config.slice))
+
+    def _rows_at(self, places: Ints) -> Ints:
+        """Turn places in the slice into row numbers."""
+        kept = self._kept()
+        if self.config.slice_seed is None:
+            return places + kept.start if kept.start else places
+        if self.config.shuffle is True:
+            return self._drawn(places)
+        return self._sorted_subset()[places]
+
+    def _drawn(self, places: Ints) -> Ints:
+        from feedline.kernels.random import permute
+
+        key = random_key("slice", self.config.slice_seed)
+        return permute(key, self.rows or 0, places + self._kept().start)
+
+    def _sorted_subset(self) -> Ints:
+        if self._subset is None:
+            self._subset = np.sort(self._drawn(np.arange(len(self._kept()))))
+        return self._subset
+
+    def _by_blocks(self, step: Step, places: Ints) -> Ints:
+        from feedline.kernels.random import permute
+
+        made = step.epoch.scratch.get((self.name, "blocks"))
+        if made is None or made[0] != step.key:
+            kept = self._kept()
+            if self.config.slice_seed is None:
+                bounds = np.unique(np.clip(self.blocks(), kept.start, kept.stop)) - kept.start
+            else:
+                bounds = np.unique(np.searchsorted(self._sorted_subset(), self.blocks()))
+            order = permute(step.key, len(bounds) - 1, np.arange(len(bounds) - 1))
+            made = step.key, bounds[order], offsets.from_sizes(offsets.sizes(bounds)[order])
+            step.epoch.scratch[self.name, "blocks"] = made
+        _, starts, ends = made
+        groups = ends[offsets.every(self.config.shuffle.blocks, len(starts))]
+        first, last = np.searchsorted(groups, places[[0, -1]], side="right") - 1
+        mixed = []
+        for group in range(first, last + 1):
+            low, high = groups[group : group + 2].tolist()
+            inside = places[max(low - places[0], 0) : high - places[0]] - low
+            mixed.append(low + permute(random_key(step.key, group), high - low, inside))
+        places = np.concatenate(mixed)
+        block = np.searchsorted(ends, places, side="right") - 1
+        return starts[block] + places - ends[block]

@@ -1,0 +1,169 @@
+"""Read columns of a stage's inputs, whichever of them each item came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from feedline.data import columns, offsets
+from feedline.data.chunk import Chunk, Level
+from feedline.data.columns import Column, Spans, Table
+from feedline.data.directory import Directory, Located
+from feedline.data.fields import unify
+from feedline.data.offsets import Array, Ints
+from feedline.errors import DataError
+
+if TYPE_CHECKING:
+    from feedline.contract.stage import Stage
+
+
+def partition(chunk: Chunk, groups: Ints) -> tuple[list[tuple[int, Chunk]], Ints | None]:
+    """Split items by group. Also return where each stands in the parts laid end to end."""
+    from feedline.kernels.grouping import ranks
+
+    sizes = np.bincount(groups)
+    present = sizes.nonzero()[0].tolist()
+    if len(present) < 2:
+        return [(group, chunk) for group in present], None
+    places = ranks(groups, sizes)
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places))
+    ordered, ends = chunk.take(order), offsets.from_sizes(sizes).tolist()
+    return [(group, ordered[ends[group] : ends[group + 1]]) for group in present], places
+
+
+class Upstream:
+    """The inputs of a stage, seen as one. A source's id tells which input holds it."""
+
+    def __init__(self, inputs: Sequence[Stage]) -> None:
+        self._stages: list[Stage] = []
+        self._groups: dict[int, int] = {}
+        self._inputs = inputs
+        self._dtypes: dict[str, str] = {}
+        self._names: list[str] | None = None
+        self._directories: dict[str, Directory | None] = {}
+        self._route = np.zeros(0, np.int64)
+        for stage in inputs:
+            self.add(stage, stage.source_ids)
+
+    def add(self, stage: Stage, sources: Sequence[int]) -> None:
+        """Send questions about these sources to `stage`."""
+        if (needed := max(sources, default=-1) + 1) > len(self._route):
+            self._route = np.concatenate([self._route, np.zeros(needed, np.int64)])
+        self._route[list(sources)] = self._groups.setdefault(id(stage), len(self._stages))
+        if len(self._groups) > len(self._stages):
+            self._stages.append(stage)
+
+    @property
+    def level(self) -> Level:
+        return self._stages[0].stream.level
+
+    def split(self, chunk: Chunk) -> tuple[list[tuple[Stage, Chunk]], Ints | None]:
+        """Split a chunk among the inputs, as `partition` does."""
+        chunk = chunk.lowered(self.level)
+        if len(self._stages) == 1 or not len(chunk):
+            return [(self._stages[0], chunk)], None
+        sources = chunk.firsts(chunk.source)
+        parts, places = partition(chunk, self._route.take(sources, mode="clip"))
+        return [(self._stages[group], part) for group, part in parts], places
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        """Return the named fields (None: all), with one value for each row of the chunk."""
+        if len(self._inputs) > 1 and (table := self._read_directly(chunk, names)):
+            return table
+        parts, places = self.split(chunk)
+        tables = [stage.clock.run(stage.read, part, names) for stage, part in parts]
+        if len(self._inputs) > 1 and self.level != "batches":
+            # Or a batch's types would depend on which of the inputs it happens to hold.
+            tables = [{n: self._widened(n, each) for n, each in table.items()} for table in tables]
+        if places is None:
+            return tables[0]
+        for (stage, _), table in zip(parts, tables, strict=True):
+            if differing := table.keys() ^ tables[0].keys():
+                raise DataError(
+                    f'field "{min(differing)}" is in only one of "{parts[0][0].name}" and '
+                    f'"{stage.name}", which are mixed. Leave it out, with `fields` on the source '
+                    "or `keep` on a collate stage."
+                )
+        places = _inner(places, [part.batches for _, part in parts])
+        return {
+            name: columns.take(columns.concat([table[name] for table in tables]), places)
+            for name in tables[0]
+        }
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        """Return for each reference the length of a sequence field, or a number field's value."""
+        if (lengths := self._lengths(chunk, name)) is not None:
+            return lengths
+        return self._ask(chunk, lambda stage, part: stage.sizes(part, name))
+
+    def values(self, chunk: Chunk, name: str) -> Array:
+        """Return for each reference the value of a small field, such as a label."""
+        return self._ask(chunk, lambda stage, part: stage.values(part, name))
+
+    def tokens(self, chunk: Chunk) -> Ints:
+        """Return for each reference its number of tokens; 0 where that is not indexed."""
+        if (lengths := self._lengths(chunk, "input_ids")) is not None:
+            return lengths
+        return self._ask(chunk, lambda stage, part: stage.tokens(part))
+
+    def candidates(self) -> Iterator[Chunk]:
+        for stage in self._stages:
+            yield from stage.candidates()
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        found: dict[int, Located] = {}
+        for stage in self._inputs:
+            if name not in stage.stream.fields or (columns := stage.located(name)) is None:
+                return None
+            found.update(columns)
+        return found
+
+    def _widened(self, name: str, column: Column) -> Column:
+        if name not in self._dtypes:
+            fields = [stage.stream.fields.get(name) for stage in self._inputs]
+            shared = reduce(lambda one, other: one and other and unify(one, other), fields)
+            differ = len({field and field.dtype for field in fields}) > 1
+            self._dtypes[name] = shared.dtype if shared and differ else ""
+        dtype = self._dtypes[name]
+        return column.cast(dtype) if dtype and isinstance(column, Spans) else column
+
+    def _directory(self, name: str) -> Directory | None:
+        if name not in self._directories:
+            found = self.located(name) if self.level == "samples" else None
+            self._directories[name] = Directory.of(found) if found else None
+        return self._directories[name]
+
+    def _lengths(self, chunk: Chunk, name: str) -> Ints | None:
+        directory = self._directory(name) if len(self._inputs) > 1 else None
+        return None if directory is None else directory.lengths(chunk)
+
+    def _read_directly(self, chunk: Chunk, names: Collection[str] | None) -> Table | None:
+        if names is None:
+            if self._names is None:
+                self._names = [*{name: 0 for each in self._inputs for name in each.stream.fields}]
+            names = self._names
+        table: Table = {}
+        for name, directory in [(name, self._directory(name)) for name in names]:
+            if directory is None or (column := directory.read(chunk)) is None:
+                return None
+            table[name] = column
+        return table
+
+    def _ask(self, chunk: Chunk, ask: Callable[[Stage, Chunk], Array]) -> Array:
+        if not len(chunk.refs):
+            return np.empty(0, np.int64)
+        parts, places = self.split(chunk)
+        answers = [ask(stage, part) for stage, part in parts]
+        if places is None:
+            return answers[0]
+        return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]
+
+
+def _inner(places: Ints, bounds: Sequence[Ints | None]) -> Ints:
+    """Turn the places of items into the places of what they hold."""
+    joined = offsets.join(bounds, [0] * len(bounds))
+    return places if joined is None else offsets.take(joined, places)[1]

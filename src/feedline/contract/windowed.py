@@ -1,0 +1,119 @@
+"""Stages that rearrange consecutive windows of their input."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+
+from feedline.contract.stage import Stage, State
+from feedline.data.chunk import Chunk
+from feedline.data.offsets import Array, Ints
+from feedline.data.stream import Stream
+from feedline.errors import DataError
+from feedline.plan.planner import Step
+from feedline.spec.model import Count
+from feedline.util.keys import random_key
+
+Window = Count | Literal["all"]
+
+
+class Windowed(Stage):
+    """Write `arrange`, and give the options a `window`; without one, it is the whole input.
+
+    One window stays in memory. A resume plans it again, and reads no sample.
+    """
+
+    regroup: ClassVar[frozenset[str]] = frozenset()
+    """The editable options that make the rest of an open window go through `arrange` again."""
+
+    def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
+        """Return a window's items, using `key` for any randomness.
+
+        Unless it is the `last`, samples may be put in `step.state["carry"]` for the next window.
+        """
+        raise NotImplementedError
+
+    @property
+    def window(self) -> int:
+        size = getattr(self.config, "window", "all")
+        return 2**62 if size == "all" else int(size)
+
+    def describe(self) -> Stream:
+        source = self.inputs[0]
+        if self.window == 2**62:
+            at = ("window",) if "window" in self.config.model_fields_set else ()
+            sized = "window" in self.Config.model_fields
+            if source.stream.endless:
+                message = f'needs all of "{source.name}" at once, but that is endless'
+                help = "set window to a number, or " * sized + "put this stage before what repeats"
+                raise self.fault("endless-input", message, help, *at)
+            if source.stream.blocks and sized:
+                message = f'reorders all of "{source.name}", which undoes its shuffle by blocks'
+                help = "set window to about the rows of one group of blocks"
+                self.warn("undoes-blocks", message, help, *at)
+        return replace(source.stream, blocks=source.stream.blocks and self.window < 2**62)
+
+    def start(self, previous: State | None) -> State:
+        return {"windows": 0}
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        state = step.state
+        carry: Chunk = state.pop("carry", Chunk.empty())
+        if state.pop("drain", False):
+            window, last = carry, True
+        else:
+            fresh = step.input.read(self.window)
+            window, last = Chunk.concat([carry, fresh]), len(fresh) < self.window
+            if not len(window):
+                return None
+        state["windows"] += 1
+        if not len(window):
+            return window
+        return self.arrange(step, window, random_key(step.key, state["windows"]), last)
+
+    def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
+        old, new = before.config, self.config
+        if not len(rest) or all(getattr(old, key) == getattr(new, key) for key in self.regroup):
+            return rest
+        held = rest.lowered(self.upstream.level)
+        state["carry"], state["drain"] = (
+            Chunk.concat([held, state.get("carry", Chunk.empty())]),
+            True,
+        )
+        return Chunk.empty()
+
+    def groups(self, step: Step, chunk: Chunk, name: str) -> tuple[Chunk, Ints, Ints]:
+        """Return the sound items, their groups by a field in sorted order, and each one's size."""
+
+        def ask(part: Chunk) -> Array:
+            keys = part.firsts(self.upstream.values(part, name))
+            kinds = set(map(type, keys.tolist())) if keys.dtype == object else ()
+            if any(kind is type(None) or not issubclass(kind, Hashable) for kind in kinds):
+                raise DataError(
+                    f'{self} needs "{name}" to be text or a number. A filter stage can leave out '
+                    "the other samples."
+                )
+            return keys
+
+        keys, bad = self.sifted(chunk, ask)
+        if bad.any():
+            step.drop("bad", chunk.take(bad.nonzero()[0]), 0)
+            chunk, keys = chunk.take((~bad).nonzero()[0]), keys[~bad]
+        if keys.dtype == object:
+            listed = keys.tolist()
+            try:
+                numbers = {key: at for at, key in enumerate(sorted(set(listed)))}
+            except TypeError:
+                item = chunk[int(np.argmin([type(key) is type(listed[0]) for key in listed])) :]
+                where = self.context.sources[item.source[0]].at(int(item.row[0]))
+                raise DataError(
+                    f'{self} needs "{name}" to be text in all samples, or a number in all. '
+                    f"See {where}."
+                ) from None
+            found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
+        else:
+            found = np.unique(keys, return_inverse=True)[1].astype(np.int64, copy=False)
+        return chunk, found, np.bincount(found)

@@ -1,1 +1,0 @@
-"""The chunk, the columns, the stage contract and the streams that connect stages."""

@@ -1,0 +1,1 @@
+"""What flows between stages: chunks, columns and fields."""

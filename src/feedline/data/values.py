@@ -1,0 +1,134 @@
+"""Turn the Python values that transforms and datasets give into numeric columns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, COUNT, Column, Spans
+from feedline.data.fields import Field
+from feedline.data.offsets import Array
+from feedline.errors import DataError
+
+_NUMBERS = (int, float, np.number, np.bool_)
+_CARRIED = {each for dtype in CARRIERS.values() for each in (dtype, dtype.newbyteorder())}
+_SMALL = 1 << 13
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _array(value: Any) -> Array | None:
+    """Return a number, a flat list of numbers, an array or a tensor as an array; else None."""
+    if _is_tensor(value):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    elif isinstance(value, list | tuple):
+        if not value:
+            return np.empty(0, np.int64)
+        if not isinstance(value[0], _NUMBERS):
+            return None
+    elif not isinstance(value, (np.ndarray, *_NUMBERS)):
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array if array.dtype in _CARRIED else None
+
+
+def numeric(values: Sequence[Any]) -> Spans | None:
+    """Return numbers, or arrays that differ at most in length, as a column; else None."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and issubclass(kind := kinds.pop(), _NUMBERS):
+        numbers = np.array(values)
+        # Python's integers may be too far apart for any one integer type.
+        rounded = kind is int and numbers.dtype.kind == "f"
+        return Spans.of(numbers) if numbers.dtype in _CARRIED and not rounded else None
+    arrays = []
+    for value in values:
+        array = _array(value)
+        if array is None:
+            return None
+        arrays.append(array)
+    if not arrays or len({(array.ndim, array.shape[1:]) for array in arrays}) > 1:
+        return None
+    # An empty list says nothing of its type.
+    dtype = np.result_type(*({a.dtype for a in arrays if a.size} or {arrays[0].dtype}))
+    if dtype.kind == "f" and any(
+        a.dtype.kind in "iu" and a.size and np.abs(a).max() > 2**53 for a in arrays
+    ):
+        return None
+    if arrays[0].ndim == 0:
+        column = Spans.of(np.array(arrays, dtype))
+    else:
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        if sum(array.nbytes for array in arrays) < _SMALL * len(arrays):
+            column = Spans.of(np.concatenate(arrays, dtype=dtype, casting="unsafe"), lengths)
+        else:
+            # Large values stay where they are, until the one copy into the batch.
+            arrays = [np.ascontiguousarray(array, dtype.newbyteorder("=")) for array in arrays]
+            pieces = np.empty((len(arrays), 3), np.int64)
+            pieces[:, ADDRESS] = [array.ctypes.data for array in arrays]
+            pieces[:, COUNT], pieces[:, CODE] = lengths, CODES[dtype.name]
+            field = Field("array", dtype.name, (None, *arrays[0].shape[1:]))
+            column = Spans(field, pieces, owners=tuple(arrays))
+    if all(_is_tensor(value) and "bfloat16" in str(value.dtype) for value in values):
+        halves = (column.flat().view(np.int32) >> 16).astype(np.int16)
+        narrow = Spans.of(halves, column.lengths)
+        narrow.pieces[:, CODE] = CODES["bfloat16"]
+        column = replace(narrow, field=replace(column.field, dtype="bfloat16"))
+    return column
+
+
+def sequences(column: Column, name: str) -> Spans:
+    """Return a column that is about to be cut or packed, which takes sequences of numbers."""
+    spans = column if isinstance(column, Spans) else numeric(column)
+    if spans is None or not spans.field.shape:
+        raise DataError(
+            f'field "{name}" must hold a sequence of numbers in every sample to be cut or packed'
+        )
+    return spans
+
+
+def sizes_of(column: Column, name: str) -> Array:
+    """Return each value's length, or the value itself where it is a number."""
+    if isinstance(column, Spans):
+        if column.field.shape:
+            return column.lengths
+        column = column.cast("float64" if "float" in column.field.dtype else "int64")
+        sizes = column.flat()
+    else:
+        try:
+            sizes = np.array([_size(value) for value in column] or np.empty(0, np.int64))
+        except TypeError:
+            raise DataError(
+                f'field "{name}" must be a sequence or a number, to serve as a length'
+            ) from None
+    if not (np.isfinite(sizes) & (sizes >= 0)).all():
+        raise DataError(f'field "{name}" is negative or not finite, so it is not a length')
+    return sizes
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, _NUMBERS) or getattr(value, "ndim", None) == 0:
+        return value.item() if hasattr(value, "item") else value
+    return len(value)
+
+
+def keys_of(column: Column) -> Array:
+    """Return one value for each row, to compare or group by."""
+    if isinstance(column, Spans):
+        if not column.field.shape:
+            return column.flat()
+        column = column.tolist()
+    keys = np.empty(len(column), object)
+    for at, value in enumerate(column):
+        keys[at] = value.item() if getattr(value, "ndim", None) == 0 else value
+    return keys

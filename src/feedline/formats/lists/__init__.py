@@ -1,0 +1,1 @@
+"""Lists that name other files."""

@@ -1,0 +1,1 @@
+"""The planner. It knows no stage, only an `Order`."""

@@ -1,0 +1,84 @@
+"""Hold the figures of a plan to the bounds under a spec's `expect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.builder import Graph
+from feedline.errors import Diagnostic, KeyPath, suggest
+from feedline.reports.figures import Figures, survey
+from feedline.spec.model import Bounds, Expect
+
+
+def expectation(graph: Graph) -> Expect | None:
+    """Return the spec's `expect`, if it is about this output.
+
+    It is about the default output. With no default, it is about each output that reads any of the
+    sources that it names.
+    """
+    blueprint, expect = graph.blueprint, graph.blueprint.spec.expect
+    if expect is None:
+        return None
+    if blueprint.spec.output is not None or len(blueprint.sinks) == 1:
+        return expect if blueprint.choose(None) == graph.output.name else None
+    named = expect.sources.keys() & {name for name, wires in blueprint.wires.items() if not wires}
+    return expect if not named or named & {each.name for each in graph.sources} else None
+
+
+def check(graph: Graph, world_size: int = 1) -> list[Diagnostic]:
+    """Plan an open graph as far as its `expect` says, and return what breaks that, unlocated."""
+    if (expect := expectation(graph)) is None:
+        return []
+    if expect.steps is None and graph.output.stream.endless:
+        message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
+        help = "say how far to plan, such as steps: 10000"
+        return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
+    return broken(expect, survey(graph, world_size=world_size, steps=expect.steps))
+
+
+def broken(expect: Expect, figures: Figures) -> list[Diagnostic]:
+    found = []
+    for name in expect.sources:
+        if name not in figures["sources"]:
+            message = f'expect names "{name}", which is not a source of "{figures["output"]}"'
+            help = suggest(name, figures["sources"], "Sources")
+            key = ("expect", "sources", name)
+            found.append(Diagnostic("unknown-source", message, help, key, True))
+    for path, bounds, value in _bounded(expect, figures, ()):
+        found += _judge(path, bounds, value, figures)
+    return found
+
+
+def _bounded(wanted: Any, value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Bounds, Any]]:
+    if isinstance(wanted, Bounds):
+        yield path, wanted, value
+    elif wanted is not None and isinstance(value, dict):
+        for key, each in dict(wanted).items():
+            if key in value:
+                yield from _bounded(each, value[key], (*path, key))
+
+
+def _judge(
+    path: KeyPath, bounds: Bounds, value: float | None, figures: Figures
+) -> Iterator[Diagnostic]:
+    name, size = ".".join(map(str, path)), figures["world_size"]
+    if value is None:
+        message = f"expect bounds {name}, which cannot be known without reading the samples"
+        help = "a cache stage makes computed lengths known to the plan; or take this bound out"
+        yield Diagnostic("expect-unknown", message, help, ("expect", *path), True)
+        return
+    for side, limit, word in ("min", bounds.min, "least"), ("max", bounds.max, "most"):
+        if limit is not None and (value < limit if side == "min" else value > limit):
+            # Never rounded so far that it looks like the bound.
+            shown = _number(value, 4) if _number(value, 4) != _number(limit, 4) else repr(value)
+            message = f"{name} is {shown}, but is expected to be at {word} {_number(limit, 15)}"
+            help = (
+                f"that is over {figures['steps']:,} steps on {size} rank{'s' * (size > 1)}. "
+                "Change the stages, or the bound if this is meant"
+            )
+            yield Diagnostic("expect-broken", message, help, ("expect", *path, side))
+
+
+def _number(value: float, digits: int) -> str:
+    return f"{int(value):,}" if value == int(value) else f"{value:.{digits}g}"

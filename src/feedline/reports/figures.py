@@ -1,0 +1,211 @@
+"""The figures of a run on all ranks, from the plan alone. `docs/planning.md` defines them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.builder import Graph
+from feedline.contract.source import visit_of
+from feedline.contract.stage import Stage
+from feedline.data.chunk import Chunk
+from feedline.data.fields import ANY, Field, prefix_of
+from feedline.data.offsets import Ints, Mask
+from feedline.errors import SpecError
+from feedline.plan.planner import Mark, Place, add_drops, drawn
+from feedline.runner.all_ranks import AllRanks
+from feedline.runner.loader import check_steps
+from feedline.runner.ranks import Ranks
+from feedline.runner.schedule import Cursor, Stretch, drops_at, start_of
+from feedline.runner.stats import bad_rows, left_over
+from feedline.runner.tally import Tally
+
+FORMAT = "feedline-plan"
+VERSION = 1
+
+Figures = dict[str, Any]
+"""What `feedline plan --format json` prints. A figure that the plan cannot know is None."""
+
+
+def survey(
+    graph: Graph,
+    *,
+    world_size: int = 1,
+    steps: int | None = None,
+    start: Cursor | None = None,
+    watch: Callable[[Chunk], None] | None = None,
+) -> Figures:
+    """Plan an open graph from `start` (epoch 0) for `steps`, or to the end of the epoch.
+
+    No sample is read unless the order depends on it. `watch` is shown all batches, in order.
+    """
+    if steps is None and graph.output.stream.endless:
+        raise ValueError(f'the output "{graph.output.name}" is endless, so steps must be given')
+    ledger = Ledger(graph, world_size, steps, start)
+    try:
+        while stretch := ledger.schedule.next(2**62):
+            ledger.add(stretch)
+            if watch:
+                watch(stretch.chunk)
+        return ledger.figures()
+    except SpecError as error:
+        raise graph.located(error) from error.__cause__
+
+
+class _Counted(NamedTuple):
+    tally: Tally
+    last: Stretch | None
+    first_pass_ends: Ints
+    """For each source, the last batch so far with a sample of its first pass; -1 for none."""
+
+
+class Ledger:
+    """Adds up the stretches of its schedule, whether they are only planned or fetched too."""
+
+    def __init__(
+        self, graph: Graph, world_size: int, steps: int | None, start: Cursor | None = None
+    ) -> None:
+        # Apart from the caller's cursor, which would keep every segment after it alive.
+        cursor = start.skipping(0) if start else start_of(graph, 0)
+        self.graph, self.epoch, self.origin = graph, cursor.epoch, cursor.position
+        self.schedule = AllRanks(cursor, Ranks(0, world_size, graph.context.runner.uneven), steps)
+        # One value, so that Ctrl-C cannot leave a stretch half counted.
+        self._counted = _Counted(Tally.empty(graph), None, np.full(len(graph.sources), -1))
+
+    @property
+    def tally(self) -> Tally:
+        return self._counted.tally
+
+    def add(self, stretch: Stretch, tally: Tally | None = None) -> None:
+        from feedline.kernels.references import last_of_visit
+
+        chunk, ends = stretch.chunk, self._counted.first_pass_ends
+        last = last_of_visit(chunk.refs, visit_of(self.epoch, 0) % 2**30, len(ends))
+        if last.max() >= 0:
+            bounds = chunk.bounds
+            items = last if bounds is None else np.searchsorted(bounds, last, side="right") - 1
+            ends = np.where(last < 0, ends, self.tally.batches + items)
+        self._counted = _Counted(self.tally + (tally or Tally.of(self.graph, chunk)), stretch, ends)
+
+    def figures(self, interrupted: bool = False) -> Figures:
+        """Return the totals so far. Unless `interrupted`, the schedule has given its last."""
+        graph, schedule, (tally, last, ends) = self.graph, self.schedule, self._counted
+        size, drops = schedule.ranks.size, bad_rows(graph)
+        ended = schedule.end is not None and not interrupted
+        place = schedule.cursor.place if not interrupted else last and _after(last)
+        if ended and self.origin == 0:
+            check_steps(graph, schedule)
+        if place:
+            drops = add_drops(drops, drops_at(place))
+        if ended:
+            drops = add_drops(drops, left_over(graph, schedule.left_over))
+        filler = -tally.batches % size if ended and schedule.ranks.uneven == "pad" else 0
+        blind, unmeasured = _unknown(graph, tally)
+        by_tokens = bool(tally.tokens.any() and not blind.any())
+        amounts = tally.tokens if by_tokens else tally.samples
+        shares = (amounts / max(amounts.sum(), 1)).tolist()
+        spent = _spent(place, self.epoch) if place else set()
+        first = self.origin // size
+        # Sums of durations, unlike those of tokens, end in digits that depend on the chunking.
+        padding = tally.padding if tally.filled == tally.tokens.sum() else round(tally.padding, 9)
+        lost = sum(tokens for _, tokens in drops.values())
+        uncounted = bool(drops and blind.any())
+        sources = {
+            source.name: {
+                "samples": int(tally.samples[at]),
+                "tokens": None if blind[at] else int(tally.tokens[at]),
+                "share": shares[at],
+                "passes": None if rows is None else int(tally.samples[at]) / max(rows, 1),
+                "runs_out": first + int(ends[at]) // size
+                if at in spent and ends[at] >= 0
+                else None,
+            }
+            for at, (source, rows) in enumerate(zip(graph.sources, _pass_sizes(graph), strict=True))
+        }
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "output": graph.output.name,
+            "world_size": size,
+            "epoch": self.epoch,
+            "first_step": first,
+            "steps": -(-tally.batches // size),
+            "epoch_ends": ended,
+            "batches": tally.batches + filler,
+            "filler_batches": filler,
+            "samples": int(tally.samples.sum()),
+            "tokens": None if blind.any() else int(tally.tokens.sum()),
+            "padding": None if unmeasured else padding,
+            "dropped": {
+                "samples": sum(samples for samples, _ in drops.values()),
+                "tokens": None if uncounted else lost,
+            },
+            "drops": [
+                {
+                    "stage": stage,
+                    "reason": reason,
+                    "samples": samples,
+                    "tokens": None if uncounted else tokens,
+                }
+                for (stage, reason), (samples, tokens) in sorted(drops.items())
+            ],
+            "share_of": "tokens" if by_tokens else "samples",
+            "sources": sources,
+        }
+
+
+def _after(stretch: Stretch) -> Place:
+    return stretch.start.after(stretch.span).place
+
+
+def _unknown(graph: Graph, tally: Tally) -> tuple[Mask, bool]:
+    """Return which sources' tokens only a fetch would tell, and whether that goes for padding."""
+    blind, unmeasured = np.zeros(len(graph.sources), bool), False
+    for branch in graph.branches:
+        ids, layout = list(branch.sources), branch.layout
+        silent = (tally.samples[ids] > 0) & (tally.tokens[ids] == 0)
+        fields = branch.fields.items()
+        blind[ids] = silent & any(_may_hold_tokens(name, field) for name, field in fields)
+        if graph.output.stream.level == "batches" and layout.width is None and not layout.lengths:
+            ragged = any(field.is_ragged or field.kind == "unknown" for _, field in fields)
+            unmeasured |= bool(silent.any() and ragged)
+    return blind, unmeasured
+
+
+def _may_hold_tokens(name: str, field: Field) -> bool:
+    named = name == ANY or prefix_of(name, "input_ids") is not None
+    return named and (field.kind == "unknown" or bool(field.shape))
+
+
+def _pass_sizes(graph: Graph) -> list[int | None]:
+    """Return the samples in one pass of each source, less those that filters are known to drop."""
+    sizes = [source.stream.size for source in graph.sources]
+    for stage in graph.stages:
+        if len(stage.inputs) == 1 and type(stage).candidates is not Stage.candidates:
+            kept = np.zeros(len(sizes), np.int64)
+            for chunk in stage.candidates():
+                kept += np.bincount(chunk.source, minlength=len(sizes))
+            sizes = [count or size for count, size in zip(kept.tolist(), sizes, strict=True)]
+    return sizes
+
+
+def _spent(place: Place, epoch: int) -> set[int]:
+    """Return the sources that have nothing left of their first pass, not even in a window."""
+    read, waiting = set(), set()
+    for mark, rest in _marks(place):
+        stage = mark.era.stage
+        if not stage.inputs and (mark.pass_ or mark.ended or mark.position == stage.stream.size):
+            read.add(stage.source_ids[0])
+        for held in rest, mark.state.get("carry"):
+            if isinstance(held, Chunk):
+                waiting.update(np.unique(held.source[held.visit == visit_of(epoch, 0)]).tolist())
+    return read - waiting
+
+
+def _marks(place: Place) -> Iterator[tuple[Mark, Chunk]]:
+    mark, rest = drawn(place)
+    yield mark, rest
+    for each in mark.inputs:
+        yield from _marks(each)

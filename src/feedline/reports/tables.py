@@ -1,0 +1,122 @@
+"""The figures of a plan or a run, in words and tables, for the terminal and the page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from feedline.reports.figures import Figures
+from feedline.util.words import plural, printable
+
+Rows = list[list[str]]
+
+_REASONS = {
+    "bad": "samples that cannot be read",
+    "empty": "samples with no tokens",
+    "last": "too little for a last row or batch",
+    "too_long": "samples over the length limit",
+    "truncated": "the ends of samples over the length limit",
+    "uneven": "a last step with too few batches for all ranks",
+}
+
+
+def count(value: int | None) -> str:
+    return "unknown" if value is None else f"{value:,}"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return "<0.01%" if 0 < value < 0.00005 else f"{value:.2%}"
+
+
+def times(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}"
+
+
+def step(value: int | None) -> str:
+    return "-" if value is None else f"step {value:,}"
+
+
+def headline(figures: Figures) -> str:
+    where = f"epoch {figures['epoch']}"
+    if figures["first_step"]:
+        where += f" from step {figures['first_step']:,}"
+    return (
+        f"{plural(figures['steps'], 'step')} on {plural(figures['world_size'], 'rank')}, "
+        f"in {where}{', to its end' * figures['epoch_ends']}"
+    )
+
+
+def totals(figures: Figures) -> Rows:
+    filler, dropped = figures["filler_batches"], figures["dropped"]
+    lost = plural(dropped["samples"], "sample")
+    lost += f", {plural(dropped['tokens'], 'token')}" if dropped["tokens"] else ""
+    rows = [
+        ["batches", count(figures["batches"]) + f" ({filler:,} of them filler)" * bool(filler)],
+        ["samples", count(figures["samples"])],
+        ["tokens", count(figures["tokens"])],
+        ["padding", percent(figures["padding"])],
+        ["dropped", lost if figures["drops"] else "nothing"],
+    ]
+    if expect := figures.get("expect"):
+        verdict = f"{plural(n, 'check')} failed" if (n := len(expect["broken"])) else "holds"
+        rows.append(["expect", f"{verdict}, over {plural(expect['steps'], 'step')}"])
+    return [row for row in rows if row != ["tokens", "0"]]
+
+
+def sources(figures: Figures) -> Rows:
+    columns = {"samples": count, "tokens": count, "share": percent, "passes": times}
+    if figures["tokens"] == 0:
+        del columns["tokens"]
+    head = [f"share of {figures['share_of']}" if key == "share" else key for key in columns]
+    return [["source", *head, "runs out"]] + [
+        [name, *(show(each[key]) for key, show in columns.items()), step(each["runs_out"])]
+        for name, each in figures["sources"].items()
+    ]
+
+
+def drops(figures: Figures) -> Rows:
+    return [["dropped by", "samples", "tokens", "reason"]] + [
+        [
+            *(each["stage"], count(each["samples"]), count(each["tokens"])),
+            each["reason"] + (f": {why}" if (why := _REASONS.get(each["reason"])) else ""),
+        ]
+        for each in figures["drops"]
+    ]
+
+
+def caveat(figures: Figures) -> str:
+    if figures["tokens"] is not None and figures["padding"] is not None:
+        return ""
+    return (
+        "Lengths that only reading a sample tells are unknown to the plan. "
+        "A cache stage after the stage that computes them makes them known."
+    )
+
+
+def text(figures: Figures, more: Sequence[list[str]] = ()) -> str:
+    """`more` adds rows to the totals."""
+    parts = [
+        f"{printable(figures['output'])}: {headline(figures)}",
+        table([*totals(figures), *more], left=(0, 1)),
+        table(sources(figures)),
+        table(drops(figures), left=(0, 3)) if figures["drops"] else "",
+        caveat(figures),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def table(rows: Rows, left: Sequence[int] = (0,)) -> str:
+    """Align columns, to the right unless in `left`. Nothing is cut to fit a terminal."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def cell(at: int, value: str) -> str:
+        gap = " " * (widths[at] - cell_len(value))
+        return value + gap if at in left else gap + value
+
+    return "\n".join("  ".join(map(cell, range(len(row)), row)).rstrip() for row in rows)

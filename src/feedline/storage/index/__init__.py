@@ -1,0 +1,1 @@
+"""Indexes: where each row's values lie."""

@@ -1,0 +1,45 @@
+"""Make Python bytes of values that lie in mapped files."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from feedline.data.columns import ADDRESS, COUNT
+from feedline.data.offsets import Ints
+
+_LARGE = 4096
+# A slice of this copies from any address, several times sooner than `ctypes.string_at`.
+_MEMORY = (ctypes.c_char * (1 << 60)).from_address(0)
+# Given no source, this makes bytes that their maker may fill before anyone else sees them.
+_blank = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_HEADER = bytes.__basicsize__ - 1
+
+
+def bytes_at(pieces: Ints) -> list[Any]:
+    """Return each piece's bytes, or None where its count is -1."""
+    starts, sizes = pieces[:, ADDRESS], pieces[:, COUNT]
+    if sizes.sum() <= _LARGE * len(sizes):
+        pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return [None if end < start else _MEMORY[start:end] for start, end in pairs]
+    from feedline.kernels.memory import scatter
+
+    _keep_freed_memory()
+    # Outside the GIL, so that other threads go on while this one copies, or waits for the disk.
+    values = [None if size < 0 else _blank(None, size) for size in sizes.tolist()]
+    scatter(np.fromiter(map(id, values), np.int64, len(values)) + _HEADER, pieces)
+    return values
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's memory to the system, only to fault it in again.
+
+    It keeps up to twice the largest block, of at most 32 MiB, that the program has freed so far.
+    """
+    np.empty(30 << 20, np.uint8)

@@ -1,0 +1,84 @@
+"""The indexes of a source, read as one table."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.data import offsets
+from feedline.data.columns import Table
+from feedline.data.deferred import Region
+from feedline.data.offsets import Array, Ints
+from feedline.storage.cache import check_unchanged
+from feedline.storage.files import File
+from feedline.storage.index.column import Part, StoredColumn, read_together
+from feedline.storage.index.file import Index, Unit
+
+Decode = Callable[[str, bytes, Unit], Any]
+
+
+def decode_json(codec: str, data: bytes, unit: Unit) -> Any:
+    return json.loads(data)
+
+
+class Store:
+    """Rows are numbered through all units. A data file is opened when it is first read."""
+
+    def __init__(
+        self, units: Sequence[Unit], indexes: Sequence[Index], decode: Decode = decode_json
+    ) -> None:
+        self.units, self.indexes = units, indexes
+        self.unit_bounds = offsets.from_sizes(
+            [sum(part["rows"] for part in index.parts) for index in indexes]
+        )
+        self.rows = int(self.unit_bounds[-1])
+        parts = [
+            Part(unit, index.data, **part)
+            for unit, index in zip(units, indexes, strict=True)
+            for part in index.parts
+        ]
+        firsts = offsets.from_sizes([part.rows for part in parts])
+        self.blocks: Ints = np.unique(firsts[[*(part.block for part in parts), True]])
+        """The offsets of the files or row groups that hold any rows."""
+        parts = [part for part in parts if part.rows] or parts
+        firsts = offsets.from_sizes([part.rows for part in parts])
+        files = _Maps()
+        self.columns = {
+            name: StoredColumn(name, parts, firsts, files.origin, decode)
+            for name in dict.fromkeys(name for part in parts for name in part.columns)
+        }
+
+    def read(self, rows: Ints, names: Collection[str]) -> Table:
+        found = read_together([self.columns[name] for name in names], rows)
+        return dict(zip(names, found, strict=True))
+
+    def unit_of(self, rows: Ints) -> Ints:
+        return np.searchsorted(self.unit_bounds, rows, side="right") - 1
+
+    def where(self, row: int) -> tuple[str, int]:
+        """Return a row's file, and its number there, counting from 0 and counting bad rows."""
+        at = int(self.unit_of(np.array([row]))[0])
+        row -= int(self.unit_bounds[at])
+        return str(self.units[at]), row + sum(bad[0] <= row for bad in self.indexes[at].bad)
+
+
+class _Maps:
+    """Maps each file once, for all the columns that point into it."""
+
+    def __init__(self) -> None:
+        self._maps: dict[File, Array | Region] = {}
+        self._lock = threading.Lock()
+
+    def origin(self, file: File) -> int:
+        """Return the address of a file's first byte."""
+        with self._lock:
+            if file not in self._maps:
+                data = file.mapped()
+                check_unchanged(file)
+                self._maps[file] = Region(file) if data is None else data
+            found = self._maps[file]
+        return found.origin if isinstance(found, Region) else int(found.ctypes.data)

@@ -1,0 +1,109 @@
+"""Validation works with only the packages that the hook and the workflow install."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+import yaml
+
+from feedline.contract import registry
+
+REPO = Path(__file__).parents[2]
+[HOOK] = yaml.safe_load((REPO / ".pre-commit-hooks.yaml").read_text())
+
+# An import that is tried and does without is allowed, so the others are made to look absent.
+WITHOUT = """
+import sys
+absent = set(sys.argv.pop(1).split())
+
+class Absent:
+    def find_spec(self, name, path=None, target=None):
+        if name in absent:
+            raise ModuleNotFoundError(name, name=name)
+
+sys.meta_path.insert(0, Absent())
+from feedline.cli import main
+main()
+"""
+
+# A value for each required option of a type that has no example of its own.
+REQUIRED = {"path": "data", "target": "my:data", "fn": "my:function", "field": "text"}
+REQUIRED["tokenizer"] = "tokenizer.json"
+
+
+def canonical(requirement):
+    return re.split(r"[=<>]", requirement)[0].lower().replace("_", "-")
+
+
+def spec_of_every_stage():
+    stages = {}
+    for name in registry.names():
+        stage = registry.lookup(name)
+        if not stage.__module__.startswith("feedline.stages."):
+            continue
+        fields = stage.Config.model_fields
+        for at, example in enumerate(stage.examples):
+            own = {k: v for k, v in REQUIRED.items() if k in fields and fields[k].is_required()}
+            own |= {"inputs": ["rows"]} if "inputs" in fields else {}
+            own |= {"input": "rows"} if "input" in fields else {}
+            stages[f"{name}{at}"] = {"type": name, **own, **example}
+    return {"stages": {"rows": {"type": "jsonl", "path": "rows"}, **stages}}
+
+
+def workflow():
+    blocks = re.findall(r"(?ms)^```yaml\n(.*?)^```", (REPO / "docs/ci.md").read_text("utf-8"))
+    [found] = [yaml.safe_load(block) for block in blocks if "jobs:" in block]
+    return [shlex.split(step["run"]) for step in found["jobs"]["specs"]["steps"] if "run" in step]
+
+
+def check_everything(feedline, write):
+    spec = write(spec_of_every_stage())
+    done = subprocess.run(
+        [*feedline, "validate", spec, REPO / "configs", "+vars.x=[1]", "--format", "json"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.stderr == ""
+    report = json.loads(done.stdout)
+    assert [each for each in report["diagnostics"] if each["severity"] == "error"] == []
+    assert len(report["files"][0]["outputs"]) > 30
+
+
+def test_no_built_in_stage_needs_more_than_the_hooks_packages_to_be_validated(write):
+    allowed = {"feedline", *map(canonical, HOOK["additional_dependencies"])}
+    owners = packages_distributions()
+    absent = [name for name in owners if allowed.isdisjoint(map(canonical, owners[name]))]
+    assert {"torch", "numba", "pyarrow", "PIL", "fsspec"} <= set(absent)
+    light = [sys.executable, "-c", WITHOUT, " ".join(absent)]
+    check_everything(light, write)
+    subprocess.run([*light, "schema"], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_the_hook_and_the_workflow_run_commands_that_fail_on_a_fault(write, command):
+    for line in ([*shlex.split(HOOK["entry"]), *HOOK["args"]], workflow()[-1]):
+        assert line[0] == "feedline"
+        write("stages: {web: {type: megatron, path: web}}", "configs/spec.yaml")
+        assert command(*line[1:]).code == 0
+        write("stages: {web: {type: megatron}}", "configs/spec.yaml")
+        assert command(*line[1:]).code == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["hook", "workflow"])
+def test_the_install_works_in_a_new_environment_and_leaves_torch_out(way, write, tmp_path):
+    # This is what pre-commit runs, in its clone of the repository.
+    installs = [["pip", "install", ".", *HOOK["additional_dependencies"]]]
+    if way == "workflow":
+        installs = [["." if "git+" in word else word for word in line] for line in workflow()[:-1]]
+    folder = tmp_path / "env"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    for line in installs:
+        subprocess.run([*pip, *line[1:], "--quiet", "--no-compile"], cwd=REPO, check=True)
+    assert not [*folder.glob("lib/*/site-packages/torch*"), *folder.glob("lib/*/*/numba*")]
+    check_everything([folder / "bin/feedline"], write)

@@ -1,0 +1,141 @@
+import itertools
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from support.helpers import chain, corpus, origin, run, table
+
+import feedline
+
+
+def labelled(folder, sizes, names=None):
+    labels = [names[at] if names else at for at, size in enumerate(sizes) for _ in range(size)]
+    return table(folder, "rows", label=labels)
+
+
+def test_classes_of_100_200_and_300_give_25_50_and_75(tmp_path):
+    stratify = {"type": "stratify", "key": "label", "batch_size": 150}
+    batches = run(
+        chain(labelled(tmp_path, [100, 200, 300], "cab"), stratify, {"type": "batch", "size": 150})
+    )
+    assert [Counter(batch["label"]) for batch in batches] == [{"c": 25, "a": 50, "b": 75}] * 4
+    ids = [each for batch in batches for each in batch["id"] if each < 100]
+    assert sorted(ids) == list(range(100)) != ids
+
+
+@pytest.mark.parametrize(("classes", "most"), [(2, 50), (7, 200), (40, 9), (3000, 4)])
+def test_every_class_stays_within_one_sample_of_its_share(tmp_path, classes, most):
+    draw = random.Random(classes)
+    sizes = np.array([draw.randint(1, most) for _ in range(classes)]) * ([50] + [1] * (classes - 1))
+    stages = {"type": "stratify", "key": "label", "batch_size": 7}, {"type": "batch", "size": 7}
+    counts = np.zeros(classes)
+    for batch in run(chain(labelled(tmp_path, sizes.tolist()), *stages)):
+        np.add.at(counts, batch["label"], 1)
+        assert np.abs(counts - counts.sum() * sizes / sizes.sum()).max() < 1
+    assert (counts == sizes).all()
+
+
+def test_equal_strata_stop_at_the_smallest_class_or_repeat_it(tmp_path):
+    source = labelled(tmp_path, [3, 8])
+    stage = {"type": "stratify", "key": "label", "mode": "equal", "batch_size": 4}
+    loader = feedline.load(chain(source, {**stage, "on_exhausted": "stop"}))
+    assert [each["label"] for each in loader] == [0, 0, 1, 1, 0, 1]
+    assert loader.stats()["dropped/samples"] == 5
+    given = run(chain(source, {**stage, "on_exhausted": "repeat"}))
+    assert [each["label"] for each in given] == [0, 0, 1, 1] * 4
+    assert sorted(Counter(each["id"] for each in given).values()) == [1] * 8 + [2, 3, 3]
+
+
+def with_draw(sample, rng):
+    return {**sample, "draw": int(rng.integers(1, 2**40))}
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.filterwarnings("ignore:(?s).*forced-transform")
+def test_a_repeated_sample_gets_new_draws_unless_the_order_rests_on_them(tmp_path, planned):
+    draw = {"type": "map", "fn": f"{__name__}:with_draw", "writes": ["draw"]}
+    tested = {"type": "filter", "field": "draw" if planned else "id", "min": 0}
+    equal = {"key": "label", "mode": "equal", "batch_size": 2, "on_exhausted": "repeat"}
+    samples = run(chain(labelled(tmp_path, [2, 10]), draw, tested, {"type": "stratify", **equal}))
+    assert len(samples) == 20
+    assert len({sample["draw"] for sample in samples}) == (12 if planned else 20)
+
+
+def test_a_missing_class_is_an_error_that_names_its_row(tmp_path):
+    source = table(tmp_path, "rows", label=["a", "b", None, "a"])
+    with pytest.raises(feedline.DataError, match=r"row 2 of .*rows.jsonl"):
+        run(chain(source, {"type": "stratify", "key": "label"}))
+
+
+@pytest.mark.parametrize(
+    ("test", "kept"),
+    [
+        ({"field": "score", "min": -1.5, "max": 0.25}, [0, 1]),
+        ({"field": "text", "values": ["no", "x"]}, [1, 3]),
+        ({"field": "text", "min": 2}, [0, 1]),
+        ({"field": "least", "values": [0, 5.0]}, [1, 2, 3]),
+        ({"field": "maybe", "min": 0}, [0, 3]),
+        ({"fn": "filter_rules:long_enough"}, [0, 3]),
+    ],
+    ids=str,
+)
+def test_filter_keeps_by_bounds_values_or_function(tmp_path, test, kept):
+    (tmp_path / "filter_rules.py").write_text(
+        "def long_enough(s):\n    return len(s['text']) > s['least']\n"
+    )
+    columns = {"score": [-1.5, 0.25, 3, -2], "text": ["yes", "no", "", "x"], "least": [1, 5, 0, 0]}
+    source = table(tmp_path, "rows", **columns, maybe=[1, None, -1, 0])
+    loader = feedline.load(chain(source, {"type": "filter", **test}, root=str(tmp_path)))
+    assert len(loader) == len(kept)
+    assert [each["id"] for each in loader] == kept
+    assert loader.stats()["dropped/s1/filtered/samples"] == 4 - len(kept)
+
+
+NOTHING = {"type": "filter", "field": "input_ids", "min": 99}
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ([NOTHING, {"type": "repeat"}], "never-yields"),
+        ([{"type": "repeat"}, NOTHING], "never-yields"),
+        ([{"type": "pack", "length": 10**6}, {"type": "repeat"}], "never-yields"),
+        (
+            [{"type": "repeat"}, {"type": "bucketize", "budget": 1, "too_long": "drop"}],
+            "never-yields",
+        ),
+        ([{"type": "repeat"}, {"type": "shuffle"}], "endless-input"),
+        (
+            [{"type": "repeat"}, {"type": "bucketize", "budget": 9, "window": "all"}],
+            "endless-input",
+        ),
+        (
+            [NOTHING, {"type": "batch", "size": 2}],
+            r'no steps.*"s1" dropped 1,000 samples \(filtered\)',
+        ),
+    ],
+)
+def test_a_graph_that_can_never_yield_is_an_error(tmp_path, stages, message):
+    with pytest.raises(feedline.FeedlineError, match=message):
+        next(iter(feedline.load(chain(corpus(tmp_path, 0, [3] * 1000), *stages))))
+
+
+def test_endless_empty_documents_are_an_error_in_a_pack(tmp_path):
+    spec = chain(
+        corpus(tmp_path, 0, [0] * 50_000), {"type": "repeat"}, {"type": "pack", "length": 4}
+    )
+    with pytest.raises(feedline.SpecError, match="never-yields"):
+        next(iter(feedline.load(spec)))
+
+
+@pytest.mark.parametrize("workers", [0, 4])
+def test_take_counts_over_all_ranks_and_workers(tmp_path, workers):
+    stages = corpus(tmp_path, 0, [1] * 7), {"type": "repeat"}, {"type": "take", "count": 20}
+    ranks = [
+        feedline.load(chain(*stages, runner={"workers": workers}), rank=r, world_size=2)
+        for r in (0, 1)
+    ]
+    assert [len(each) for each in ranks] == [10, 10]
+    given = itertools.chain(*zip(*ranks, strict=True))
+    assert [origin(each["input_ids"][0])[1] for each in given] == [at % 7 for at in range(20)]

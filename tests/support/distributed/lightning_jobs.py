@@ -1,0 +1,151 @@
+"""What the ranks of `test_lightning.py` run."""
+
+import itertools
+import os
+import warnings
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
+from support.distributed.launcher import specs_in
+from support.distributed.pipelines import Probe, ids
+
+from feedline.integrations.lightning import DataModule
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+CASES = {
+    "epochs": ("sized", {"max_epochs": 3, "accumulate_grad_batches": 2}),
+    "steps": ("sized", {"max_steps": 22, "val_check_interval": 0.5}),
+    "unsized": ("unsized", {"max_epochs": 3}),
+    "endless": ("endless", {"max_epochs": 3, "limit_train_batches": 6}),
+}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.probe, self.trained, self.validated = Probe(), [], []
+        self.pauses = []
+
+    def training_step(self, batch, index):
+        self.trained.append([self.current_epoch, index, ids(batch)])
+        return self.probe(batch["input_ids"])
+
+    def on_validation_start(self):
+        self.validated.append([])
+        if self.trained:
+            self.pauses.append(self.trained[-1][:2])
+
+    def validation_step(self, batch):
+        self.validated[-1] += batch["input_ids"][~batch["is_filler"], 0].tolist()
+
+    def configure_optimizers(self):
+        # As a one-cycle schedule would, which makes Lightning ask for the batches early.
+        self.estimate = self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Saver(lightning.Callback):
+    """Saves from every kind of hook, in the first two epochs."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, trainer, module, hook):
+        if trainer.current_epoch < 2 and not trainer.sanity_checking:
+            trainer.save_checkpoint(self.folder / f"{len(module.trained)}-{hook}.ckpt")
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index in (3, 5) or trainer.is_last_batch:
+            self.save(trainer, module, "batch")
+
+    def on_validation_end(self, trainer, module):
+        self.save(trainer, module, "validation")
+
+    def on_train_epoch_start(self, trainer, module):
+        self.save(trainer, module, "start")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.save(trainer, module, "end")
+
+
+def fit(folder, case, start=None, callbacks=(), overrides=(), then=None, **changes):
+    warnings.filterwarnings("error", ".*not resumable")
+    name, limits = CASES[case]
+    spec = specs_in(folder)[name]
+    trainer = lightning.Trainer(
+        devices=int(os.environ["WORLD_SIZE"]),
+        strategy="ddp",
+        callbacks=list(callbacks),
+        default_root_dir=folder,
+        enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        **{**QUIET, **limits, **changes},
+    )
+    module, data = Module(), DataModule(spec, overrides, val="val", allow_changes=bool(overrides))
+    trainer.fit(module, datamodule=data, ckpt_path=start)
+    if then:
+        then(trainer, module, data)
+    noted = {name: getattr(module, name) for name in ("trained", "validated", "pauses")}
+    return {**noted, "weights": module.probe.weight.tolist()}
+
+
+def two_ranks(folder):
+    found = {}
+    for case in CASES:
+        found[case] = {"unbroken": fit(folder, case, callbacks=[Saver(folder / case)])}
+        for path in sorted((folder / case).iterdir()):
+            found[case][path.stem] = fit(folder, case, path)
+    # Lightning's usual checkpoint, of a run that reached its limit and is now made longer.
+    for case, limit in (("steps", {"max_steps": 5}), ("epochs", {"max_epochs": 1})):
+        saver = ModelCheckpoint(folder / f"short-{case}")
+        done = len(fit(folder, case, callbacks=[saver], **limit)["trained"])
+        found[case][f"{done}-limit"] = fit(folder, case, saver.best_model_path)
+
+    def save(trainer, module, data):
+        trainer.save_checkpoint(folder / "after.ckpt")
+        trainer.validate(module, datamodule=data, verbose=False)
+
+    fit(folder, "steps", then=save, max_steps=7)
+    found["steps"]["7-after"] = fit(folder, "steps", folder / "after.ckpt")
+    start = folder / "epochs" / "4-batch.ckpt"
+    found["edited"] = fit(folder, "epochs", start, overrides=["stages.s2.budget=25"], max_epochs=1)
+    return found
+
+
+class Greedy(Module):
+    def training_step(self, dataloader_iter):
+        batches = [batch for batch, _, _ in itertools.islice(dataloader_iter, 2)]
+        self.trained += map(ids, batches)
+        return sum(self.probe(batch["input_ids"]) for batch in batches)
+
+
+def one_process(folder):
+    """Ways of using Lightning that take the batches differently."""
+    spec, found = specs_in(folder)["sized"], {}
+
+    def trainer(**options):
+        return lightning.Trainer(devices=1, enable_checkpointing=False, **QUIET, **options)
+
+    module, data, tuned = Module(), DataModule(spec), trainer(max_epochs=1, default_root_dir=folder)
+    found["no trainer"] = list(map(ids, DataModule(spec).train_dataloader()))
+    module.lr = 0.1
+    Tuner(tuned).lr_find(module, datamodule=data, num_training=30, update_attr=False)
+    module.trained.clear()
+    tuned.fit(module, datamodule=data)
+    found["tuned"] = [batch for _, _, batch in module.trained]
+
+    first, rest, stopped = Greedy(), Greedy(), trainer(max_steps=3)
+    stopped.fit(first, datamodule=DataModule(spec))
+    stopped.save_checkpoint(folder / "greedy.ckpt")
+    trainer(max_epochs=1).fit(rest, datamodule=DataModule(spec), ckpt_path=folder / "greedy.ckpt")
+    return {**found, "greedy": first.trained + rest.trained}
+
+
+def three_ranks(folder):
+    return fit(folder, "epochs", folder / "epochs" / "4-batch.ckpt")

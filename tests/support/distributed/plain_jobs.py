@@ -1,0 +1,131 @@
+"""What the ranks of `test_real_ranks.py` run."""
+
+import copy
+
+import torch
+import torch._dynamo  # DDP imports it; here that is done once, and not in every rank.
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support.distributed.launcher import specs_in
+from support.distributed.pipelines import Probe, ids
+from support.helpers import plain
+
+import feedline
+from feedline.integrations import check_ranks
+
+
+def broken(sample):
+    if sample["input_ids"][0] // 1000 % 7 == 3:
+        raise ValueError("a bad sample")
+    return sample
+
+
+def steps(spec, group=None):
+    """Train one epoch. DDP would hang or fail unless all ranks took the same number of steps."""
+    model = torch.nn.parallel.DistributedDataParallel(Probe(), process_group=group)
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), []
+    with feedline.load(spec, group=group) as loader:
+        check_ranks(loader, group)
+        length = len(loader)
+        for batch in loader:
+            optimizer.zero_grad()
+            model(batch["input_ids"]).backward()
+            optimizer.step()
+            batches.append(plain(batch))
+        stats, state = loader.stats(), loader.state_dict()
+    weights = model.module.weight.tolist()
+    return {
+        "batches": batches,
+        "length": length,
+        "weights": weights,
+        "stats": stats,
+        "state": state,
+    }
+
+
+def complaint(loader, group=None):
+    try:
+        with loader:
+            check_ranks(loader, group)
+    except feedline.StateError as error:
+        return str(error)
+    return None
+
+
+def disagreements(specs):
+    spec, odd = specs["bucketed"], dist.get_rank() == 1
+    other, moved = copy.deepcopy(spec), feedline.load(spec)
+    if odd:
+        other["stages"]["s0"] = specs["five"]["stages"]["s0"] | {"shuffle": True}
+        moved.seek(2)
+    return {
+        "options": complaint(feedline.load(spec, ["seed=5", "stages.s2.budget=50"] * odd)),
+        "transform": complaint(
+            feedline.load(specs["skipped"], ["stages.s1.fn=builtins:dict"] * odd)
+        ),
+        "data": complaint(feedline.load(other)),
+        "position": complaint(moved),
+        "shares": complaint(feedline.load(spec, rank=0, world_size=1)),
+        "workers": complaint(feedline.load(spec, [f"runner.workers={dist.get_rank()}"])),
+    }
+
+
+def epoch(folder):
+    dist.init_process_group("gloo")
+    found = {name: steps(spec) for name, spec in specs_in(folder).items()}
+    found["disagreements"] = disagreements(specs_in(folder))
+    if dist.get_world_size() == 4:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        # Ranks 0 and 1 are one copy of a model, so those that share data are not neighbours.
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))["data"]
+        found["subgroup"] = steps(specs_in(folder)["bucketed"], mesh.get_group())
+        with feedline.load(specs_in(folder)["bucketed"], group=mesh) as loader:
+            check_ranks(loader, mesh)
+            found["mesh"] = list(map(plain, loader))
+    checkpoints = resume if (folder / "saved").exists() else save
+    return {**found, "checkpoints": checkpoints(folder)}
+
+
+def loop(folder, start=None, saving=False):
+    """Two epochs of a plain loop, which may save at every point or start from one."""
+    model = Probe()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader, batches = feedline.load(specs_in(folder)["padded"]), []
+    if start and start.suffix:
+        saved = torch.load(start)
+        model.load_state_dict(saved["model"])
+        loader.load_state_dict(saved["loader"])
+    elif start:
+        dcp.load({"model": model, "loader": loader}, checkpoint_id=start)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+
+    def checkpoint(name):
+        if saving:
+            dcp.save({"model": model, "loader": loader}, checkpoint_id=folder / "saved" / name)
+        if saving and dist.get_rank() == 0:
+            state = {"model": model.state_dict(), "loader": loader.state_dict()}
+            torch.save(state, folder / "saved" / f"{name}.pt")
+
+    for number in range(loader.epoch, 2):
+        loader.set_epoch(number)
+        for step, batch in enumerate(loader, 1):
+            optimizer.zero_grad()
+            parallel(batch["input_ids"]).backward()
+            optimizer.step()
+            batches.append(None if batch["is_filler"].all() else ids(batch))
+            if step in (3, len(loader)):
+                checkpoint(f"{number}-{'middle' if step == 3 else 'last'}")
+        checkpoint(f"{number}-end")
+    return {"batches": batches, "weights": model.weight.tolist()}
+
+
+def save(folder):
+    dist.barrier()
+    unbroken = loop(folder, saving=True)
+    dist.barrier()
+    return {"unbroken": unbroken, **resume(folder)}
+
+
+def resume(folder):
+    return {each.name: loop(folder, each) for each in sorted((folder / "saved").iterdir())}

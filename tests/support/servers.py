@@ -1,0 +1,199 @@
+"""Real servers on loopback, which any test gets through the fixtures `web` and `s3`."""
+
+import html
+import os
+import re
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import pytest
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    query: str
+    headers: object
+
+
+class WebServer(ThreadingHTTPServer):
+    """Serves a folder, counts what it sends, and misbehaves as `fault` says.
+
+    `fault` gets each request, and returns None, a status, or the name of a way to go wrong:
+    "drop" (no reply), "cut" (half the promised bytes), "short" (an honest half of the range),
+    "stall" (silence), "shifted" (another range).
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = Path(folder)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.fault = lambda request: None
+        self.ranges = self.lengths = True
+        self.version = "ETag"
+        self.requests, self.sent = [], 0
+        self.lock, self.closing = threading.Lock(), threading.Event()
+
+    def forget(self):
+        self.requests, self.sent = [], 0
+
+    @property
+    def gets(self):
+        return [each for each in self.requests if each.method == "GET"]
+
+    def handle_error(self, request, client_address):
+        """Clients hang up when they have what they need."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def do_GET(self):
+        server = self.server
+        path, _, query = self.path.partition("?")
+        request = Request(self.command, unquote(path), query, self.headers)
+        with server.lock:
+            server.requests.append(request)
+        self.fault = server.fault(request)
+        file = server.folder / request.path.lstrip("/")
+        if self.fault in ("drop", "stall"):
+            server.closing.wait(60 if self.fault == "stall" else 0)
+            self.close_connection = True
+        elif isinstance(self.fault, int):
+            self.answer(self.fault)
+        elif file.is_dir() and not path.endswith("/"):
+            self.answer(301, Location=f"{path}/?{query}".rstrip("?"))
+        elif file.is_dir():
+            names = ["../", *(each.name + "/" * each.is_dir() for each in file.iterdir())]
+            page = "".join(f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in names)
+            self.answer(200, page.encode(), **{"Content-Type": "text/html"})
+        elif file.is_file():
+            self.send_file(file)
+        else:
+            self.answer(404)
+
+    do_HEAD = do_GET
+
+    def send_file(self, file):
+        server, found = self.server, file.stat()
+        versions = {"ETag": f'"{found.st_mtime_ns}"'}
+        versions["Last-Modified"] = self.date_time_string(found.st_mtime)
+        headers = {server.version: versions[server.version]} if server.version else {}
+        status, start, end = 200, 0, found.st_size
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if server.ranges:
+            headers["Accept-Ranges"] = "bytes"
+        if server.ranges and span:
+            status, start, end = 206, int(span[1]), min(int(span[2]) + 1, end)
+            if start >= end:
+                return self.answer(416)
+            start += self.fault == "shifted"
+            end -= (end - start) // 2 * (self.fault == "short")
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{found.st_size}"
+        with file.open("rb") as stream:
+            stream.seek(start)
+            return self.answer(status, stream.read(end - start), **headers)
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        if self.server.lengths:
+            headers["Content-Length"] = len(body)
+        else:
+            headers["Connection"] = "close"
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            if self.fault == "cut":
+                body, self.close_connection = body[: len(body) // 2], True
+            with self.server.lock:
+                self.server.sent += len(body)
+            self.wfile.write(body)
+
+
+@contextmanager
+def serve_http(folder):
+    with WebServer(folder) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.closing.set()
+            server.shutdown()
+
+
+@pytest.fixture
+def web(tmp_path_factory):
+    """An HTTP server: `web.url` shows what is written to `web.folder`."""
+    with serve_http(tmp_path_factory.mktemp("web")) as server:
+        yield server
+
+
+@dataclass(frozen=True)
+class Bucket:
+    url: str
+    folder: Path
+    options: dict
+    """The `storage_options` that reach it."""
+
+
+@pytest.fixture
+def s3(tmp_path_factory, monkeypatch):
+    """A bucket on rclone's S3 server: `s3.url` shows what is written to `s3.folder`."""
+    tools = Path(__file__).parents[2] / ".venv" / "tools" / "bin"
+    if not (rclone := shutil.which("rclone") or shutil.which("rclone", path=tools)):
+        pytest.skip("needs rclone, on PATH or in .venv/tools/bin")
+    pytest.importorskip("s3fs")
+    root = tmp_path_factory.mktemp("s3")
+    (folder := root / "store" / "bucket").mkdir(parents=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    key, secret, endpoint = "made-up-key", "made-up-secret", f"http://127.0.0.1:{port}"
+    # Even a client that is given no options must find this server, and no real account.
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "EC2_METADATA_DISABLED": "true",
+        "ENDPOINT_URL": endpoint,
+        "ACCESS_KEY_ID": key,
+        "SECRET_ACCESS_KEY": secret,
+        "DEFAULT_REGION": "us-east-1",
+        "CONFIG_FILE": os.devnull,
+        "SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    command = [rclone, "serve", "s3", folder.parent, "--addr", f"127.0.0.1:{port}"]
+    command += ["--auth-key", f"{key},{secret}", "--dir-cache-time", "0s"]
+    command += ["--config", os.devnull, "--cache-dir", root / "cache", "--log-file", root / "log"]
+    with subprocess.Popen(command) as process:
+        try:
+            _await_port(process, port, root / "log")
+            options = {"endpoint_url": endpoint, "key": key, "secret": secret}
+            yield Bucket("s3://bucket", folder, options)
+        finally:
+            process.kill()
+
+
+def _await_port(process, port, log):
+    deadline = time.monotonic() + 60
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+            return
+        time.sleep(0.05)
+    pytest.fail(f"rclone did not start: {log.read_text() if log.exists() else ''}")
