@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import itertools
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -14,10 +13,13 @@ from feedline.data.offsets import Ints
 from feedline.errors import DataError
 from feedline.formats import compressed
 from feedline.storage.files import File
+from feedline.util.text import encoding_of
 
 MOST_RECORD = 64 << 20
 TOO_LONG = f"the record is over {MOST_RECORD >> 20} MiB, which is the limit"
 NOT_UTF8 = "not UTF-8 text. If the file is in another encoding, name it, as in encoding: cp1252"
+MARK = codecs.BOM_UTF8
+"""Files that were joined end to end keep theirs, so any line may start with it."""
 
 _OTHER_FORMATS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 
@@ -31,7 +33,7 @@ class Text:
         for magic, name in _OTHER_FORMATS.items():
             if head.startswith(magic):
                 raise DataError(f"{file} is not text. It seems to be a file for type: {name}.")
-        marked = json.detect_encoding(head[:4])
+        marked = encoding_of(head)
         # A byte order mark outranks the option, so that one source can hold both kinds of file.
         if encoding is None or marked in ("utf-8-sig", "utf-16", "utf-32"):
             encoding = marked
@@ -39,8 +41,8 @@ class Text:
         """Where the text starts in the file, if its bytes lie there as they are."""
         if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
             if compressed.codec_of(file.read(0, 16)) is None:
-                self.origin = 3 * head.startswith(codecs.BOM_UTF8)
-            head = head.removeprefix(codecs.BOM_UTF8)
+                self.origin = len(MARK) * head.startswith(MARK)
+            head = head.removeprefix(MARK)
         else:
             rest = _recoded(file, itertools.chain([head], rest), encoding)
             head = next(rest)

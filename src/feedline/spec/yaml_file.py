@@ -6,7 +6,6 @@ and positions, and recurse without a limit.
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ import yaml
 from feedline.errors import KeyPath, suggest
 from feedline.spec.source import LINE_BREAK, STORAGE_OPTIONS, Mark, Source
 from feedline.spec.tree import MAX_DEPTH, MAX_EXPANSION, Fault, Node, too_deep, too_large, typed
+from feedline.util.text import decoded, encoding_of
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
@@ -60,12 +60,11 @@ def _text(path: Path, name: str) -> str:
     except (OSError, ValueError) as error:
         message = f"the file can't be read: {getattr(error, 'strerror', error)}"
         raise Fault("unreadable-file", message, "name a YAML file that you may read", at) from None
-    encoding = json.detect_encoding(raw)
     try:
-        return raw.decode(encoding)
+        return decoded(raw)
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, "replace")
-        at = _end_of(Source(name, raw.decode(encoding, "replace")), len(before))
+        before = error.object[: error.start].decode(encoding_of(raw), "replace")
+        at = _end_of(Source(name, decoded(raw, "replace")), len(before))
         message = "this is not UTF-8 or UTF-16 text"
         raise Fault("bad-encoding", message, "save the file as UTF-8", at) from None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline.formats.archives.tar import Archive, Damage, Member
 from feedline.formats.tables.blobs import MOST_DEPTH, too_deep
+from feedline.util.text import decoded
 
 KEY = "__key__"
 MOST_FIELDS = 1000
@@ -149,7 +150,7 @@ def _is_json(name: str) -> bool:
 
 def _parsed(name: str, data: bytes) -> Any:
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decoded(data)
         value = json.loads(text) if _is_json(name) else None
     except UnicodeDecodeError:
         raise _Unusable("is not UTF-8 text") from None

@@ -33,8 +33,7 @@ def read_entries(file: File, encoding: str | None, bad: Bad) -> tuple[Any, Ints]
                     listed[at] = b""
             data = b"\n".join(listed)
         found = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
-        # Files that were joined with cat may have a byte order mark on any line.
-        found = pc.utf8_trim(found, " \t\r\ufeff")
+        found = pc.utf8_trim(found, b" \t\r" + lines.MARK)
         filled = np.flatnonzero(pc.binary_length(found).to_numpy())
         parts.append(found.take(filled))
         numbers.append(filled + block.line)

@@ -14,6 +14,7 @@ import numpy as np
 from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.formats.arrays import npy
+from feedline.util.text import decoded
 
 MOST_BYTES = 256 << 20
 MOST_DEPTH = 100
@@ -37,11 +38,10 @@ def unpacked(data: bytes) -> bytes:
 def text(data: bytes | str) -> str:
     if isinstance(data, str):
         return data
-    encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding)
+        return decoded(data)
     except UnicodeDecodeError as error:
-        raise DataError(f"it is not UTF-{encoding.split('-')[1]} text: {error}") from None
+        raise DataError(f"it is not UTF-{error.encoding.split('-')[1]} text: {error}") from None
 
 
 def from_json(data: bytes | str) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feedline.errors import DataError
+from feedline.formats.lines import MARK
 from feedline.formats.tables.rows import MOST_FIELDS
 from feedline.storage.files import File
 
@@ -41,7 +42,7 @@ class Syntax:
     def run(self, width: int, header: bytes) -> re.Pattern[bytes]:
         """Return the pattern of as many sound records as follow each other."""
         # Files that were joined end to end repeat their header.
-        again = rb"|(?:\xef\xbb\xbf)?%b\r?\n" % re.escape(header) if header and width > 1 else b""
+        again = rb"|(?:%b)?%b\r?\n" % (MARK, re.escape(header)) if header and width > 1 else b""
         parts = self._blank + again, self._cell, self._gap, self._cell, width - 1
         return re.compile(rb"(?:(?!%b)%b(?:%b%b){%d}+\r?\n)++" % parts)
 

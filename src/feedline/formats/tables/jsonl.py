@@ -7,13 +7,11 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
-import pydantic_core
 
 from feedline.data.fields import Field
 from feedline.errors import DataError
@@ -32,6 +30,7 @@ _FILLED = re.compile(rb"\S[^\n]*")
 _SPREAD = re.compile(rb"\s*(?:\[\s*(?:\{|\]\s*\Z)|\{[ \t\r]*\n\s*\")")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _TYPES = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+_dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _NOUNS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -58,7 +57,10 @@ def _is_spread(head: bytes) -> bool:
 
 
 def _flat(data: bytes, fields: Collection[str] | None) -> Rows | None:
-    """Parse a block with Arrow, which frees the GIL, or return None where that might not be exact.
+    """Parse a block with Arrow, or return None where that might not be exact.
+
+    It is here for speed alone: as measured, Python's parser takes twice the CPU time on token ids,
+    five times on documents and over ten on short rows, and holds the GIL.
 
     Left to infer types, Arrow turns text into dates, rounds large integers and fills nested
     objects with nulls. So it is held to the flat types of the first rows.
@@ -115,23 +117,17 @@ def _type(values: list[Any]) -> Any:
 
 
 def _lines(data: bytes, first: int) -> Iterator[tuple[int, Any]]:
-    # Files that were joined end to end keep their byte order marks.
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
     for number, line in enumerate(data.split(b"\n"), first):
-        if line and not line.isspace():
+        if (line := line.removeprefix(lines.MARK)) and not line.isspace():
             yield number, _parse(line)
 
 
 def _parse(line: bytes) -> Any:
     """Return a line's value, or the `DataError` that says why it has none."""
     try:
-        value = pydantic_core.from_json(line, cache_strings="keys")
-    except ValueError:
-        # The slower parser also takes half of a surrogate pair, as crawled text often has.
-        try:
-            value = json.loads(line.decode())
-        except (ValueError, RecursionError) as error:
-            return DataError(_cause(error))
+        value = json.loads(line.decode())
+    except (ValueError, RecursionError) as error:
+        return DataError(_cause(error))
     if line.count(b"[") + line.count(b"{") > MOST_DEPTH and too_deep(value):
         return DataError(_TOO_DEEP)
     return value
@@ -174,15 +170,8 @@ def column(values: list[Any]) -> Any:
             return Encoded(Field("text"), values)
         except (OverflowError, pa.ArrowInvalid):
             pass  # An integer that the type cannot hold exactly.
-    return Encoded(Field("object"), list(map(_dumped, values)), "json")
-
-
-def _dumped(value: Any) -> bytes | None:
-    if value is None:
-        return None
-    with suppress(ValueError):
-        return pydantic_core.to_json(value)
-    return json.dumps(value).encode()
+    dumped = [None if value is None else _dump(value) for value in values]
+    return Encoded(Field("object"), dumped, "json")
 
 
 def _spread(file: File, text: lines.Text, fields: Collection[str] | None) -> Iterator[Rows]:

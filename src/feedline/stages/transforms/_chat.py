@@ -17,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from feedline.errors import DataError
+from feedline.util.text import decoded
 
 Message = dict[str, Any]
 Span = tuple[int, int]
@@ -48,7 +49,7 @@ class Chat:
             **json.loads(files.get("special_tokens_map.json", "{}")),
             **json.loads(files.get("tokenizer_config.json", "{}")),
         }
-        found: Any = template or files.get("chat_template.jinja", b"").decode("utf-8-sig")
+        found: Any = template or decoded(files.get("chat_template.jinja", b""))
         found = found or config.get("chat_template")
         if isinstance(found, list):
             found = next((each["template"] for each in found if each["name"] == "default"), None)

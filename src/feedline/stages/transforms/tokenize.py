@@ -18,6 +18,7 @@ from feedline.errors import DataError
 from feedline.formats.tables import blobs
 from feedline.stages.transforms._tokenizer import MAIN, TokenizerFiles
 from feedline.util.keys import digest
+from feedline.util.text import decoded, encoding_of
 
 if TYPE_CHECKING:
     from feedline.stages.transforms._chat import Chat, Span
@@ -109,7 +110,8 @@ class Tokenize(Transform):
         with self._setting_up("chat_template"):
             if self._template and "{" not in self._template:
                 path = self.context.folder(("stages", self.name, "chat_template")) / self._template
-                self._template = path.expanduser().read_text("utf-8-sig")
+                path = path.expanduser()
+                self._template = path.read_text(encoding_of(path.read_bytes()))
         with self._setting_up("tokenizer"):
             folder = self.context.folder(("stages", self.name, "tokenizer"))
             chat = bool(self._is_chat)
@@ -189,7 +191,7 @@ class Tokenize(Transform):
                 from tokenizers import Tokenizer
 
                 files, chat = self._files.read(), None
-                tokenizer = Tokenizer.from_str(files[MAIN].decode("utf-8-sig"))
+                tokenizer = Tokenizer.from_str(decoded(files[MAIN]))
                 # Some files ask for both, and would cut documents short without a word.
                 tokenizer.no_padding()
                 tokenizer.no_truncation()
