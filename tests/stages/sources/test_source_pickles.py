@@ -67,6 +67,13 @@ def test_every_protocol_gives_what_python_would_load(tmp_path, protocol):
     assert read("pickle_batches", tmp_path) == [{**row, "title": "one"} for row in expected]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_key_from_python_2_has_one_name_in_either_encoding(tmp_path, encoding):
+    data = b"\x80\x02}" + old_text("café".encode(encoding)) + old_list([b"K\7"]) + b"s."
+    (tmp_path / "a.pkl").write_bytes(data)
+    assert read("pickle_batches", tmp_path) == [{"café": 7}]
+
+
 def test_cifar_from_python_2_is_read_in_place(tmp_path, cache):
     pixels = np.random.default_rng(0).integers(0, 256, (100, 200), np.uint8)
     data = old_batch(
@@ -178,11 +185,12 @@ def test_keys_that_are_the_same_as_text_are_refused_and_not_merged(tmp_path, twi
 
 
 @pytest.mark.parametrize("step", [b"(", b"K\1", b"X\1\0\0\0.", b"I1\n"])
-def test_a_pickle_of_endless_instructions_is_refused_before_any_is_followed(tmp_path, step):
-    # Following the second, which asks for what was never stored, would give another error.
-    (tmp_path / "a.pkl").write_bytes(b"\x80\x04h\0" + step * 10_000_000 + b".")
+def test_a_pickle_of_endless_instructions_is_refused_at_the_limit(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(pickles, "MOST_STEPS", 10_000)
+    # Following the last, which asks for what was never stored, would give another error.
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x04" + step * 10_000 + b"h\0.")
     with capped():
-        assert "10,000,000 instructions, which is the limit" in refusal("pickle_batches", tmp_path)
+        assert "10,000 instructions, which is the limit" in refusal("pickle_batches", tmp_path)
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -12,8 +12,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from feedline.errors import DataError
 from feedline.formats.arrays.tensors import Extent
 
@@ -29,12 +27,6 @@ _SIZED = {
     "BINBYTES": 4,
     "BINBYTES8": 8,
     "BYTEARRAY8": 8,
-}
-_WIDTHS = {
-    pickletools.TAKEN_FROM_ARGUMENT1: 1,
-    pickletools.TAKEN_FROM_ARGUMENT4: 4,
-    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
-    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = re.compile(r"(BIN)?INT\d?|LONG\d?|(BIN)?FLOAT|(SHORT_)?(BIN)?UNICODE8?")
@@ -76,6 +68,7 @@ def text_of(value: Any) -> str:
         try:
             return str(value.data, "utf-8")
         except UnicodeDecodeError:
+            # Python 2 wrote no encoding, and specs name such keys as Latin-1 spells them.
             return str(value.data, "latin-1")
     if not isinstance(value, str):
         raise TypeError("a name is not text")
@@ -89,7 +82,7 @@ def parse(extent: Extent, start: int = 0, stored: list[Call] | None = None) -> t
     """
     parser = _Parser(extent.memory.data, start, [] if stored is None else stored)
     try:
-        for _ in range(0 if _is_too_long(extent, start) else MOST_STEPS):
+        for _ in range(MOST_STEPS):
             if parser.step():
                 return parser.stack.pop(), parser.at
     except (ValueError, TypeError, LookupError, OverflowError, DeprecationWarning) as error:
@@ -101,25 +94,6 @@ def parse(extent: Extent, start: int = 0, stored: list[Call] | None = None) -> t
         f"{extent.file} is a pickle of over {MOST_STEPS:,} instructions, which is the limit. "
         "Save long lists as NumPy arrays, or split the file."
     )
-
-
-def _is_too_long(extent: Extent, start: int) -> bool:
-    if extent.size - start <= MOST_STEPS:
-        return False
-    from feedline.kernels.pickles import count_instructions
-
-    layouts = np.array([_layout(_OPCODES.get(byte)) for byte in range(256)], np.int64)
-    return count_instructions(extent.memory, start, layouts, MOST_STEPS + 1) > MOST_STEPS
-
-
-def _layout(opcode: pickletools.OpcodeInfo | None) -> tuple[int, int, int]:
-    """Describe an instruction's argument, as `count_instructions` takes it."""
-    if opcode is None or opcode.name == "STOP":
-        return -1, 0, 0
-    size = opcode.arg.n if opcode.arg else 0
-    if size == pickletools.UP_TO_NEWLINE:
-        return 0, 0, 2 if opcode.name in ("GLOBAL", "INST") else 1
-    return max(size, 0), _WIDTHS.get(size, 0), 0
 
 
 class _Parser:

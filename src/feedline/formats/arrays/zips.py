@@ -15,7 +15,6 @@ from feedline.storage.files import File
 MAGIC = b"PK"
 
 _LOCAL = struct.Struct("<4s22xHH")
-_STEP = 1 << 20
 _DAMAGE = (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error, OverflowError)
 
 
@@ -47,7 +46,7 @@ def _extent(file: File, info: zipfile.ZipInfo, start: int) -> Extent:
             f"{file} holds {info.filename} encrypted, or compressed by another method than deflate"
         )
     if info.compress_type == zipfile.ZIP_DEFLATED:
-        return Extent(file, info.file_size, unpack=partial(_inflated, packed, info))
+        return Extent(file, info.file_size, unpack=partial(_unpacked, file, info, start))
     crc = 0
     # Torch can be told to write no checksums.
     for piece in packed.pieces() if info.CRC else ():
@@ -57,22 +56,16 @@ def _extent(file: File, info: zipfile.ZipInfo, start: int) -> Extent:
     return packed
 
 
-def _inflated(packed: Extent, info: zipfile.ZipInfo) -> Iterator[bytes]:
-    inflater, size, crc = zlib.decompressobj(-15), 0, 0
-    try:
-        for piece in packed.pieces():
-            for low in range(0, len(piece), _STEP):
-                rest = piece[low : low + _STEP]
-                while not inflater.eof and (data := inflater.decompress(rest, _STEP)):
-                    size, crc, rest = (
-                        size + len(data),
-                        zlib.crc32(data, crc),
-                        inflater.unconsumed_tail,
-                    )
-                    if size > info.file_size:
-                        raise zlib.error("it is larger than stated")
-                    yield data
-        if (size, crc) != (info.file_size, info.CRC):
-            raise zlib.error("it does not match its checksum")
-    except zlib.error as error:
-        raise DataError(f"{packed.file} is damaged in {info.filename}: {error}") from None
+def _unpacked(file: File, info: zipfile.ZipInfo, start: int) -> Iterator[bytes]:
+    # Opening the archive again would read its whole directory for each member.
+    with file.open() as stream:
+        stream.seek(start)
+        member, size = zipfile.ZipExtFile(stream, "r", info), 0
+        try:
+            while data := member.read(1 << 20):
+                size += len(data)
+                yield data
+            if size != info.file_size:
+                raise EOFError("it is smaller than stated")
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise DataError(f"{file} is damaged in {info.filename}: {error}") from None
