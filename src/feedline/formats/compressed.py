@@ -48,18 +48,18 @@ def check_unpacked(file: File, size: int, packed: int, free: int = 256 << 20) ->
         )
 
 
-def chunks(file: File, codec: str | None = None) -> Iterator[bytes]:
+def chunks(file: File, codec: str | None = None, step: int = CHUNK) -> Iterator[bytes]:
     """Yield the unpacked content. `codec` names one that has no mark: brotli or snappy."""
     with file.open() as raw:
         codec = codec or codec_of(raw.read(16))
         raw.seek(0)
         if codec is None:
-            yield from iter(lambda: raw.read(min(CHUNK, file.size)), b"")
+            yield from iter(lambda: raw.read(min(step, file.size)), b"")
             return
         size = 0
         try:
             with unpacker(file, raw, codec) as stream:
-                while data := stream.read(CHUNK):
+                while data := stream.read(step):
                     check_unpacked(file, size := size + len(data), raw.tell())
                     yield data
         except _DAMAGE as error:

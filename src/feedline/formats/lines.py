@@ -27,8 +27,10 @@ _OTHER_FORMATS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\x
 class Text:
     """A file's content as chunks of UTF-8, without a byte order mark."""
 
-    def __init__(self, file: File, encoding: str | None) -> None:
-        rest = compressed.chunks(file)
+    def __init__(
+        self, file: File, encoding: str | None, chunks: Iterator[bytes] | None = None
+    ) -> None:
+        rest = chunks or compressed.chunks(file)
         head = next(rest, b"")
         for magic, name in _OTHER_FORMATS.items():
             if head.startswith(magic):
@@ -46,7 +48,10 @@ class Text:
         else:
             rest = _recoded(file, itertools.chain([head], rest), encoding)
             head = next(rest)
+        self.in_place = self.origin is not None
+        """Whether its line ends lie there as they are, too."""
         if b"\n" not in head and b"\r" in head[:-1]:
+            self.in_place = False
             head, rest = head.replace(b"\r", b"\n"), (each.replace(b"\r", b"\n") for each in rest)
         self.head = head
         self._rest = rest
@@ -107,6 +112,17 @@ def bounds(data: bytes) -> tuple[Ints, Ints]:
     ends = np.flatnonzero(array == 10)
     starts = np.concatenate([[0], ends[:-1] + 1])
     return starts, ends - (array[ends - 1] == 13)
+
+
+def filled(data: bytes, marks: bool = False) -> tuple[Ints, Ints, Ints]:
+    """Return the bounds and the numbers of the lines that hold more than spaces, or `marks`."""
+    starts, ends = bounds(data)
+    array, mark = np.frombuffer(data, np.uint8), MARK * marks
+    keep = ends > starts
+    doubt = (array[starts] <= 32) & (array[ends - 1] <= 32) | marks & (array[starts] == MARK[0])
+    for at in np.flatnonzero(keep & doubt).tolist():
+        keep[at] = bool(data[starts[at] : ends[at]].removeprefix(mark).strip())
+    return starts[keep], ends[keep], np.flatnonzero(keep)
 
 
 def is_utf8(data: bytes) -> bool:

@@ -6,7 +6,7 @@ import glob
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +63,16 @@ class File:
         with self.open() as stream:
             stream.seek(min(start, self.size))
             return stream.read(left if size is None else min(size, left))
+
+    def pieces(self, start: int, end: int) -> Generator[bytes, None, None]:
+        """Yield a range, and keep no copy. A server that ignores ranges gives all that follows."""
+        data = self.read(start, end - start)
+        self.check_untouched()
+        yield data
+
+    def check_untouched(self) -> None:
+        if self.touched():
+            raise self.changed()
 
     def ranges(self, starts: Ints, sizes: Ints) -> Array:
         """Return these byte ranges, end to end. Used where the file is not mapped."""

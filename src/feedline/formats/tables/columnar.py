@@ -24,38 +24,51 @@ from feedline.storage.index.writer import InFile, unit_bytes
 _PART = 32 << 20
 
 
-def read_parquet(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
-    with compressed.seekable(file) as stream, _blamed(file, "Parquet"):
-        options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
-        reader = pq.ParquetFile(stream, **options)
-        meta, names = reader.metadata, reader.schema_arrow.names
-        kept = _kept(file, names, fields)
-        yield _no_rows(reader.schema_arrow, kept)
+class ParquetPlan:
+    """What a file's footer says of the columns that are asked for."""
+
+    def __init__(self, file: File, stream: Any, fields: Collection[str] | None) -> None:
+        reader = pq.ParquetFile(stream)
+        self._meta, self.schema = reader.metadata, reader.schema_arrow
+        self.names = self.schema.names
+        self.kept = kept_names(file, self.names, fields)
         # By number, since a name with a dot in it would also select inside a struct.
-        paths = reader.reader.column_paths
-        leaves = [at for at, path in enumerate(paths) if path[0] in kept]
-        groups = [meta.row_group(at) for at in range(meta.num_row_groups)]
-        sizes = [sum(_size(group.column(at)) for at in leaves) for group in groups]
-        _check_size(file, max(sum(sizes), meta.num_rows))
-        total = 0
-        for number, (group, size) in enumerate(zip(groups, sizes, strict=True)):
-            # Repeated text stays a dictionary until it is known how large it will be.
-            repeated = [paths[at][0] for at in leaves if _repeats(group.column(at), paths[at])]
-            source = (
-                pq.ParquetFile(stream, metadata=meta, read_dictionary=repeated, **options)
-                if repeated
-                else reader
-            )
-            step = min(max(_PART * group.num_rows // max(size, 1), 1), 1 << 20)
-            count = 0
-            for batch in source.reader.iter_batches(step, [number], leaves, use_threads=False):
-                batch.validate(full=True)
+        self._paths = reader.reader.column_paths
+        self.leaves = [at for at, path in enumerate(self._paths) if path[0] in self.kept]
+        self.groups = [self._meta.row_group(at) for at in range(self._meta.num_row_groups)]
+        self._sizes = [sum(_size(group.column(at)) for at in self.leaves) for group in self.groups]
+        _check_size(file, max(sum(self._sizes), self._meta.num_rows))
+
+    def batches(self, stream: Any, number: int, size: int, buffer: int) -> Iterator[Any]:
+        """Yield a row group in batches of about `size` bytes, reading `buffer` bytes at a time."""
+        group, paths, leaves = self.groups[number], self._paths, self.leaves
+        # Repeated text stays a dictionary until it is known how large it will be.
+        repeated = [paths[at][0] for at in leaves if _repeats(group.column(at), paths[at])]
+        source = pq.ParquetFile(
+            stream, metadata=self._meta, read_dictionary=repeated, buffer_size=buffer,
+            pre_buffer=False, page_checksum_verification=True,
+        )  # fmt: skip
+        step = min(max(size * group.num_rows // max(self._sizes[number], 1), 1), 1 << 20)
+        count = 0
+        for batch in source.reader.iter_batches(step, [number], leaves, use_threads=False):
+            batch.validate(full=True)
+            count += len(batch)
+            yield batch
+        if count != group.num_rows:
+            raise ValueError(f"row group {number} has {count:,} of its {group.num_rows:,} rows")
+
+
+def read_parquet(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
+    with compressed.seekable(file) as stream, blamed(file, "Parquet"):
+        plan, total = ParquetPlan(file, stream, fields), 0
+        yield _no_rows(plan.schema, plan.kept)
+        for number in range(len(plan.groups)):
+            first = True
+            for batch in plan.batches(stream, number, _PART, 1 << 20):
                 _check_size(file, total := total + _decoded_size(batch))
                 for part in _pieces(batch):
-                    yield Rows(len(part), {name: part[name] for name in kept}, block=not count)
-                    count += len(part)
-            if count != group.num_rows:
-                raise ValueError(f"row group {number} has {count:,} of its {group.num_rows:,} rows")
+                    yield Rows(len(part), {name: part[name] for name in plan.kept}, block=first)
+                    first = False
 
 
 def _size(column: Any) -> int:
@@ -71,7 +84,7 @@ def _repeats(column: Any, path: list[str]) -> bool:
 
 
 def read_arrow(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
-    with compressed.seekable(file) as stream, _blamed(file, "Arrow"):
+    with compressed.seekable(file) as stream, blamed(file, "Arrow"):
         head = stream.read(6)
         stream.seek(0)
         mapped = file.mapped() if compressed.codec_of(file.read(0, 16)) is None else None
@@ -81,7 +94,7 @@ def read_arrow(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(source)
-        kept = _kept(file, reader.schema.names, fields)
+        kept = kept_names(file, reader.schema.names, fields)
         yield _no_rows(reader.schema, kept)
         for run in _runs(file, (batch.select(kept) for batch in batches)):
             columns = {name: _column([batch[name] for batch in run], mapped) for name in kept}
@@ -125,7 +138,7 @@ def _check_size(file: File, size: int) -> None:
     compressed.check_unpacked(file, size, file.size, free=4 << 30)
 
 
-def _kept(file: File, names: list[str], fields: Collection[str] | None) -> list[str]:
+def kept_names(file: File, names: list[str], fields: Collection[str] | None) -> list[str]:
     kept = [name for name in names if not fields or name in fields]
     for name, count in Counter(kept).items():
         if count > 1:
@@ -159,7 +172,7 @@ def _pieces(batch: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _blamed(file: File, format: str) -> Iterator[None]:
+def blamed(file: File, format: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:

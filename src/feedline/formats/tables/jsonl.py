@@ -36,19 +36,21 @@ _NOUNS = {list: "an array", str: "a string", bool: "true or false", type(None): 
 
 def read(file: File, encoding: str | None, fields: Collection[str] | None) -> Iterator[Rows]:
     text = lines.Text(file, encoding)
-    if _is_spread(text.head):
+    if is_spread(text.head):
         yield from _spread(file, text, fields)
         return
     for block in lines.blocks(text):
         if block.data is None:
             yield Rows(bad=[(0, f"line {block.line}", lines.TOO_LONG)])
-        elif found := _flat(block.data, fields):
-            yield found
         elif not block.data.isspace():
-            yield _rows(file, _lines(block.data, block.line), fields)
+            yield parse_lines(file, block.data, fields, block.line)
 
 
-def _is_spread(head: bytes) -> bool:
+def parse_lines(file: File, data: bytes, fields: Collection[str] | None, line: int = 1) -> Rows:
+    return _flat(data, fields) or as_rows(file, _lines(data, line), fields)
+
+
+def is_spread(head: bytes) -> bool:
     if not _SPREAD.match(head):
         return False
     # An array on each line, such as a chat's turns, must not pass for that many rows.
@@ -141,7 +143,7 @@ def _cause(error: Exception) -> str:
     return _TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits"
 
 
-def _rows(file: File, parsed: Iterable[tuple[int, Any]], fields: Collection[str] | None) -> Rows:
+def as_rows(file: File, parsed: Iterable[tuple[int, Any]], fields: Collection[str] | None) -> Rows:
     rows: list[dict[str, Any]] = []
     bad = []
     for line, value in parsed:
@@ -176,16 +178,16 @@ def column(values: list[Any]) -> Any:
 
 def _spread(file: File, text: lines.Text, fields: Collection[str] | None) -> Iterator[Rows]:
     """Read values that ignore lines. No later row can be found after a fault in the syntax."""
-    scanner, parsed, mark = _Scanner(file, text), [], 0
+    scanner, parsed, mark = Scanner(file, text), [], 0
     for each in scanner.values():
         parsed.append(each)
         if scanner.taken - mark > CHUNK:
-            yield _rows(file, parsed, fields)
+            yield as_rows(file, parsed, fields)
             parsed, mark = [], scanner.taken
-    yield _rows(file, parsed, fields)
+    yield as_rows(file, parsed, fields)
 
 
-class _Scanner:
+class Scanner:
     """Takes JSON values from a window that slides over a file."""
 
     def __init__(self, file: File, text: lines.Text) -> None:

@@ -18,30 +18,31 @@ _TEXT = Field("text")
 def read_lines(file: File, encoding: str | None) -> Iterator[Rows]:
     text = lines.Text(file, encoding)
     for block in lines.blocks(text):
-        if (data := block.data) is None:
+        if block.data is None:
             yield Rows(bad=[(0, f"line {block.line}", lines.TOO_LONG)])
-            continue
-        if data.isspace():
-            continue
-        starts, ends = lines.bounds(data)
-        array = np.frombuffer(data, np.uint8)
-        keep = ends > starts
-        for at in np.flatnonzero(keep & (array[starts] <= 32) & (array[ends - 1] <= 32)).tolist():
-            keep[at] = not data[starts[at] : ends[at]].isspace()
-        bad: list[tuple[int, str, str]] = []
-        if not lines.is_utf8(data):
-            for row, at in enumerate(np.flatnonzero(keep).tolist()):
-                if not lines.is_utf8(data[starts[at] : ends[at]]):
-                    keep[at] = False
-                    bad.append((row - len(bad), f"line {block.line + at}", lines.NOT_UTF8))
+        elif not block.data.isspace():
+            origin = None if text.origin is None else text.origin + block.offset
+            yield parse_lines(block.data, block.line, origin)
+
+
+def parse_lines(data: bytes, line: int, origin: int | None) -> Rows:
+    """Take whole lines, the first numbered `line`. They are copied unless they have an `origin`."""
+    starts, ends, numbers = lines.filled(data)
+    bad: list[tuple[int, str, str]] = []
+    if not lines.is_utf8(data):
+        keep = np.ones(len(starts), bool)
+        for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            if not lines.is_utf8(data[start:end]):
+                keep[row] = False
+                bad.append((row - len(bad), f"line {line + numbers[row]}", lines.NOT_UTF8))
         starts, ends = starts[keep], ends[keep]
-        column: InFile | Encoded
-        if text.origin is None:
-            places = zip(starts.tolist(), ends.tolist(), strict=True)
-            column = Encoded(_TEXT, [data[start:end] for start, end in places])
-        else:
-            column = InFile(_TEXT, starts + text.origin + block.offset, ends - starts)
-        yield Rows(len(starts), {"text": column}, bad=bad)
+    column: InFile | Encoded
+    if origin is None:
+        places = zip(starts.tolist(), ends.tolist(), strict=True)
+        column = Encoded(_TEXT, [data[start:end] for start, end in places])
+    else:
+        column = InFile(_TEXT, starts + origin, ends - starts)
+    return Rows(len(starts), {"text": column}, bad=bad)
 
 
 def read_whole(file: File, encoding: str | None) -> Iterator[Rows]:

@@ -1,19 +1,24 @@
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from feedline.contract import register
+from feedline.contract.blocks import BlockSource
+from feedline.data.offsets import Ints
+from feedline.formats import lines
+from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit
+from feedline.storage.passing import Passing
 
 # What Hugging Face's tools leave beside the data.
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
 @register("jsonl")
-class Jsonl(TableSource):
+class Jsonl(TableSource, BlockSource):
     """JSON objects, one to a line or in one array, plain or compressed. Each key is a field.
 
     Numbers and lists of numbers become tensors. Nested values come back as they were written, and
@@ -32,3 +37,16 @@ class Jsonl(TableSource):
         from feedline.formats.tables import jsonl
 
         return jsonl.read(unit.files[0], self.config.encoding, self.config.fields)
+
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        from feedline.formats.streamed import jsonl
+
+        return jsonl.cuts(request, self.config.encoding, self.line_starts)
+
+    def is_by_line(self, file: Passing) -> bool:
+        from feedline.formats.streamed import jsonl
+
+        return jsonl.by_line(file, self.config.encoding)
+
+    def line_starts(self, data: bytes) -> Ints:
+        return lines.filled(data, marks=True)[0]

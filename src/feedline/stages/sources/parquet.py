@@ -1,15 +1,23 @@
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from feedline.contract import register
+from feedline.contract.blocks import BlockSource
+from feedline.formats.streamed.cuts import Cut, Request, Section
 from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, endings
 from feedline.storage.index.file import Unit
 
+if TYPE_CHECKING:
+    from feedline.formats.streamed.parquet import Footers
+
 
 @register("parquet")
-class Parquet(TableSource):
+class Parquet(TableSource, BlockSource):
     """Parquet files. Each column is a field, and each row group is a block for `shuffle`.
 
     The columns in `fields` (by default, all) are unpacked once into the cache, so a shuffled read
@@ -17,8 +25,23 @@ class Parquet(TableSource):
     """
 
     suffixes = endings(".parquet", ".parq", ".pq")
+    typed_files = True
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import columnar
 
         return columnar.read_parquet(unit.files[0], self.config.fields)
+
+    def sections(self, unit: Unit) -> list[Section]:
+        """Return the row groups, with the file's bytes shared out by their compressed sizes."""
+        with closing(self.passing(unit)) as file:
+            return self._footers.sections(file)
+
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        return self._footers.cuts(request)
+
+    @cached_property
+    def _footers(self) -> Footers:
+        from feedline.formats.streamed.parquet import Footers
+
+        return Footers(self.config.fields)

@@ -71,8 +71,8 @@ def unit_bytes(field: Field, codec: str | None) -> int:
 class IndexWriter:
     """Takes a unit's rows a part at a time, so that no file needs to fit in memory."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self.crc = 0
+    def __init__(self, stream: BinaryIO, *, checksum: bool = True) -> None:
+        self.crc, self._checksum = 0, checksum
         self.rows = 0
         self.meta: dict[str, Any] = {}
         """Anything JSON-safe that the source wants back when it opens the index."""
@@ -192,7 +192,8 @@ class IndexWriter:
 
     def _write(self, data: bytes | memoryview) -> None:
         self._stream.write(data)
-        self.crc = zlib.crc32(data, self.crc)
+        if self._checksum:
+            self.crc = zlib.crc32(data, self.crc)
         self._size += len(data)
 
 

@@ -84,6 +84,9 @@ class RemoteFile(File):
         size = self.size - start if size is None else min(size, self.size - start)
         return self.ranges(np.array([start]), np.array([size])).tobytes()
 
+    def pieces(self, start: int, end: int) -> Generator[bytes, None, None]:
+        return self.link.pieces(self.url, self.info, start, end, or_more=True)
+
     def ranges(self, starts: Ints, sizes: Ints) -> Array:
         data, tasks = self.request(starts, sizes)
         in_parallel(tasks)

@@ -1,0 +1,147 @@
+"""Read a source's files in blocks, with no index and nothing on disk."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from feedline.contract.block import Block
+from feedline.data.fields import Field, Fields
+from feedline.data.offsets import Ints
+from feedline.errors import DataError
+from feedline.formats.streamed import lines
+from feedline.formats.streamed.cuts import Cut, Request, Section
+from feedline.storage.index.file import Unit
+from feedline.storage.passing import MOST_AHEAD, Passing
+
+if TYPE_CHECKING:
+    from feedline.contract.file_source import FileSource as _Base
+else:
+    _Base = object
+
+__all__ = ["Block", "BlockSource", "Section"]
+
+_MOST_BAD_AT_START = 10_000
+_MOST_NUMBERED = 4
+# A block ends a little after its size, and one request should bring all of the first.
+_SLACK = 1 << 16
+_lock = threading.Lock()
+
+
+class BlockSource(_Base):
+    """For a `FileSource` that can be streamed. Write `cuts`.
+
+    A block ends at the first row border at or after `block_bytes` of content, or with its section.
+    Each format says what its content is.
+    """
+
+    typed_files: ClassVar[bool] = False
+    """Whether a file states its columns' types, so that one which differs is refused whole."""
+    type_advice: ClassVar[str] = (
+        "Fix the value, leave the field out with the option fields, or do without stream: true"
+    )
+
+    _block_fields: Fields | None = None
+    _numbered: tuple[tuple[str, Ints], ...] = ()
+
+    # What a format provides.
+
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        raise NotImplementedError
+
+    def is_by_line(self, file: Passing) -> bool:
+        return False
+
+    def line_starts(self, data: bytes) -> Ints:
+        """Return where the rows start in whole lines of a file that `is_by_line`."""
+        raise NotImplementedError
+
+    # What a stream asks.
+
+    @property
+    def block_bytes(self) -> int:
+        return int(getattr(self.config, "block_bytes", 1 << 20))
+
+    def stream_units(self) -> list[Unit]:
+        """Return the units in listed order. No data file is opened."""
+        return self.units()
+
+    def stream_fields(self, units: Sequence[Unit]) -> Fields:
+        """Return the fields of the first block that has a good row. All later ones get those.
+
+        If it lacks one of the option `fields`, return the names of all that it has, for the error.
+        """
+        if (block := self.first_block(units)) is None:
+            return self.fields
+        if not set(self.config.fields or ()) <= set(block.fields):
+            return {name: block.fields.get(name, Field()) for name in block.names}
+        self._block_fields = block.fields
+        return block.fields
+
+    def sections(self, unit: Unit) -> list[Section]:
+        """Return the sections, which tile a unit's bytes."""
+        with closing(self.passing(unit)) as file:
+            return [Section(0, 0, file.size, 0, self.is_by_line(file))]
+
+    def blocks_of(
+        self,
+        unit: Unit,
+        section: Section,
+        bookmark: Any = None,
+        span: tuple[int, int] | None = None,
+    ) -> Generator[Block, None, None]:
+        """Yield a section's blocks, from its start or from a block's `next`.
+
+        With `span`, a section that is `by_line` gives the rows whose first byte lies in it.
+        """
+        assert span is None or section.by_line
+        with closing(self.passing(unit, self.block_bytes + _SLACK)) as file:
+            request = Request(file, section, self.block_bytes, self.config.fields, bookmark, span)
+            for cut in self.cuts(unit, request):
+                block = Block(cut, unit, self.decode)
+                del cut
+                if self._block_fields is not None:
+                    block.conform(self._block_fields, self.typed_files, self.type_advice)
+                yield block
+
+    def line_numbers(self, unit: Unit, starts: Ints) -> Ints:
+        """Return the numbers of the rows that start at these bytes, by reading up to there."""
+        path, last = unit.files[0].path, int(starts.max(initial=0))
+        known = dict(self._numbered).get(path, np.empty(0, np.int64))
+        if not len(known) or known[-1] < last:
+            found = [known[:0]]
+            with closing(self.passing(unit, MOST_AHEAD // 4)) as file:
+                for each in lines.row_starts(file, self.line_starts):
+                    found.append(each)
+                    # Twice as far, so that asking for one row after another stays cheap.
+                    if len(each) and each[-1] >= 2 * last:
+                        break
+            known = np.concatenate(found)
+            with _lock:
+                others = [each for each in self._numbered if each[0] != path]
+                self._numbered = (*others[1 - _MOST_NUMBERED :], (path, known))
+        return np.searchsorted(known, starts)
+
+    # For a format to use.
+
+    def passing(self, unit: Unit, ahead: int = 0) -> Passing:
+        return Passing.of(unit.files[0], self.context.runner.cache_limit is not None, ahead)
+
+    def first_block(self, units: Sequence[Unit]) -> Block | None:
+        self._block_fields, passed = None, 0
+        for unit in units:
+            for section in self.sections(unit):
+                with closing(self.blocks_of(unit, section)) as blocks:
+                    for block in blocks:
+                        if len(block.bad) < block.count:
+                            return block
+                        if (passed := passed + block.count) > _MOST_BAD_AT_START:
+                            raise DataError(
+                                f"{unit}, row {block.first}: {block.bad[0]}\n  None of the first "
+                                f"{passed:,} rows can be read. Check the stage's type and options."
+                            )
+        return None

@@ -1,0 +1,1 @@
+"""Cut files into blocks as they are read, for sources that have no index."""

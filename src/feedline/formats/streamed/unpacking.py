@@ -1,0 +1,57 @@
+"""The content of a compressed file, with no copy on disk."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+
+from feedline.errors import DataError
+from feedline.formats import compressed
+from feedline.storage.files import File
+
+STEP = 1 << 17
+"""So much is unpacked at a time."""
+_MOST_WHOLE = 1 << 30
+
+
+def whole(file: File) -> bytes:
+    """Unpack a file whose format must be read from the end."""
+    out = io.BytesIO()
+    for chunk in compressed.chunks(file):
+        if out.write(chunk) and out.tell() > _MOST_WHOLE:
+            raise DataError(
+                f"{file} is compressed as a whole, so a stream must hold it in memory, and it has "
+                f"over {_MOST_WHOLE >> 30} GiB. Unpack it, or read it without stream: true."
+            )
+    return out.getvalue()
+
+
+class Forward(io.RawIOBase):
+    """A stream of chunks, which seeks only forward."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._held, self._at = chunks, memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        assert whence == io.SEEK_SET
+        while self._at < offset and self._take(offset - self._at):
+            pass
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        parts, end = [], self._at + size
+        while self._at < end and (part := self._take(end - self._at)):
+            parts.append(part)
+        return b"".join(parts)
+
+    def _take(self, most: int) -> memoryview:
+        held = self._held or memoryview(next(self._chunks, b""))
+        part, self._held = held[:most], held[most:]
+        self._at += len(part)
+        return part
