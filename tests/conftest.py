@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from support.servers import (
 )
 
 SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
+
+# Under nohup or `&` the signal is ignored, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -82,8 +82,6 @@ def test_an_endless_run_says_so_and_prints_its_summary_on_ctrl_c(tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A test runner in the background ignores the signal, and its children would too.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             notice, progress = process.stderr.readline(), process.stderr.readline()

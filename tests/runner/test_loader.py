@@ -272,10 +272,13 @@ def test_the_process_ends_promptly_with_an_iterator_open(tmp_path, ending):
     with subprocess.Popen(
         [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as child:
-        child.stdout.readline()
-        if ending == "interrupt":
-            child.send_signal(signal.SIGINT)
-        errors = child.communicate(timeout=60)[1]
+        try:
+            child.stdout.readline()
+            if ending == "interrupt":
+                child.send_signal(signal.SIGINT)
+            errors = child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
     assert child.returncode == (-signal.SIGINT if ending == "interrupt" else 0)
     assert b"Exception" not in errors
 
