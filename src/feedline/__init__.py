@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import DataError, FeedlineError, FeedlineWarning, SpecError, StateError
 
 if TYPE_CHECKING:
+    from feedline.contract.file_source import FileSource
     from feedline.contract.mixer import Mixer
     from feedline.contract.registry import register
     from feedline.contract.source import Source
     from feedline.contract.stage import Stage
     from feedline.contract.transform import Transform
     from feedline.contract.windowed import Windowed
+    from feedline.contract.writer import Writer
     from feedline.data.chunk import Chunk
+    from feedline.data.fields import Field
     from feedline.plan.planner import Step
     from feedline.runner.loader import Loader, load
 
@@ -23,6 +26,8 @@ __all__ = [
     "DataError",
     "FeedlineError",
     "FeedlineWarning",
+    "Field",
+    "FileSource",
     "Loader",
     "Mixer",
     "Source",
@@ -32,6 +37,7 @@ __all__ = [
     "Step",
     "Transform",
     "Windowed",
+    "Writer",
     "load",
     "register",
 ]
@@ -39,6 +45,8 @@ __all__ = [
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
     "Chunk": "data.chunk",
+    "Field": "data.fields",
+    "FileSource": "contract.file_source",
     "Loader": "runner.loader",
     "Mixer": "contract.mixer",
     "Source": "contract.source",
@@ -46,6 +54,7 @@ _HOMES = {
     "Step": "plan.planner",
     "Transform": "contract.transform",
     "Windowed": "contract.windowed",
+    "Writer": "contract.writer",
     "load": "runner.loader",
     "register": "contract.registry",
 }

@@ -143,6 +143,7 @@ def codes():
 def facts():
     """Return all but the trainers' facts, which need their libraries."""
     found = {*names(MODULES), *members(), *options("spec", Spec), *flags()}
+    found.update(f'command export --format takes "{name}"' for name in registry.writers.built_in)
     for name, stage in built_in().items():
         found.update(options(f"stage {name}", stage.Config))
     return found | {f"code {code}" for code in codes()}

@@ -6,7 +6,7 @@ import pytest
 from release import cases, inputs, replay, surface
 from support.exporting import checksums, manifest, stamps
 
-from feedline.export.settings import FormatName
+from feedline.contract import registry
 
 ORDERS, STATES, EXPORTS = map(replay.stored, ("orders", "states", "exports"))
 FINISHED = [name for name in EXPORTS if name != "stopped"]
@@ -97,7 +97,7 @@ def test_every_case_stage_and_export_format_is_recorded():
             each["type"] for case in known.values() for each in case["spec"]["stages"].values()
         }
         assert types == surface.built_in().keys(), "add a case to cases.py"
-    assert {each.value for each in FormatName} <= EXPORTS.keys()
+    assert registry.writers.built_in.keys() <= EXPORTS.keys()
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,10 @@ class Blueprint:
         base = document.launch if document.overridden(("root",)) else document.folder
         return base / os.path.expanduser(self.spec.root)  # noqa: PTH111 (Path's can raise)
 
+    @property
+    def plugin_folders(self) -> list[Path]:
+        return [self.folder(()), self.document.launch]
+
     def report(self, found: Iterable[Diagnostic]) -> None:
         """Add findings, apart from repeats and those about a value that could not be read."""
         unread = [each.path for each in self.document.diagnostics if each.path and not each.on_key]
@@ -174,7 +178,7 @@ class Blueprint:
         sound = True
         for at, module in enumerate(self.spec.plugins):
             try:
-                imports.load(module, [self.folder(()), self.document.launch])
+                imports.load(module, self.plugin_folders)
             except (Exception, SystemExit) as error:
                 message = f'the plugin "{module}" cannot be imported: {failure(error)}'
                 help = "name a module that is installed or lies beside the spec, without .py"
@@ -198,6 +202,7 @@ class Blueprint:
             self.report([Diagnostic("missing-type", message, help, (*at, "type"))])
         elif stage := self._lookup(kind, subject, at):
             self.types[name] = stage
+            self.report(registry.stages.shadowing(stage, (*at, "type")))
             if stage.kind == "source":
                 self.wires[name] = []
 
@@ -218,7 +223,7 @@ class Blueprint:
 
     def _lookup(self, kind: str, subject: str, at: KeyPath) -> type[Stage] | None:
         try:
-            stage = registry.lookup(kind)
+            stage = registry.lookup(kind, self.plugin_folders)
         except (Exception, SystemExit) as error:
             message = f'the plugin for type "{kind}" is broken: {failure(error)}'
             help = "mend or reinstall the package that provides it"

@@ -7,25 +7,29 @@ from typing import Annotated
 import typer
 
 from feedline.builder import build
+from feedline.builder.blueprint import failure
 from feedline.cli._preparing import EngineOption, open_all
 from feedline.cli._shared import Key, Overrides, SpecPath
-from feedline.export.settings import IMAGE_SIZE, ROWS_PER_FILE, EngineName, FormatName, Settings
+from feedline.contract.registry import writers
+from feedline.contract.writer import Settings
+from feedline.errors import FeedlineError, suggest
+from feedline.export.settings import IMAGE_SIZE, EngineName
 from feedline.spec.source import mask
 from feedline.util.words import plural
 
-_DEFAULT_ROWS = ", ".join(f"{rows:,} for {name}" for name, rows in ROWS_PER_FILE.items())
+_FORMATS = ", ".join(writers.built_in)
 
 
 def command(
     spec: SpecPath,
     to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or an S3 URL.")],
-    format: Annotated[FormatName, typer.Option(help="The format of the files.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help=f"{_FORMATS}, or a plugin's.")],
     overrides: Overrides = None,
     output: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A stage to write; repeatable.")
     ] = None,
     rows_per_file: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help=f"Default: {_DEFAULT_ROWS}.")
+        int | None, typer.Option(min=1, metavar="N", help="Default: the format's own.")
     ] = None,
     image_size: Annotated[
         int | None,
@@ -47,16 +51,23 @@ def command(
 
     if not to:
         raise typer.BadParameter("it is empty", param_hint="--to")
-    if format == FormatName.paddle:
+    if format == "paddle":
         image_size = image_size or IMAGE_SIZE
     elif image_size:
         raise typer.BadParameter("only --format paddle resizes images", param_hint="--image-size")
     chosen: list[str | None] = [*dict.fromkeys(output or ())] or [None]
     graphs = [build(spec, overrides or (), output=name, key=key) for name in chosen]
+    try:
+        writer = writers.lookup(format, graphs[0].blueprint.plugin_folders)
+    except Exception as error:
+        raise FeedlineError(f'the plugin for "{format}" is broken: {failure(error)}') from None
+    if writer is None:
+        raise typer.BadParameter(suggest(format, writers.names(), "Formats"), param_hint="--format")
+    graphs[0].blueprint.report(writers.shadowing(writer, ("plugins",)))
     for graph in graphs:
         refuse_endless(graph)
     names = tuple(graph.output.name for graph in graphs)
-    settings = Settings(format.value, names, rows_per_file or ROWS_PER_FILE[format], image_size)
+    settings = Settings(format, names, rows_per_file or writer.rows_per_file, image_size)
     outcome = export(graphs, settings, to, open_all(graphs, engine), overwrite)
     for name, counts in outcome.manifest["outputs"].items():
         nouns = [noun for noun in ("row", "token", "file", "byte") if counts.get(f"{noun}s")]

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import pydantic
 
+from feedline.contract import sample_files
 from feedline.contract.source import Source
 from feedline.contract.stage import Job
 from feedline.data.columns import Table
 from feedline.data.directory import Located
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
+from feedline.formats.compressed import SUFFIXES
 from feedline.storage import cache
 from feedline.storage.files import File
+from feedline.storage.index import values
 from feedline.storage.index.file import Index, Unit, build_index, open_index
 from feedline.storage.index.store import Store, decode_json
 from feedline.storage.index.writer import IndexWriter
 from feedline.storage.paths import Finder
+from feedline.util.code import plugin_digest
 from feedline.util.keys import digest
 from feedline.util.words import plural, printable
 
@@ -28,9 +32,10 @@ log = logging.getLogger("feedline")
 
 
 class FileSource(Source):
-    """A source of files. Write `scan`, which finds the rows of one file, once.
+    """A source of files. Write `samples`; or `scan`, to point at values where they lie.
 
-    What it writes is kept in the cache, keyed by the file's content and the reader's options.
+    A file is read once. Its rows are kept in the cache, keyed by its content, the reader's options
+    and a plugin's code.
     """
 
     class Config(Source.Config):
@@ -55,15 +60,27 @@ class FileSource(Source):
 
     # What a reader provides.
 
+    def samples(self, stream: IO[bytes]) -> Iterable[Mapping[str, Any] | DataError]:
+        """Yield a dict for each row of one file, or a `DataError` in place of a bad row."""
+        raise NotImplementedError("a FileSource needs a method samples(self, stream)")
+
     def scan(self, unit: Unit, out: IndexWriter) -> None:
         """Write a unit's rows to `out`. Raise `DataError` if the file as a whole is unusable."""
-        raise NotImplementedError
+        for rows in sample_files.read(unit.files[0], self.samples, self._declared, self.suffixes):
+            for after, where, cause in rows.bad:
+                out.bad(where, cause, after=after)
+            out.add(rows.count, rows.columns)
+        # States and exports then follow what the code gives, and not how it is written.
+        out.meta["samples_crc"] = out.crc
 
     def units(self) -> list[Unit]:
         return [Unit([file]) for file in self.files()]
 
     def wants(self, file: File) -> bool:
-        return not self.suffixes or file.name.lower().endswith(self.suffixes)
+        name = file.name.lower()
+        if type(self).samples is not FileSource.samples and name.endswith(SUFFIXES):
+            name = name if name.endswith(self.suffixes) else name.rpartition(".")[0]
+        return not self.suffixes or name.endswith(self.suffixes)
 
     def index_options(self) -> Any:
         """Return the options that `scan` depends on: by default, all the reader's own."""
@@ -72,7 +89,7 @@ class FileSource(Source):
 
     def decode(self, codec: str, data: bytes, unit: Unit) -> Any:
         """Return the value of a column that has a codec. By default, parse JSON."""
-        return decode_json(codec, data, unit)
+        return (values.decode if codec == values.CODEC else decode_json)(codec, data, unit)
 
     # For a reader to use.
 
@@ -99,6 +116,7 @@ class FileSource(Source):
     # The stage contract.
 
     def jobs(self) -> Sequence[Job]:
+        self._declared = vars(self).get("_declared", self.fields)
         self._units = self.units()
         self._identities = [unit.identity(cache.known_digest) for unit in self._units]
         self._indexes = [
@@ -117,7 +135,8 @@ class FileSource(Source):
         remember(self, "source", self.store)
 
     def identity(self) -> str:
-        return digest(self._identities)
+        metas = [index.meta for index in self._indexes if index]
+        return digest(self._identities + [m["samples_crc"] for m in metas if "samples_crc" in m])
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         return self.store.read(rows, self.store.columns if names is None else names)
@@ -142,7 +161,8 @@ class FileSource(Source):
 
     @cached_property
     def _reader(self) -> list[Any]:
-        return [self.type_name, self.index_version, self.index_options()]
+        code = filter(None, [plugin_digest(type(self))])
+        return [self.type_name, self.index_version, self.index_options(), *code]
 
     def _key(self, identity: str) -> str:
         return digest([*self._reader, identity])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Protocol
 
 from feedline.builder import Graph
-from feedline.export.parts import Part, Receipt
+from feedline.contract.writer import Part, Receipt
 from feedline.export.settings import EngineName
 from feedline.export.worker import Worker
 

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
+from feedline.contract.writer import Receipt
 from feedline.errors import DataError
 from feedline.export import manifest as manifests
 from feedline.export.folder import FOLDER, Folder
-from feedline.export.parts import Receipt
 from feedline.storage.paths import UNFINISHED
 from feedline.util.keys import digest
 

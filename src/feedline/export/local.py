@@ -21,8 +21,8 @@ from functools import partial
 from typing import Any
 
 from feedline.builder import Graph
+from feedline.contract.writer import Part, Receipt
 from feedline.errors import FeedlineError
-from feedline.export.parts import Part, Receipt
 from feedline.export.worker import Means, Worker
 from feedline.util.cpus import usable_cpus
 

@@ -3,47 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from feedline.builder import Graph
+from feedline.contract.stage import Stage
+from feedline.contract.writer import Part
 from feedline.data.chunk import Chunk
 from feedline.plan.planner import Drops, Reader, add_drops
 from feedline.runner.schedule import drops_at, start_of
 from feedline.runner.stats import bad_rows
 
-Grouping = Callable[[Graph, Chunk], Iterator[tuple[str, Chunk]]]
-
-
-@dataclass(frozen=True)
-class Part:
-    """The rows of one file, as references. A worker needs no plan of its own to read them."""
-
-    output: str
-    number: int
-    group: str
-    first: int
-    """How many rows of its group come before it."""
-    rows: Chunk
-
-
-@dataclass
-class Receipt:
-    """What was written for a part."""
-
-    output: str
-    number: int
-    rows: int = 0
-    files: list[dict[str, Any]] = field(default_factory=list)
-    """Each file's name, size and checksum."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What the format has to tell in the manifest, such as a count of tokens."""
-    skipped: list[str] = field(default_factory=list)
-    """Why each row that is missing from the files was left out."""
-    carried: Any = None
-    """What the format needs of each part to finish. The manifest does not keep it."""
+Grouping = Callable[[Stage, Chunk], Iterator[tuple[str, Chunk]]]
 
 
 class Cutter:
@@ -66,7 +37,7 @@ class Cutter:
         # A fixed count, so that the parts' numbers do not depend on how the plan was chunked.
         count = 4096 if graph.output.stream.level == "samples" else 256
         while len(items := reader.read(count)):
-            for group, rows in self._grouping(graph, items.lowered("rows")):
+            for group, rows in self._grouping(graph.output, items.lowered("rows")):
                 before = seen.get(group, 0)
                 seen[group] = before + len(rows)
                 held.setdefault(group, []).append(rows)

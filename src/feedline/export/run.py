@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -12,21 +14,23 @@ from typing import Any
 
 from feedline.builder import Graph
 from feedline.contract.file_source import FileSource
+from feedline.contract.writer import Part, Settings
 from feedline.data.fields import ANY
-from feedline.errors import DataError, SpecError
+from feedline.errors import DataError, FeedlineError, SpecError
 from feedline.export import manifest
 from feedline.export.engine import Engine
 from feedline.export.folder import Folder, open_folder
 from feedline.export.ledger import Done, Ledger
-from feedline.export.parts import Cutter, Part
+from feedline.export.parts import Cutter
 from feedline.export.progress import progress
-from feedline.export.settings import Settings
-from feedline.export.worker import Worker, check_skipped
-from feedline.export.writers import format_for
+from feedline.export.worker import Worker, check_skipped, writer_for
 from feedline.spec.source import mask
 from feedline.storage.paths import UNFINISHED
+from feedline.util.code import plugin_digest
 from feedline.util.keys import digest
 from feedline.util.words import printable_lines
+
+_OUTSIDE = re.compile(r"^/|(^|/)\.\./")
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,9 @@ class _Export:
     ) -> None:
         self.graphs, self.settings, self.folder = graphs, settings, folder
         self.overwrite = overwrite
-        self.form = format_for(settings)
-        self.key = digest([asdict(settings), *map(manifest.fingerprint, graphs)])
+        self.form = writer_for(graphs, settings)
+        code = filter(None, [plugin_digest(type(self.form))])
+        self.key = digest([asdict(settings), *map(manifest.fingerprint, graphs), *code])
         self.cutters = {
             graph.output.name: Cutter(graph, settings.rows_per_file, self.form.groups)
             for graph in graphs
@@ -77,7 +82,7 @@ class _Export:
             return Outcome(ledger.manifest, None)
         readers = _readers(self.graphs)
         ledger.check(self.overwrite, form.names, readers)
-        form.check(self.graphs)
+        form.check(self.cutters)
         self._tell_of_lost_fields()
         sizes = self._sizes()
         with folder.claimed():
@@ -134,7 +139,14 @@ class _Export:
     def _finish(self, ledger: Ledger, done: Done, prefix: str) -> dict[str, Any]:
         order = sorted(done, key=lambda key: (self.settings.outputs.index(key[0]), key[1]))
         receipts, files = [done[key] for key in order], []
-        if more := self.form.finish(self.graphs, receipts, prefix):
+        more = self.form.finish(receipts, prefix)
+        names = Counter([manifest.NAME, *more, *(f["name"] for r in receipts for f in r.files)])
+        if wrong := [name for name in names if names[name] > 1 or _OUTSIDE.search(name)]:
+            raise FeedlineError(
+                f'the {self.settings.format} format cannot name a file "{wrong[0]}". Each needs '
+                "a name of its own inside the folder: start it with `part.name`."
+            )
+        if more:
             ledger.claim(done, more)
         for name, data in more.items():
             self.folder.write(name, data)

@@ -14,18 +14,17 @@ import numpy as np
 
 from feedline.batching.filler import salvage
 from feedline.builder import Graph
+from feedline.contract import registry
+from feedline.contract.writer import Part, Receipt, Settings, Unfit, Writer
 from feedline.data.chunk import Chunk
 from feedline.data.columns import CARRIERS, Spans, Table
 from feedline.data.fields import ANY
-from feedline.errors import DataError
+from feedline.errors import DataError, FeedlineError
 from feedline.export import ledger, manifest
 from feedline.export.folder import Folder
-from feedline.export.parts import Part, Receipt
-from feedline.export.settings import Settings
-from feedline.export.writers import format_for
-from feedline.export.writers._base import Format, Unfit
 from feedline.runner.tally import by_branch
 from feedline.runner.transfer import portable, rebuilt
+from feedline.util.code import plugin_digest
 
 _PROBE = 16
 _PIECE_BYTES = 1 << 21
@@ -50,7 +49,7 @@ class Worker:
     ) -> None:
         self._graphs = {graph.output.name: graph for graph in graphs}
         self._recipes = {
-            name: (portable(graph), manifest.fingerprint(graph))
+            name: (portable(graph), _known_by(graph, settings))
             for name, graph in self._graphs.items()
         }
         self._settings, self._folder, self._fingerprint = settings, folder, fingerprint
@@ -61,11 +60,19 @@ class Worker:
     def __call__(self, part: Part, means: Means) -> Receipt:
         folder, receipt = self._folder, Receipt(part.output, part.number)
         with folder.reporting():
-            graph, form = self._graph(part.output), format_for(self._settings)
+            graph = self._graph(part.output)
+            form = writer_for([graph], self._settings)
             with folder.scratch() as scratch:
                 pieces = _Pieces(graph, form, part).all(means, receipt)
-                form.write(graph, part, pieces, scratch, receipt)
+                receipt.facts = dict(form.write(part, pieces, scratch) or {})
+                receipt.carried = receipt.facts.pop("carried", None)
                 made = sorted(path for path in scratch.rglob("*") if path.is_file())
+                drawn = receipt.rows + len(receipt.skipped)
+                if drawn < len(part.rows) or (receipt.rows and not made):
+                    raise FeedlineError(
+                        f"the {form.type_name} format did not write all of {part.name}. Its "
+                        "`write` must go through all pieces, and put its files in `folder`."
+                    )
                 made = made if receipt.rows else []
                 receipt.files = [_described(path, scratch) for path in made]
                 ledger.note_receipt(folder, self._fingerprint, receipt)
@@ -83,7 +90,7 @@ class Worker:
             recipe, expected = self._recipes[output]
             graph = rebuilt(*recipe)
             graph.open()
-            if manifest.fingerprint(graph) != expected:
+            if _known_by(graph, self._settings) != expected:
                 raise DataError(
                     f'a worker finds other data or code for "{output}" than the export began '
                     "with. Every node must see the same files, and they must not change."
@@ -103,7 +110,7 @@ class _Piece:
 class _Pieces:
     """Reads and encodes a part a few megabytes at a time, on many threads."""
 
-    def __init__(self, graph: Graph, form: Format, part: Part) -> None:
+    def __init__(self, graph: Graph, form: Writer, part: Part) -> None:
         self._graph, self._form, self._part = graph, form, part
         fields = graph.output.stream.fields
         whole = form.keeps is None or ANY in fields
@@ -170,6 +177,20 @@ class _Pieces:
 
     def _where(self, rows: Chunk) -> str:
         return self._graph.sources[int(rows.source[0])].at(int(rows.row[0]))
+
+
+def writer_for(graphs: Sequence[Graph], settings: Settings) -> Writer:
+    found = registry.writers.lookup(settings.format, graphs[0].blueprint.plugin_folders)
+    if found is None:
+        raise FeedlineError(
+            f'a worker does not know the format "{settings.format}". Name its module in the '
+            "spec's plugins, or install its package on every node."
+        )
+    return found(settings, {graph.output.name: graph.output for graph in graphs})
+
+
+def _known_by(graph: Graph, settings: Settings) -> tuple[str, str]:
+    return manifest.fingerprint(graph), plugin_digest(type(writer_for([graph], settings)))
 
 
 def check_skipped(graph: Graph, skipped: Sequence[str]) -> None:

@@ -12,9 +12,11 @@ import sysconfig
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, ModuleType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from feedline.util import imports
 from feedline.util.keys import digest
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -26,12 +28,14 @@ Bindings = dict[str, list[ast.stmt]]
 _parsed: weakref.WeakKeyDictionary[ModuleType, tuple[Any, Bindings]] = weakref.WeakKeyDictionary()
 
 
-def code_digest(target: str, value: Any) -> str:
+def code_digest(target: str, value: Any, folder: Path | None = None) -> str:
     """Cover the definition of `module:name`, and of what that uses from the same project.
 
-    Comments and layout do not count, nor does the code of other installed packages.
+    Comments and layout do not count, nor does the code of other installed packages. `folder` is
+    where the spec's paths start, if the target comes from a spec.
     """
     home, _, name = target.partition(":")
+    home = imports.located(home, [folder]) if folder else home
     pending, trees = [(home, name.partition(".")[0])], []
     seen = set(pending)
     for module, name in pending:
@@ -44,6 +48,19 @@ def code_digest(target: str, value: Any) -> str:
                     pending.append(found)
     code = getattr(value, "__code__", None)
     return digest(trees or (_compiled(code) if code else target))
+
+
+def plugin_digest(*kinds: type) -> str:
+    """Cover these classes and their bases, apart from Feedline's own; "" if that leaves none."""
+    found = []
+    for kind in (base for each in kinds for base in each.__mro__):
+        if (module := kind.__module__).partition(".")[0] not in ("feedline", "builtins"):
+            if kind.__qualname__.partition(".")[0] in _bindings(module):
+                found.append(code_digest(f"{module}:{kind.__qualname__}", None))
+            else:
+                methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
+                found.append(digest([_compiled(each.__code__) for each in methods]))
+    return digest(found) if found else ""
 
 
 def _tree(node: Any) -> Any:
@@ -114,7 +131,7 @@ def _needed(module: str, name: str, statement: ast.stmt) -> Iterator[tuple[str, 
                     "." * node.level + (node.module or ""),
                     sys.modules[module].__package__,
                 )
-                origin = importlib.util.resolve_name(path, package)
+                origin = imports.seen_from(module, importlib.util.resolve_name(path, package))
                 yield from ((origin, a.name) for a in node.names if (a.asname or a.name) == name)
         elif isinstance(node, ast.Attribute):
             found: Any = sys.modules[module]

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from feedline.builder import Graph
+from feedline.contract import Stage, register
+from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table
 from feedline.data.fields import INTEGERS
 from feedline.data.offsets import Array, Ints
-from feedline.export.parts import Part, Receipt
-from feedline.export.writers._base import Format, Unfit, numbered
 from feedline.formats.tokens.megatron import PairWriter
 
 _NARROW, _WIDE = 2**16, 2**31
 
 
-class Writer(Format):
+@register("megatron")
+class Megatron(Writer):
+    rows_per_file = 1_000_000
     names = r".*\.(bin|idx)"
     keeps = ("input_ids",)
     advice = "A tokenize stage makes input_ids from text."
 
-    def check(self, graphs: Sequence[Graph]) -> None:
-        for graph in graphs:
-            self.need(graph, "input_ids")
+    def check(self, parts: Mapping[str, Iterable[Part]]) -> None:
+        self.need("input_ids")
 
     def encode(self, table: Table, numbers: Ints) -> tuple[Array, Ints]:
         column = self.numbers(table, "input_ids")
@@ -43,15 +44,10 @@ class Writer(Format):
         return tokens, column.lengths
 
     def write(
-        self,
-        graph: Graph,
-        part: Part,
-        pieces: Iterator[tuple[Array, Ints]],
-        folder: Path,
-        receipt: Receipt,
-    ) -> None:
-        data, index = (folder / f"{numbered(part)}{end}" for end in (".bin", ".idx"))
-        dtype, count = "int32" if _large_vocabulary(graph) else "uint16", 0
+        self, part: Part, pieces: Iterator[tuple[Array, Ints]], folder: Path
+    ) -> dict[str, Any]:
+        data, index = (folder / f"{part.name}{end}" for end in (".bin", ".idx"))
+        dtype, count = "int32" if _large_vocabulary(self.outputs[part.output]) else "uint16", 0
         with data.open("w+b") as tokens_out, index.open("wb") as index_out:
             writer = PairWriter(tokens_out, index_out, dtype)
             for tokens, lengths in pieces:
@@ -60,9 +56,9 @@ class Writer(Format):
                 writer.add(tokens, lengths)
                 count += len(tokens)
             writer.finish()
-        receipt.facts = {"tokens": count, "dtype": dtype}
+        return {"tokens": count, "dtype": dtype}
 
 
-def _large_vocabulary(graph: Graph) -> bool:
+def _large_vocabulary(stage: Stage) -> bool:
     """Whether a tokenizer could give a wide id. All files then agree, which merging needs."""
-    return any(getattr(stage, "vocabulary", 0) > _NARROW for stage in graph.stages)
+    return getattr(stage, "vocabulary", 0) > _NARROW or any(map(_large_vocabulary, stage.inputs))

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from feedline.builder import Graph
+from feedline.contract import Stage, register
+from feedline.contract.writer import Part, Receipt, Unfit, Writer, stem
 from feedline.data.columns import Table, to_list
 from feedline.data.fields import INTEGERS
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
-from feedline.export.parts import Cutter, Part, Receipt
 from feedline.export.settings import IMAGE_SIZE
-from feedline.export.writers._base import Format, Unfit, stem
 from feedline.formats.media.images import converted, opened
 from feedline.stages.sources.image_folder import ImageFolder
 
@@ -28,7 +27,9 @@ _LONGEST_JPEG_SIDE = 65_500
 Piece = tuple[list[bytes], list[int], Array]
 
 
-class Writer(Format):
+@register("paddle")
+class Paddle(Writer):
+    rows_per_file = 50_000
     names = r".*_batch_\d+|.*\.list|labels\.pkl|batches\.meta"
     keeps = ("image", "label", "images", "labels")
     most_rows = 64
@@ -36,11 +37,12 @@ class Writer(Format):
 
     _classes: dict[str, int]
 
-    def check(self, graphs: Sequence[Graph]) -> None:
-        for graph in graphs:
+    def check(self, parts: Mapping[str, Iterable[Part]]) -> None:
+        for output in self.outputs.values():
             for name in ("image", "label"):
-                self.need(graph, _named(name, graph.output.stream.fields))
-        (first, self._classes), *others = [each for graph in graphs for each in self._maps(graph)]
+                self.need(_named(name, output.stream.fields), output)
+        maps = [each for name in parts for each in self._maps(self.outputs[name], parts[name])]
+        (first, self._classes), *others = maps
         for other, classes in others:
             if classes != self._classes:
                 raise DataError(_difference(first, self._classes, other, classes))
@@ -59,9 +61,7 @@ class Writer(Format):
             images.append(out.getvalue())
         return images, labels.tolist(), total
 
-    def write(
-        self, graph: Graph, part: Part, pieces: Iterator[Piece], folder: Path, receipt: Receipt
-    ) -> None:
+    def write(self, part: Part, pieces: Iterator[Piece], folder: Path) -> dict[str, Any]:
         labels, total = [], np.zeros((self._side, self._side, 3), np.int64)
         with (folder / f"{stem(part.output)}_batch_{part.number:03d}").open("wb") as out:
             # An image at a time, where pickle.dump would need them all in memory.
@@ -72,12 +72,11 @@ class Writer(Format):
                 labels += more
                 total += added
             out.write(_opcodes("labels") + _opcodes(labels) + pickle.SETITEMS + pickle.STOP)
-        if part.output == self._training:
-            receipt.carried = total.transpose(2, 0, 1).ravel().tolist()
+        if part.output != self._training:
+            return {}
+        return {"carried": total.transpose(2, 0, 1).ravel().tolist()}
 
-    def finish(
-        self, graphs: Sequence[Graph], receipts: Sequence[Receipt], prefix: str
-    ) -> dict[str, bytes]:
+    def finish(self, receipts: Sequence[Receipt], prefix: str) -> dict[str, bytes]:
         files = {}
         for output in self.settings.outputs:
             names = (f["name"] for each in receipts if each.output == output for f in each.files)
@@ -103,23 +102,22 @@ class Writer(Format):
     def _training(self) -> str:
         return "train" if "train" in self.settings.outputs else self.settings.outputs[0]
 
-    def _maps(self, graph: Graph) -> list[tuple[str, dict[str, int]]]:
+    def _maps(self, output: Stage, parts: Iterable[Part]) -> list[tuple[str, dict[str, int]]]:
         """Return the number of each class: as each source names them, else as the rows have it."""
-        name = _named("label", graph.output.stream.fields)
-        field = graph.output.stream.fields.get(name)
-        folders = [source for source in graph.sources if isinstance(source, ImageFolder)]
-        if field and not field.computed_by and folders == graph.sources:
+        name = _named("label", output.stream.fields)
+        field = output.stream.fields.get(name)
+        sources = output.context.sources
+        folders = [source for source in sources if isinstance(source, ImageFolder)]
+        if field and not field.computed_by and folders == sources:
             return [(source.name, _one_name_each(source.label_map)) for source in folders]
         seen: set[Any] = set()
-        for part in Cutter(graph, 1 << 16, self.groups):
-            values = graph.output.values(part.rows, name).tolist()
+        for part in parts:
+            values = output.values(part.rows, name).tolist()
             if not all(isinstance(value, int) for value in values):
                 message = f'needs a whole number in "{name}" for the paddle format'
-                raise graph.output.fault(
-                    "bad-field", message, "number the classes with a map stage"
-                )
+                raise output.fault("bad-field", message, "number the classes with a map stage")
             seen.update(values)
-        return [(graph.output.name, {str(label): label for label in sorted(seen)})]
+        return [(output.name, {str(label): label for label in sorted(seen)})]
 
 
 def _named(name: str, fields: Any) -> str:

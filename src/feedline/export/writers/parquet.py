@@ -12,19 +12,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.builder import Graph
+from feedline.contract import register
+from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data import offsets
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.offsets import Ints
 from feedline.data.values import numeric
-from feedline.export.parts import Part, Receipt
-from feedline.export.writers._base import Format, Unfit, numbered
 
 _ROW_GROUP = 32 << 20
 _HELP = "Give it one type with a map stage, or leave it out."
 
 
-class Writer(Format):
+@register("parquet")
+class Parquet(Writer):
     names = r".*\.parquet"
 
     def encode(self, table: Table, numbers: Ints) -> Any:
@@ -38,9 +38,7 @@ class Writer(Format):
                 ) from None
         return pa.table(arrays)
 
-    def write(
-        self, graph: Graph, part: Part, pieces: Iterator[Any], folder: Path, receipt: Receipt
-    ) -> None:
+    def write(self, part: Part, pieces: Iterator[Any], folder: Path) -> None:
         # A file has one schema, which its last row may yet widen, so the rows wait on disk.
         with tempfile.TemporaryFile(dir=folder) as spill:
             try:
@@ -51,7 +49,7 @@ class Writer(Format):
                     count += 1
                 spill.seek(0)
                 tables = (pickle.load(spill) for _ in range(count))
-                _write(folder / f"{numbered(part)}.parquet", schema, tables)
+                _write(folder / f"{part.name}.parquet", schema, tables)
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
                 raise Unfit(f"a field does not fit a Parquet column: {error}. {_HELP}") from None
 

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from feedline.builder import Graph
+from feedline.contract import Stage, register
 from feedline.contract.upstream import partition
+from feedline.contract.writer import Part, Unfit, Writer, stem
 from feedline.data.chunk import Chunk
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
-from feedline.export.parts import Part, Receipt
-from feedline.export.writers._base import Format, Unfit, stem
 
 _BAD_GROUP = re.compile(r'^$|^\.|_\d+-\d|[/\\:*?"<>|\x00-\x1f\ud800-\udfff]')
 _LONGEST_GROUP = 200
 
 
-class Writer(Format):
+@register("tensor_shards")
+class TensorShards(Writer):
     names = r".*_\d+-\d+\.\w+"
     keeps = ("features", "label", "group")
 
-    def check(self, graphs: Sequence[Graph]) -> None:
-        for graph in graphs:
-            self.need(graph, "features")
-            self.need(graph, "label")
+    def check(self, parts: Mapping[str, Iterable[Part]]) -> None:
+        self.need("features")
+        self.need("label")
 
-    def groups(self, graph: Graph, rows: Chunk) -> Iterator[tuple[str, Chunk]]:
-        output, fields = graph.output, graph.output.stream.fields
+    def groups(self, output: Stage, rows: Chunk) -> Iterator[tuple[str, Chunk]]:
+        fields = output.stream.fields
         if "group" not in fields and (
             ANY not in fields or "group" not in output.read(rows[:1], None)
         ):
@@ -45,7 +45,7 @@ class Writer(Format):
         for code, found in partition(rows, np.array(list(map(codes.get, values))))[0]:
             name = names[code]
             if _BAD_GROUP.search(name) or len(name.encode()) > _LONGEST_GROUP:
-                where = graph.sources[found.source[0]].at(int(found.row[0]))
+                where = output.context.sources[found.source[0]].at(int(found.row[0]))
                 raise DataError(
                     f"{where}: the group {name[:_LONGEST_GROUP]!r} cannot be the start of a "
                     "file's name. Change it with a map stage."
@@ -72,13 +72,11 @@ class Writer(Format):
                     return np.column_stack([values.astype(dtype), labels.astype(dtype)])
         raise Unfit(f"no type holds both features ({values.dtype}) and the label {labels[0]}")
 
-    def write(
-        self, graph: Graph, part: Part, pieces: Iterator[Array], folder: Path, receipt: Receipt
-    ) -> None:
+    def write(self, part: Part, pieces: Iterator[Array], folder: Path) -> dict[str, Any]:
         import torch
 
         if not (arrays := list(pieces)):
-            return
+            return {}
         if len(widths := {array.shape[1] - 1 for array in arrays}) > 1:
             raise Unfit(
                 f'in the group "{part.group}", features has from {min(widths)} to {max(widths)} '
@@ -86,14 +84,14 @@ class Writer(Format):
             )
         if len(self.settings.outputs) > 1:
             (folder := folder / stem(part.output)).mkdir()
-        name = f"{part.group}_{part.first}-{part.first + receipt.rows - 1}.pt"
+        name = f"{part.group}_{part.first}-{part.first + sum(map(len, arrays)) - 1}.pt"
         # Given a path, torch would put the file's name inside it, and hide why a write failed.
         with (folder / name).open("wb") as out:
             try:
                 torch.save(torch.from_numpy(np.concatenate(arrays)), out)
             except RuntimeError as error:
                 raise error.__context__ or error from None
-        receipt.facts = {"group": part.group}
+        return {"group": part.group}
 
 
 def _distinct(values: list[object]) -> Iterator[object]:

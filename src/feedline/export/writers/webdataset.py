@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.builder import Graph
+from feedline.contract import register
+from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table, to_list
 from feedline.data.offsets import Ints
-from feedline.export.parts import Part, Receipt
-from feedline.export.writers._base import Format, Unfit, numbered
 from feedline.formats.archives.webdataset import KEY
 
 _RENUMBER = f"Leave {KEY} out, with `fields` on the source, and the samples are numbered instead."
@@ -30,7 +29,9 @@ _MODE, _TIME, _REST = _BLANK[100:124], _BLANK[136:148], _BLANK[156:]
 _SUM = sum(_MODE + _TIME + b" " * 8 + _REST)
 
 
-class Writer(Format):
+@register("webdataset")
+class WebDataset(Writer):
+    rows_per_file = 10_000
     names = r".*\.tar"
     most_rows = 1024
 
@@ -51,15 +52,8 @@ class Writer(Format):
                 raise Unfit("the sample has no values, and a tar cannot hold an empty sample")
         return keys, b"".join(blocks)
 
-    def write(
-        self,
-        graph: Graph,
-        part: Part,
-        pieces: Iterator[tuple[list[str], bytes]],
-        folder: Path,
-        receipt: Receipt,
-    ) -> None:
-        name, last = f"{numbered(part)}.tar", None
+    def write(self, part: Part, pieces: Iterator[tuple[list[str], bytes]], folder: Path) -> None:
+        name, last = f"{part.name}.tar", None
         with (folder / name).open("wb") as out:
             for keys, data in pieces:
                 for key in keys:

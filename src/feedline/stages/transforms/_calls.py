@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,11 @@ class Call:
     writes: list[str] | None
     random: bool
     function: Callable[..., Any] | None
+    folder: Path
 
     def __call__(self, task: tuple[Values, int]) -> Values:
         if self.function is None:
-            self.function = imports.load(self.target, [])
+            self.function = imports.load(self.target, [self.folder])
         given, seed = task
         count = len(next(iter(given.values()), ())) if self.batched else 1
         fixed = {n: _copy(v) for n, v in given.items() if self.writes and n not in self.writes}

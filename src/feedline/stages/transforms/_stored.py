@@ -21,7 +21,7 @@ from feedline.data.fields import Field
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import sizes_of
 from feedline.errors import DataError
-from feedline.stages.transforms import _encoding
+from feedline.storage.index import values as encoding
 from feedline.storage.index.file import Index, Unit
 from feedline.storage.index.store import Store
 from feedline.storage.index.writer import Encoded, IndexWriter
@@ -74,13 +74,13 @@ def _joined(tables: Sequence[Table]) -> Table:
 
 def _encoded(name: str, column: Column, wide: set[str]) -> Spans | Encoded:
     try:
-        kept = _encoding.encode(name, column)
+        kept = encoding.encode(name, column)
     except TypeError as error:
         raise DataError(
             f'cannot store "{name}", which holds {error}. It stores numbers, arrays, tensors, '
             "text and bytes, and lists and dicts of those."
         ) from None
-    if isinstance(kept, Spans) and (narrow := _encoding.narrowed(kept)) is not kept:
+    if isinstance(kept, Spans) and (narrow := encoding.narrowed(kept)) is not kept:
         wide.add(name)
         return narrow
     return kept
@@ -88,7 +88,7 @@ def _encoded(name: str, column: Column, wide: set[str]) -> Spans | Encoded:
 
 class Stored:
     def __init__(self, indexes: Sequence[Index]) -> None:
-        self.store = Store([_UNIT] * len(indexes), indexes, _encoding.decode)
+        self.store = Store([_UNIT] * len(indexes), indexes, encoding.decode)
         starts = offsets.from_sizes([index.meta["rows"] for index in indexes]).tolist()
         pairs = list(zip(starts, (index.meta for index in indexes), strict=False))
         self.bad = np.array([at + row for at, meta in pairs for row in meta["bad"]], np.int64)
@@ -146,7 +146,7 @@ class Stored:
     @cached_property
     def _runs(self) -> tuple[list[Store], Ints]:
         stores = [
-            Store([_UNIT], [replace(index, parts=[part])], _encoding.decode)
+            Store([_UNIT], [replace(index, parts=[part])], encoding.decode)
             for index in self.store.indexes
             for part in index.parts
         ]

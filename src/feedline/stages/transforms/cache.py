@@ -299,7 +299,8 @@ def _cut(source: Source, recipe: str) -> Iterator[_Part]:
     types = {name: str(field) for name, field in source.stream.fields.items()}
     shared = [recipe, source.type_name, options, types]
     if isinstance(target := getattr(source.config, "target", None), str):
-        shared.append(code_digest(target, source.imported(target, "target")))
+        folder = source.context.folder(("stages", source.name, "target"))
+        shared.append(code_digest(target, source.imported(target, "target"), folder))
     units = [(source.identity(), 0, source.rows or 0)]
     if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
         # A file's rows depend on it alone, so adding a file computes only that one.

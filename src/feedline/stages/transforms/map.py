@@ -56,7 +56,7 @@ class Map(Transform):
 
     def fingerprint(self) -> Any:
         assert self._call is not None
-        return code_digest(self.config.fn, self._call.function)
+        return code_digest(self.config.fn, self._call.function, self._call.folder)
 
     def signature(self) -> dict[str, Any]:
         return without_args(super().signature())
@@ -65,8 +65,9 @@ class Map(Transform):
         config = self.config
         if not callable(function := self.imported(config.fn, "fn")):
             raise self.fault("bad-import", f"cannot call {config.fn}", "name a function", "fn")
+        random, folder = takes_rng(function), self.context.folder(("stages", self.name, "fn"))
         self._call = Call(
-            config.fn, config.args, config.batched, config.writes, takes_rng(function), function
+            config.fn, config.args, config.batched, config.writes, random, function, folder
         )
         if config.processes:
             self._pool = Pool(config.processes, replace(self._call, function=None))

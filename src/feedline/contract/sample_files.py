@@ -1,0 +1,113 @@
+"""Turn the dicts that a file format's `samples` yields into the columns of an index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+
+from feedline.data import samples
+from feedline.data.columns import Spans
+from feedline.data.fields import ANY, Field, Fields
+from feedline.errors import DataError, FeedlineError
+from feedline.formats import compressed
+from feedline.formats.tables.rows import Rows
+from feedline.storage.files import File
+from feedline.storage.index import values
+
+Sample = Mapping[str, Any]
+Parse = Callable[[IO[bytes]], Iterable[Sample | DataError]]
+
+_MOST_ROWS = 4096
+_TYPES = {"text": str, "bytes": bytes}
+
+
+def read(file: File, parse: Parse, fields: Fields, own: Sequence[str]) -> Iterator[Rows]:
+    """Yield a file's rows in runs. Files with one of the format's `own` extensions stay packed."""
+    packed = file.name.lower().endswith(tuple(set(compressed.SUFFIXES) - set(own)))
+    good: list[Sample] = []
+    bad: list[tuple[int, str, str]] = []
+    size = 0
+    with compressed.seekable(file) if packed else file.open() as stream:
+        for number, sample in enumerate(checked(parse, stream, fields, str(file))):
+            if isinstance(sample, DataError):
+                bad.append((len(good), f"row {number}", str(sample)))
+                continue
+            good.append(sample)
+            size += sum(map(_size, sample.values()))
+            if len(good) == _MOST_ROWS or size > compressed.CHUNK:
+                yield Rows(len(good), columns_of(good, fields, str(file)), bad=bad)
+                good, bad, size = [], [], 0
+    yield Rows(len(good), columns_of(good, fields, str(file)), bad=bad)
+
+
+def checked(
+    parse: Parse, stream: IO[bytes], fields: Fields, file: str
+) -> Iterator[Sample | DataError]:
+    """Yield each row with its declared types, or what is wrong with it."""
+    count = 0
+    try:
+        for sample in parse(stream):
+            if not isinstance(sample, DataError):
+                samples.check(sample)
+                if ANY not in fields and (extra := sample.keys() - fields.keys()):
+                    raise DataError(f'"{min(extra)}" was yielded, but is not listed in fields')
+                sample = _typed(sample, fields)
+            yield sample
+            count += 1
+    except DataError as error:
+        if str(error).startswith(file):
+            raise
+        raise DataError(f"{file}, row {count}: {error}") from error
+    except FeedlineError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise DataError(f"{file}, row {count}: its reader raised {cause}") from error
+
+
+def columns_of(rows: Sequence[Sample], fields: Fields, file: str) -> dict[str, Any]:
+    """Return checked rows as columns that an index takes. A missing key is None."""
+    found = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        try:
+            column = values.encode(name, [row.get(name) for row in rows])
+        except TypeError as error:
+            raise DataError(f'{file}: cannot store "{name}", which holds {error}') from None
+        if isinstance(column, Spans) and fields.get(name, Field()).kind == "array":
+            column = replace(column, field=fields[name])
+        found[name] = column
+    return found
+
+
+def _typed(sample: Sample, fields: Fields) -> Sample | DataError:
+    # Copied, since a reader may fill one dict, list or array again for each row.
+    row = {name: v.copy() if hasattr(v, "copy") else v for name, v in sample.items()}
+    for name, field in fields.items():
+        try:
+            if name != ANY:
+                row[name] = _as(field, row.get(name))
+        except (TypeError, ValueError, OverflowError):
+            return DataError(f'"{name}" must be {field}, but is {row.get(name)!r:.60}')
+    return row
+
+
+def _as(field: Field, value: Any) -> Any:
+    if field.kind != "array":
+        if not isinstance(value, _TYPES.get(field.kind, object)):
+            raise TypeError
+        return value
+    given = np.asarray(value)
+    if given.dtype.kind not in "biuf":
+        raise TypeError
+    array = given.astype(field.dtype, copy=False)
+    fits = all(size in (None, got) for size, got in zip(field.shape, array.shape, strict=True))
+    if not fits or not (array is given or array.dtype.kind == "f" or (array == given).all()):
+        raise ValueError
+    return array[()]
+
+
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, str | bytes | list) else getattr(value, "nbytes", 64)
