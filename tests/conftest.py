@@ -8,6 +8,8 @@ from support.servers import (
     web,  # noqa: F401 (fixtures)
 )
 
+from feedline.runner.ranks import LAUNCHERS
+
 SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
 
 # Under nohup or `&` the signal is ignored, and the processes that tests start would inherit that.
@@ -19,7 +21,7 @@ def cache(tmp_path_factory, monkeypatch):
     """Each test has a cache folder of its own, and is rank 0 of 1."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FEEDLINE_CACHE", str(folder))
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", *dict(LAUNCHERS)):
         monkeypatch.delenv(name, raising=False)
     return folder
 

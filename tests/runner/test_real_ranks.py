@@ -77,6 +77,16 @@ def test_padding_counts_each_validation_sample_once(jobs, specs, size, name):
     assert name != "five" or found == [(2, row) for row in range(5)]
 
 
+@sizes
+def test_a_loader_made_before_the_group_has_the_right_share_or_is_refused(jobs, specs, size):
+    for rank, found in enumerate(each["early"] for each in jobs[size]):
+        assert found["srun"] == run(specs["bucketed"], rank=rank, world_size=size)
+        assert found["alone"] == run(specs["bucketed"])
+        assert f"as rank 0 of 5, but the process group has {size}" in found["srun, then spawn"]
+        for name in ("spawn", "sent to the ranks", "begun"):
+            assert f"as rank 0 of 1, but the process group has {size}" in found[name]
+
+
 def test_a_subgroup_splits_the_data_and_its_copies_get_the_same(jobs, specs):
     for rank, found in enumerate(jobs[4]):
         expected = run(specs["bucketed"], rank=rank // 2, world_size=2)
@@ -122,7 +132,7 @@ def test_a_checkpoint_of_two_ranks_goes_on_in_the_same_order(jobs, specs, size, 
 def test_the_torchrun_command_gives_ranks_to_a_script_with_no_process_group(tmp_path):
     spec, script = bucketed(tmp_path), tmp_path / "train.py"
     script.write_text(
-        "import json, feedline, helpers\n"
+        "import json, feedline\nfrom support import helpers\n"
         f"loader = feedline.load({spec!r})\n"
         f"with open({str(tmp_path)!r} + f'/{{loader.rank}}.json', 'w') as out:\n"
         "    json.dump([helpers.plain(batch) for batch in loader], out)\n"

@@ -18,7 +18,7 @@ from feedline.plan import codec as states
 from feedline.plan.planner import add_drops
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher
-from feedline.runner.ranks import Ranks, find_ranks
+from feedline.runner.ranks import Ranks, confirm, find_ranks
 from feedline.runner.restore import restore
 from feedline.runner.schedule import Cursor, Schedule, drops_at, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
@@ -42,22 +42,24 @@ def load(
     """Check a spec (a path, a dict or a `DictConfig`), open its data, and return a loader.
 
     Rank and size are data-parallel: as given, or from `group`, else from torch.distributed, else
-    from torchrun's variables, else 0 and 1.
+    from the launcher's variables, else 0 and 1.
     """
-    rank, world_size = find_ranks(rank, world_size, group)
+    rank, world_size, assumed = find_ranks(rank, world_size, group)
     graph = build(spec, overrides, output=output)
     graph.open()
     for found in graph.blueprint.diagnostics:
         warnings.warn(str(found), FeedlineWarning, stacklevel=2)
-    return Loader(graph, rank, world_size)
+    return Loader(graph, rank, world_size, assumed)
 
 
 class Loader:
     """This rank's batches of one output. `feedline.load` makes one."""
 
-    def __init__(self, graph: Graph, rank: int = 0, world_size: int = 1) -> None:
+    def __init__(
+        self, graph: Graph, rank: int = 0, world_size: int = 1, assumed: str | None = None
+    ) -> None:
         self._graph = graph
-        self._ranks = Ranks(rank, world_size, graph.context.runner.uneven)
+        self._ranks = Ranks(rank, world_size, graph.context.runner.uneven, assumed)
         try:
             self._fetcher = Fetcher(graph)
         except SpecError as error:
@@ -268,6 +270,7 @@ class Loader:
         return self._prefetcher
 
     def _next_block(self, prefetcher: Prefetcher) -> Fetched | None:
+        self._ranks = confirm(self._ranks)
         start = perf_counter()
         block = prefetcher.get()
         self._stats.waited += perf_counter() - start

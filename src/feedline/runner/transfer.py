@@ -37,7 +37,7 @@ def _unpack(recipe: tuple[Any, ...], ranks: Ranks, state: Any, chosen: bool) -> 
 
     graph = rebuilt(*recipe)
     graph.open()
-    loader = Loader(graph, ranks.rank, ranks.size)
+    loader = Loader(graph, ranks.rank, ranks.size, ranks.assumed)
     loader.load_state_dict(state)
     loader._chosen = chosen
     return loader

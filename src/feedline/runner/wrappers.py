@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import sys
 import traceback
+import warnings
+
+from feedline.errors import FeedlineWarning
 
 DIRECTLY = (
     "Iterate it directly: it has split its batches among ranks, and fetches on threads of its own. "
     "For Lightning and the Hugging Face Trainer, see feedline.integrations."
 )
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 def refuse_wrappers(world_size: int) -> None:
@@ -19,10 +23,26 @@ def refuse_wrappers(world_size: int) -> None:
             "a Feedline loader cannot run in a DataLoader's workers, whose copies of it would "
             f"repeat its batches. {DIRECTLY}"
         )
-    if world_size > 1 and "accelerate.data_loader" in sys.modules:
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        if "accelerate.data_loader" in callers:
-            raise RuntimeError(
-                "a Feedline loader cannot run in a DataLoader that Accelerate has prepared, which "
-                f"would split the data a second time and never train on the rest. {DIRECTLY}"
+    if not sys.modules.keys() & {"accelerate.data_loader", *_LIGHTNING}:
+        return
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    if world_size > 1 and "accelerate.data_loader" in callers:
+        raise RuntimeError(
+            "a Feedline loader cannot run in a DataLoader that Accelerate has prepared, which "
+            f"would split the data a second time and never train on the rest. {DIRECTLY}"
+        )
+    for package in _LIGHTNING:
+        fetched = {f"{package}.loops.fit_loop", f"{package}.loops.fetchers"} <= callers
+        others = {f"{package}.loops.evaluation_loop", "feedline.integrations.lightning"}
+        if fetched and not callers & others:
+            tell(
+                "bare-loader",
+                "Lightning trains on a bare loader, so it cuts each epoch to the length of the "
+                "first, and its checkpoints may count batches that it has only fetched",
+                "Use feedline.integrations.lightning.DataModule.",
             )
+
+
+def tell(code: str, message: str, help: str) -> None:
+    """Warn of how a loader is used, which no line of the spec is to blame for."""
+    warnings.warn(f"warning[{code}] {message}\n  help: {help}", FeedlineWarning, stacklevel=2)

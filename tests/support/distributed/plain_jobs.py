@@ -1,6 +1,8 @@
 """What the ranks of `test_real_ranks.py` run."""
 
 import copy
+import os
+import pickle
 
 import torch
 import torch._dynamo  # DDP imports it; here that is done once, and not in every rank.
@@ -70,9 +72,41 @@ def disagreements(specs):
     }
 
 
+def made_early(spec):
+    """Return loaders as other launchers would have them made, before there is a group."""
+    rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    launchers = {
+        "spawn": {},
+        "srun": {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": size},
+        "srun, then spawn": {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "5"},
+    }
+    loaders = {}
+    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    for name, variables in launchers.items():
+        os.environ.update(variables)
+        loaders[name] = feedline.load(spec)
+        for each in variables:
+            del os.environ[each]
+    loaders["sent to the ranks"] = pickle.loads(pickle.dumps(loaders["spawn"]))
+    loaders["begun"] = iter(feedline.load(spec))
+    next(loaders["begun"])
+    loaders["alone"] = feedline.load(spec, rank=0, world_size=1)
+    os.environ.update(RANK=rank, WORLD_SIZE=size)
+    return loaders
+
+
+def outcome(loader):
+    try:
+        return list(map(plain, loader))
+    except RuntimeError as error:
+        return str(error)
+
+
 def epoch(folder):
+    early = made_early(specs_in(folder)["bucketed"])
     dist.init_process_group("gloo")
     found = {name: steps(spec) for name, spec in specs_in(folder).items()}
+    found["early"] = {name: outcome(loader) for name, loader in early.items()}
     found["disagreements"] = disagreements(specs_in(folder))
     if dist.get_world_size() == 4:
         from torch.distributed.device_mesh import init_device_mesh
