@@ -3,10 +3,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.servers import (
-    s3,  # noqa: F401 (fixtures)
-    web,  # noqa: F401 (fixtures)
-)
+from support.checking import command, findings, repo, write  # noqa: F401 (fixtures)
+from support.servers import s3, web  # noqa: F401 (fixtures)
 
 from feedline.runner.ranks import LAUNCHERS
 

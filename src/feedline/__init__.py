@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from feedline.contract.writer import Writer
     from feedline.data.chunk import Chunk
     from feedline.data.fields import Field
-    from feedline.plan.planner import Step
+    from feedline.plan.step import Step
     from feedline.runner.loader import Loader, load
 
 __all__ = [
@@ -51,7 +51,7 @@ _HOMES = {
     "Mixer": "contract.mixer",
     "Source": "contract.source",
     "Stage": "contract.stage",
-    "Step": "plan.planner",
+    "Step": "plan.step",
     "Transform": "contract.transform",
     "Windowed": "contract.windowed",
     "Writer": "contract.writer",

@@ -68,7 +68,29 @@ class SpecError(FeedlineError):
 
 
 class DataError(FeedlineError):
-    """A file or a sample is missing, damaged, or not what the spec says."""
+    """A file or a sample is missing, damaged, or not what the spec says.
+
+    `where` names the file and row, and `stage` the stage, where those are known. `transient` says
+    that the cause lies outside the data, as with a server that fails, so another try may work.
+    """
+
+    def __init__(self, *args: object, where: str = "", stage: str = "", transient: bool = False):
+        super().__init__(*args)
+        self.where, self.stage, self.transient = where, stage, transient
+
+    def reworded(self, message: str) -> DataError:
+        """Return the same error, with its fields and its cause, in other words."""
+        other = DataError(message, where=self.where, stage=self.stage, transient=self.transient)
+        other.__cause__ = self.__cause__
+        return other
+
+    def at(self, where: str, stage: str) -> DataError:
+        """Return this error with its place, unless it has one already."""
+        if self.where:
+            return self
+        other = self.reworded(str(self) if str(self).startswith(where) else f"{where}: {self}")
+        other.where, other.stage = where, stage
+        return other
 
 
 class StateError(FeedlineError):

@@ -14,7 +14,7 @@ import feedline
 from feedline.cli import COMMANDS
 from feedline.contract import registry
 from feedline.contract.upstream import Upstream
-from feedline.plan.planner import Reader
+from feedline.plan.reader import Reader
 from feedline.spec.model import Spec
 
 REPO = Path(__file__).parents[2]

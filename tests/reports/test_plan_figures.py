@@ -15,7 +15,7 @@ from support.helpers import chain, corpus, origin, table, write_megatron
 
 import feedline
 from feedline.builder import build
-from feedline.reports.figures import survey
+from feedline.reports.figures import figures_of
 from feedline.reports.outline import Outline
 
 BATCHINGS = [
@@ -138,7 +138,7 @@ def test_the_charts_count_the_real_shapes_and_the_real_mix(tmp_path, stages):
     graph = build(spec)
     graph.open()
     outline = Outline(graph, 1)
-    survey(graph, watch=outline.add)
+    figures_of(graph, watch=outline.add)
     (batches,), _ = delivered(spec, 1, None)
     assert outline.shapes == Counter(tuple(each["input_ids"].shape) for each in batches)
     begun = [int((each["input_ids"] % 1000 == 1).sum()) for each in batches]
@@ -239,7 +239,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
     peaks = []
     for steps in 10, 3000, 20_000:
         tracemalloc.start()
-        survey(graph, steps=steps, watch=Outline(graph, 1).add)
+        figures_of(graph, steps=steps, watch=Outline(graph, 1).add)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]

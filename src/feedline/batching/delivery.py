@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from feedline.data import offsets
 from feedline.data.columns import CARRIERS, Spans
 from feedline.data.offsets import Array, Ints
+from feedline.util.threads import new_lock
 
 _CACHED_BYTES = 2 << 20
 
@@ -49,7 +49,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self._buffers: list[Array] = []
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def take(self, size: int) -> Array:
         if size < 1 << 16:
@@ -120,3 +120,10 @@ class Delivery:
     def close(self) -> None:
         """Release memory. The delivery may be used again later."""
         self._buffers.clear()
+
+
+class Delivers:
+    """For a stage whose output has a way of its own from blocks to tensors."""
+
+    def delivery(self) -> Delivery | None:
+        raise NotImplementedError

@@ -10,9 +10,13 @@ from functools import partial
 from feedline.batching.branches import Branch, branches
 from feedline.builder.blueprint import Blueprint, crashed
 from feedline.builder.jobs import run_jobs
+from feedline.builder.levels import check_levels
 from feedline.builder.stand_in import CERTAIN, stand_in
+from feedline.contract.hooks import Demands, Job, jobs_of
+from feedline.contract.order import planned
 from feedline.contract.source import Source
-from feedline.contract.stage import Context, Job, Stage
+from feedline.contract.stage import Context, Stage
+from feedline.contract.upstream import Lookups, Upstream, lookups
 from feedline.errors import DataError, Diagnostic, SpecError
 
 
@@ -26,6 +30,13 @@ class Graph:
     branches: list[Branch]
     chunk: int = 1 << 17
     """About how many references to plan at a time. It never changes the result."""
+    tell: Callable[[Diagnostic], None] | None = None
+    """Shows a warning to the user."""
+    _reported = 0
+    _told = 0
+
+    def __post_init__(self) -> None:
+        self.context.announce = self.announce
 
     @property
     def output(self) -> Stage:
@@ -34,10 +45,12 @@ class Graph:
     @property
     def top(self) -> Stage:
         """The last stage that takes part in the plan."""
-        stage = self.output
-        while not stage.planned:
-            stage = stage.inputs[0]
-        return stage
+        return planned(self.output)
+
+    @property
+    def lookups(self) -> Lookups | Upstream:
+        """Answers questions about the output's items, such as their lengths."""
+        return lookups(self.output)
 
     def open(self, run: Callable[[Sequence[Job]], None] = run_jobs) -> None:
         """Open the data, and check the graph again with what that tells.
@@ -56,7 +69,7 @@ class Graph:
                     with _blamed(stage):
                         if stage.inputs:
                             stage.stream = stage.describe()
-                        jobs += [partial(_do, stage, job) for job in stage.jobs()]
+                        jobs += [partial(_do, stage, job) for job in jobs_of(stage)]
                 run(jobs)
                 for stage in ready:
                     with _blamed(stage):
@@ -66,11 +79,24 @@ class Graph:
         except SpecError as error:
             raise self.located(error) from error.__cause__
         finally:
-            self.blueprint.report(self.context.warnings)
+            self.announce()
 
     def close(self) -> None:
         for stage in self.stages:
             stage.close()
+        self.announce()
+
+    def tell_from_now(self, tell: Callable[[Diagnostic], None]) -> None:
+        self.tell, self._told = tell, len(self.blueprint.diagnostics)
+
+    def announce(self) -> None:
+        """Add the stages' new warnings to the blueprint's diagnostics, and `tell` of them."""
+        if len(found := list(self.context.warnings.values())) > self._reported:
+            self.blueprint.report(found[self._reported :])
+            self._reported = len(found)
+        while self.tell and self._told < len(self.blueprint.diagnostics):
+            self._told += 1
+            self.tell(self.blueprint.diagnostics[self._told - 1])
 
     def located(self, error: SpecError) -> SpecError:
         return SpecError(*map(self.blueprint.document.located, error.diagnostics))
@@ -101,7 +127,7 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
         warned = len(context.warnings)
         try:
             stage = node.stage(name, node.config, list(filter(None, inputs)), context)
-            stage.check_levels()
+            check_levels(stage)
             stage.stream = stage.describe()
         except SpecError as error:
             blueprint.report(each for each in error.diagnostics if sound or each.code in CERTAIN)
@@ -112,7 +138,7 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
         if sound:
             built[name] = stage
         else:
-            del context.warnings[warned:]
+            context.warnings = dict(list(context.warnings.items())[:warned])
         return stage
 
     graph = None
@@ -123,12 +149,12 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
             graph = Graph(blueprint, context, stages, list(context.sources), branches(last))
         except SpecError as error:
             blueprint.report(error.diagnostics)
-    blueprint.report(context.warnings)
+    blueprint.report(context.warnings.values())
     return graph
 
 
 def _demand(stage: Stage, names: set[str]) -> None:
-    names = stage.demand(names)
+    names = stage.demand(names) if isinstance(stage, Demands) else names | set(stage.asks())
     for each in stage.inputs:
         _demand(each, names)
 
@@ -150,6 +176,4 @@ def _blamed(stage: Stage) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        if str(error).startswith('stage "'):
-            raise
-        raise DataError(f"{stage}: {error}") from error.__cause__
+        raise error.at(str(stage), stage.name) from error.__cause__

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 
-from feedline.contract.stage import Job
+from feedline.contract.hooks import Job
 from feedline.util.cpus import usable_cpus
 from feedline.util.threads import in_parallel
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 from feedline.builder.blueprint import Blueprint
+from feedline.builder.levels import check_levels
 from feedline.contract.stage import Context, Stage
 from feedline.data.chunk import Level
 from feedline.data.fields import ANY, Field
@@ -35,7 +36,7 @@ def stand_in(
     stage = Stage(name, config, known, context)
     vars(stage).update(type_name=real.type_name, accepts=real.accepts)
     try:
-        stage.check_levels()
+        check_levels(stage)
     except SpecError as error:
         blueprint.report(error.diagnostics)
     level = "samples" if real.kind == "source" else _GIVES.get(real.type_name)

@@ -16,6 +16,7 @@ from feedline.builder.blueprint import crashed
 from feedline.builder.jobs import run_jobs
 from feedline.builder.lints import lints
 from feedline.cli._showing import literal, without_secrets
+from feedline.contract.hooks import jobs_of
 from feedline.contract.stage import Stage
 from feedline.errors import DataError, Diagnostic, SpecError
 from feedline.spec.document import Document
@@ -119,7 +120,7 @@ def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:
 
 def _check_data(graph: Graph) -> None:
     from feedline.reports import expect
-    from feedline.reports.figures import survey
+    from feedline.reports.figures import figures_of
 
     blueprint = graph.blueprint
     if not _attempt(graph, graph.open):
@@ -130,17 +131,16 @@ def _check_data(graph: Graph) -> None:
     elif expect.expectation(graph):
         _attempt(graph, lambda: blueprint.report(expect.check(graph)))
     else:
-        _attempt(graph, lambda: survey(graph, steps=1))
+        _attempt(graph, lambda: figures_of(graph, steps=1))
 
 
 def _open(source: Stage) -> None:
     try:
-        run_jobs(source.jobs())
+        run_jobs(jobs_of(source))
         source.open()
         source.describe()
     except DataError as error:
-        text = str(error)
-        raise DataError(text if text.startswith('stage "') else f"{source}: {text}") from None
+        raise error.at(str(source), source.name) from None
 
 
 def _attempt(graph: Graph, work: Callable[[], object]) -> bool:
@@ -151,7 +151,8 @@ def _attempt(graph: Graph, work: Callable[[], object]) -> bool:
         graph.blueprint.report(error.diagnostics)
     except (DataError, OSError) as error:
         message, *help = (line.strip() for line in mask(str(error)).split("\n  "))
-        stage = next((each for each in graph.stages if message.startswith(str(each))), graph.output)
+        named = error.stage if isinstance(error, DataError) else ""
+        stage = next((each for each in graph.stages if each.name == named), graph.output)
         option = ["path"] if "path" in stage.Config.model_fields else []
         path = ("stages", stage.name, *option)
         graph.blueprint.report([Diagnostic("bad-data", message, " ".join(help), path, not option)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -28,7 +29,6 @@ def open_graph(
 ) -> Graph:
     """Build an output and open its data. Warnings go to stderr."""
     graph = build(spec, overrides or (), output=output, key=key)
+    graph.tell = partial(print, file=sys.stderr)
     graph.open()
-    for found in graph.blueprint.diagnostics:
-        print(found, file=sys.stderr)
     return graph

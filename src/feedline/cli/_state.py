@@ -13,10 +13,10 @@ import typer
 from feedline.builder import Graph
 from feedline.cli._planning import note
 from feedline.errors import StateError
-from feedline.plan import codec as states
+from feedline.plan import codec
+from feedline.plan.cursor import Cursor
 from feedline.runner.differences import differences, latest
 from feedline.runner.restore import restore
-from feedline.runner.schedule import Cursor
 from feedline.util.words import printable
 
 StateFile = Annotated[
@@ -37,7 +37,7 @@ def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
     if not found:
         raise StateError(f"{path} holds no Feedline state. {_HOW}")
     try:
-        own = [each for each in found if states.opened(each)["top"]["name"] == graph.top.name]
+        own = [each for each in found if codec.opened(each)["top"]["name"] == graph.top.name]
     except StateError as error:
         raise StateError(f"{path}: {error}") from None
     if any(each != own[0] for each in own):
@@ -51,10 +51,11 @@ def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
 def resume(path: Path, state: Mapping[str, Any], graph: Graph) -> tuple[Cursor, list[str]]:
     """Return where a run would go on, and the edits since the state, which are also printed."""
     try:
-        cursor, _ = restore(graph, state, allow_changes=True)
+        cursor = restore(graph, state, allow_changes=True)
     except StateError as error:
         raise StateError(f"{path}: {error}") from None
-    body = states.opened(state)
+    graph.announce()
+    body = codec.opened(state)
     edits = [each.text for each in differences(graph, body["seed"], latest(body["top"]))]
     if edits:
         note(f"The spec has changed since {path}, so that run needs allow_changes=True:")
@@ -95,7 +96,7 @@ def _states_in(saved: Any) -> list[Mapping[str, Any]]:
         seen.add(id(value))
         if not isinstance(value, Mapping):
             pending += value
-        elif isinstance(kind := value.get("format"), str) and kind == states.FORMAT:
+        elif isinstance(kind := value.get("format"), str) and kind == codec.FORMAT:
             found.append(value)
         else:
             pending += value.values()

@@ -62,7 +62,7 @@ def command(
             "version": VERSION,
             "output": graph.output.name,
             "epoch": stretch.start.epoch,
-            "step": stretch.start.position // world_size,
+            "step": stretch.start.batches // world_size,
             "rank": rank,
             "world_size": world_size,
             "filler": stretch.repeat,
@@ -86,7 +86,7 @@ def _find(
     cursor = resume(state, read_state(state, graph), graph)[0] if state else None
     if cursor is None or (epoch or 0) > cursor.epoch:
         cursor = start_of(graph, epoch or 0)
-    first = cursor.position // ranks.size
+    first = cursor.batches // ranks.size
     step = first if step is None else step
     if step < first or epoch not in (None, cursor.epoch):
         raise typer.BadParameter(
@@ -96,7 +96,7 @@ def _find(
         )
     schedule = Schedule(cursor.skipping(min((step - first) * ranks.size, 2**62)), ranks)
     if (stretch := schedule.next(1)) is None:
-        steps = first + ranks.steps(schedule.cursor.position - cursor.position)
+        steps = first + ranks.steps(schedule.cursor.batches - cursor.batches)
         raise typer.BadParameter(
             f"step {step:,} is past the end of epoch {cursor.epoch}, in which rank {ranks.rank} "
             f"has {plural(steps, 'step')}, counted from 0. For a later one, give --epoch",

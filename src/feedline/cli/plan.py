@@ -13,7 +13,7 @@ from feedline.cli._state import StateFile, read_state, resume
 from feedline.errors import Diagnostic, FeedlineError, SpecError
 from feedline.reports import comparison, tables
 from feedline.reports import expect as expects
-from feedline.reports.figures import Figures, survey
+from feedline.reports.figures import Figures, figures_of
 from feedline.reports.outline import Outline
 
 
@@ -49,7 +49,7 @@ def command(
     start, edits = resume(state, read_state(state, graph), graph) if state else (None, [])
     outline = Outline(graph, world_size) if html else None
     watch = outline.add if outline else None
-    figures = survey(graph, world_size=world_size, steps=steps, start=start, watch=watch)
+    figures = figures_of(graph, world_size=world_size, steps=steps, start=start, watch=watch)
     faults = _check(graph, figures, steps, resumed=state is not None)
     if state:
         figures["edits"] = edits
@@ -76,7 +76,7 @@ def _check(graph: Graph, figures: Figures, steps: int | None, resumed: bool) -> 
         return []
     judged = figures
     if resumed or expect.steps not in (None, steps):
-        judged = survey(graph, world_size=figures["world_size"], steps=expect.steps or steps)
+        judged = figures_of(graph, world_size=figures["world_size"], steps=expect.steps or steps)
     faults = expects.broken(expect, judged)
     figures["expect"] = {"steps": judged["steps"], "broken": [each.message for each in faults]}
     return faults

@@ -1,26 +1,22 @@
-"""All that a stage imports."""
+"""All that a stage imports: the base classes, the registry, and what their methods are given."""
 
-import importlib
-from typing import Any
+from feedline.contract.file_source import FileSource
+from feedline.contract.mixer import Mixer
+from feedline.contract.registry import register
+from feedline.contract.source import Source
+from feedline.contract.stage import InputConfig, Stage, StageConfig
+from feedline.contract.transform import Transform
+from feedline.contract.upstream import Lookups
+from feedline.contract.windowed import Window, Windowed
+from feedline.data.chunk import Chunk
+from feedline.data.stream import Layout, Stream
+from feedline.plan.order import State
+from feedline.plan.step import Step
+from feedline.spec.model import Count, Natural, Options, Size
+from feedline.util.imports import Target
 
-_HOMES = {
-    "data.chunk": "Chunk",
-    "data.stream": "Layout Stream",
-    "plan.planner": "Step",
-    "contract.registry": "register",
-    "contract.stage": "InputConfig Stage StageConfig State",
-    "contract.source": "Source",
-    "contract.file_source": "FileSource",
-    "contract.mixer": "Mixer",
-    "contract.windowed": "Window Windowed",
-    "contract.transform": "Transform",
-    "spec.model": "Count Natural Options Size",
-    "util.imports": "Target",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"feedline.{home}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "Chunk", "Count", "FileSource", "InputConfig", "Layout", "Lookups", "Mixer", "Natural",
+    "Options", "Size", "Source", "Stage", "StageConfig", "State", "Step", "Stream",
+    "Target", "Transform", "Window", "Windowed", "register",
+]  # fmt: skip

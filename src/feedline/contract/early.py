@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from feedline.contract.bad_samples import bisected
+from feedline.contract.bad_samples import bisected, blamed
 from feedline.contract.stage import Stage
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, ORIGIN, SEEN, START, WHOLE, Chunk
@@ -19,10 +18,7 @@ from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError
-from feedline.plan.planner import Step
-
-if TYPE_CHECKING:
-    from feedline.contract.transform import Transform
+from feedline.util.threads import new_lock
 
 _AT_ONCE = 256
 _MEMO_BYTES = 64 << 20
@@ -30,24 +26,6 @@ _ENTRY_BYTES = 400
 
 Facts = dict[tuple[str, str], Any]
 """A row's sizes and small values, by ("size" or "value", field)."""
-
-
-def plan_sound(
-    stage: Stage, step: Step, count: int, faults: Callable[[Chunk], Mapping[int, DataError]]
-) -> Chunk | None:
-    """Pass on the input's items, apart from those that `faults` finds bad."""
-    ahead = step.input.peek(count)
-    if not len(ahead):
-        return None
-    bad = np.zeros(len(ahead), bool)
-    for at, error in faults(ahead).items():
-        stage.skip_or_raise(ahead[at : at + 1], error)
-        bad[at] = True
-    kept = (~bad).nonzero()[0]
-    used = int(kept[-1]) + 1 if len(kept) else len(ahead)
-    step.input.skip(used)
-    step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
-    return ahead if len(kept) == len(ahead) else ahead.take(kept)
 
 
 def distinct(samples: Chunk) -> tuple[Chunk, Ints]:
@@ -71,7 +49,7 @@ class _Memo:
         self._young: dict[bytes, Any] = {}
         self._old: dict[bytes, Any] = {}
         self._size = 0
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def get(self, key: bytes) -> Any:
         return self._young.get(key) or self._old.get(key)
@@ -87,8 +65,8 @@ class _Memo:
 class Early:
     """Answers the plan's questions about computed fields, and remembers recent answers."""
 
-    def __init__(self, stage: Transform, names: set[str]) -> None:
-        self._stage, self._names = stage, names - {ANY}
+    def __init__(self, stage: Stage, compute: Callable[[Chunk], Table], names: set[str]) -> None:
+        self._stage, self._compute, self._names = stage, compute, names - {ANY}
         self._facts, self._arrays = _Memo(), _Memo()
 
     def faults(self, chunk: Chunk) -> dict[int, DataError]:
@@ -135,7 +113,7 @@ class Early:
         for at, facts in enumerate(self._known(chunk)):
             try:
                 if isinstance(facts, DataError):
-                    raise DataError(str(facts)) from facts.__cause__
+                    raise facts.reworded(str(facts)) from facts.__cause__
                 if (what, name) in facts:
                     found.append(facts[what, name])
                 else:
@@ -143,9 +121,7 @@ class Early:
                     answer = sizes_of(column, name) if what == "size" else keys_of(column)
                     found += answer.tolist()
             except DataError as error:
-                item = rows[at : at + 1]
-                where = self._stage.context.sources[item.source[0]].at(int(item.row[0]))
-                raise DataError(f"{where}: {error}") from error.__cause__
+                raise blamed(self._stage, rows[at : at + 1], error) from error.__cause__
         return found
 
     def _keys(self, chunk: Chunk) -> list[bytes]:
@@ -166,14 +142,15 @@ class Early:
         return known
 
     def _results(self, rows: Chunk) -> Table:
-        made = self._stage.results(rows)
+        made = self._compute(rows)
         if lacking := self._names - made.keys():
             raise DataError(f'{self._stage} gave no field "{min(lacking)}"')
         return made
 
     def _note(self, keys: list[bytes], made: Table | DataError) -> list[Any]:
         if isinstance(made, DataError):
-            self._facts.put(keys[0], made, 1 << 16)
+            if not made.transient:
+                self._facts.put(keys[0], made, 1 << 16)
             return [made]
         # The entry that is always there keeps a row with no facts from looking unknown.
         known: list[Facts] = [{("row", ""): True} for _ in keys]

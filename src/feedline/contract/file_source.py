@@ -10,8 +10,9 @@ from typing import IO, Any, ClassVar
 import pydantic
 
 from feedline.contract import sample_files
+from feedline.contract.bad_samples import check_allowed
+from feedline.contract.hooks import Job, Prepares
 from feedline.contract.source import Source
-from feedline.contract.stage import Job
 from feedline.data.columns import Table
 from feedline.data.directory import Located
 from feedline.data.offsets import Array, Ints
@@ -31,7 +32,7 @@ from feedline.util.words import plural, printable
 log = logging.getLogger("feedline")
 
 
-class FileSource(Source):
+class FileSource(Prepares, Source):
     """A source of files. Write `samples`; or `scan`, to point at values where they lie.
 
     A file is read once. Its rows are kept in the cache, keyed by its content, the reader's options
@@ -191,14 +192,9 @@ class FileSource(Source):
         if not found:
             return
         count = plural(self.bad_rows, "bad row")
-        if runner.on_error == "raise":
-            raise DataError(
-                f"{found[0]}\n  The source has {count}. Mend the data, or leave such rows out "
-                "with runner.on_error: skip."
-            )
-        if self.bad_rows > runner.max_errors:
-            limit = f"runner.max_errors ({runner.max_errors})"
-            raise DataError(f"{found[0]}\n  The source has {count}, which is more than {limit}.")
+        help = " Mend the data, or leave such rows out with runner.on_error: skip."
+        message = f"{found[0]}\n  The source has {count}.{help * (runner.on_error == 'raise')}"
+        check_allowed(DataError(message), self.bad_rows, runner)
         for message in found[:100]:
             log.warning("%s: dropped %s", self, printable(message))
 

@@ -10,19 +10,22 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.contract.stage import Stage, StageConfig, State, planned_inputs
+from feedline.contract.hooks import Repeats
+from feedline.contract.order import planned
+from feedline.contract.stage import Stage, StageConfig
 from feedline.data.chunk import Chunk
 from feedline.data.fields import ANY, Field, Fields, find, unify
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.data.stream import Stream
 from feedline.errors import KeyPath, suggest
-from feedline.plan.planner import Step
+from feedline.plan.order import State
+from feedline.plan.step import Step
 from feedline.spec.model import Count
 
 Passes = Annotated[float, pydantic.Field(gt=0)]
 
 
-class Mixer(Stage):
+class Mixer(Repeats):
     """Takes items from several inputs. Write `choose`, which says whose turns come next.
 
     The state starts with "active", which marks the inputs that have not run out, and "turns",
@@ -139,8 +142,8 @@ class Mixer(Stage):
 
     def matched(self, before: Self) -> Ints:
         """Return the number that each input had before an edit; -1 for a new one."""
-        numbers = {stage.name: at for at, stage in enumerate(planned_inputs(before))}
-        return np.array([numbers.get(stage.name, -1) for stage in planned_inputs(self)], np.int64)
+        numbers = {planned(stage).name: at for at, stage in enumerate(before.inputs)}
+        return np.array([numbers.get(planned(stage).name, -1) for stage in self.inputs], np.int64)
 
     @property
     def _names(self) -> list[str]:
@@ -151,6 +154,9 @@ class Mixer(Stage):
 
     def _served(self, step: Step, picks: Ints) -> int:
         """Return how many of the picks come before the first that finds its input empty."""
+        # Negative numbers look large too.
+        if picks.ndim != 1 or picks.view(np.uint64).max() >= len(self.inputs):
+            raise self._bad_choice(f"an input that is not one of 0 to {len(self.inputs) - 1}")
         served, counts = len(picks), np.bincount(picks)
         for at in counts.nonzero()[0].tolist():
             if (have := step.inputs[at].available(int(counts[at]))) < counts[at]:
@@ -158,6 +164,8 @@ class Mixer(Stage):
         return served
 
     def _exhausted(self, step: Step, index: int, in_run: bool) -> Chunk | None:
+        if not step.state["active"][index]:
+            raise self._bad_choice(f"input {index}, which has run out")
         reader = step.inputs[index]
         reader.finish()
         if reader.empty and self.needs_items(index):
@@ -168,6 +176,10 @@ class Mixer(Stage):
         step.state["turns"] += not in_run
         step.state["run"] = [index, 0]
         return Chunk.empty()
+
+    def _bad_choice(self, what: str) -> Exception:
+        help = 'choose must return numbers of inputs that step.state["active"] marks'
+        return self.fault("bad-plugin", f"chose {what}", help)
 
     def needs_items(self, index: int) -> bool:
         """Whether it is an error for an input to have nothing at all."""

@@ -10,6 +10,7 @@ import numpy as np
 import pydantic
 
 from feedline.contract.stage import Context, Stage, StageConfig
+from feedline.contract.upstream import Lookups, checked
 from feedline.data import offsets
 from feedline.data.chunk import Chunk
 from feedline.data.columns import Table
@@ -18,7 +19,7 @@ from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError, suggest
-from feedline.plan.planner import Step
+from feedline.plan.step import Step
 from feedline.spec.model import Count, Options
 from feedline.util.keys import random_key
 
@@ -34,7 +35,7 @@ class Blocks(Options):
     blocks: Count = pydantic.Field(description="Files or row groups that are shuffled together.")
 
 
-class Source(Stage):
+class Source(Lookups, Stage):
     """Rows that can be read by number.
 
     Set `rows` and `fields` in `open`, and write `read_rows`. Slices, shuffles, resume and ranks
@@ -91,7 +92,7 @@ class Source(Stage):
         raise NotImplementedError
 
     def row_sizes(self, rows: Ints, name: str) -> Array:
-        return sizes_of(self.read_rows(rows, [name])[name], name)
+        return sizes_of(_read(self, rows, [name])[name], name)
 
     def identity(self) -> str:
         """Return a digest of the data, so that a state from other data is refused."""
@@ -155,7 +156,7 @@ class Source(Stage):
             yield Chunk.of(self.id, self._rows_at(np.arange(start, min(start + (1 << 18), size))))
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
-        return self.read_rows(chunk.row, self.config.fields if names is None else names)
+        return _read(self, chunk.row, self.config.fields if names is None else names)
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
         try:
@@ -165,7 +166,7 @@ class Source(Stage):
                 try:
                     self.row_sizes(np.array([row]), name)
                 except DataError as error:
-                    raise DataError(f"{self.at(row)}: {error}") from None
+                    raise error.at(self.at(row), self.name) from None
             raise
 
     def values(self, chunk: Chunk, name: str) -> Array:
@@ -232,3 +233,13 @@ class Source(Stage):
         places = np.concatenate(mixed)
         block = np.searchsorted(ends, places, side="right") - 1
         return starts[block] + places - ends[block]
+
+
+def _read(source: Source, rows: Ints, names: Collection[str] | None) -> Table:
+    table = checked(source, source.read_rows(rows, names), len(rows))
+    if names is None:
+        return table
+    if lacking := [name for name in names if name not in table]:
+        help = suggest(lacking[0], table, "It gave")
+        raise DataError(f'{source} gave no field "{lacking[0]}"; {help}')
+    return table

@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-import copy
-import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import pydantic
 
-from feedline.contract.bad_samples import bisected
-from feedline.contract.upstream import Upstream
+from feedline.contract.upstream import Node
 from feedline.data.chunk import Chunk, Level
-from feedline.data.columns import Table
-from feedline.data.directory import Located
 from feedline.data.fields import ANY, Field, find
-from feedline.data.offsets import Array, Ints, Mask
 from feedline.data.stream import Layout, Stream
-from feedline.errors import DataError, Diagnostic, KeyPath, SpecError, suggest
+from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
+from feedline.plan.order import State
+from feedline.plan.step import Step
 from feedline.spec.model import Options, RunnerOptions
-from feedline.util import imports
-from feedline.util.clock import Clock
-
-if TYPE_CHECKING:
-    from feedline.batching.delivery import Delivery
-    from feedline.plan.planner import Step
-
-State = dict[str, Any]
-Job = Callable[[], object]
-
-_NOUNS = {"samples": "single samples", "rows": "packed rows", "batches": "batches"}
 
 
 @dataclass
@@ -43,7 +27,12 @@ class Context:
     runner: RunnerOptions
     folder: Callable[[KeyPath], Path]
     """Where a relative path written at this key of the spec starts."""
-    warnings: list[Diagnostic] = field(default_factory=list)
+    world_size: int = 1
+    """For warnings only: the order never depends on it."""
+    warnings: dict[tuple[str, str], Diagnostic] = field(default_factory=dict)
+    """By stage and code."""
+    announce: Callable[[], None] = lambda: None
+    """Shows new warnings now. Else they come with the next batch, on the caller's thread."""
     sources: list[Any] = field(default_factory=list)
     """Every source, by its id."""
     skipped: set[str] = field(default_factory=set)
@@ -65,7 +54,7 @@ class InputConfig(StageConfig):
         return [(("input",), self.input)]
 
 
-class Stage:
+class Stage(Node):
     """A node of the graph. By default it passes on the items of its one input.
 
     A stage keeps no position of its own. `plan` works on the state and the readers in its `step`,
@@ -77,6 +66,7 @@ class Stage:
     type_name = ""
     kind: ClassVar[str] = "permuter"
     accepts: ClassVar[tuple[Level, ...]] = ("samples", "rows", "batches")
+    """The levels of items that it takes."""
     editable: ClassVar[frozenset[str]] = frozenset()
     """The options that may differ in a resume with `allow_changes`."""
     incidental: ClassVar[frozenset[str]] = frozenset()
@@ -86,16 +76,12 @@ class Stage:
 
     planned = True
     """Whether the stage takes part in the plan. Most transforms do not."""
-    stream: Stream
 
     def __init__(self, name: str, config: Any, inputs: Sequence[Stage], context: Context) -> None:
-        self.name = name
+        super().__init__(name, inputs)
         self.config = config
         self.inputs = list(inputs)
         self.context = context
-        self.source_ids: list[int] = [each for stage in inputs for each in stage.source_ids]
-        self.upstream = Upstream(inputs)
-        self.clock = Clock()
 
     # Before the run.
 
@@ -106,18 +92,6 @@ class Stage:
 
     def asks(self) -> Collection[str]:
         """Name the fields that `plan` looks at."""
-        return ()
-
-    def demand(self, names: set[str]) -> set[str]:
-        """Learn which fields later stages plan with. Return those then needed of the inputs."""
-        return names | set(self.asks())
-
-    def jobs(self) -> Sequence[Job]:
-        """Return slow work, such as indexing, to be done in parallel before `open`.
-
-        A job that is a `functools.partial` of integers and text may be done on another machine,
-        where those must name the same work. `open` then finds its result in the cache.
-        """
         return ()
 
     def open(self) -> None:
@@ -136,14 +110,10 @@ class Stage:
     def start(self, previous: State | None) -> State:
         """Return the state at the start of a pass. `previous` is the last pass's, in this epoch.
 
-        A state holds JSON values, arrays and chunks of samples. Keep samples that were read but
+        A state holds JSON values, arrays and chunks. Keep the items that were read but
         not yet given under "carry".
         """
         return {}
-
-    def passes(self, index: int) -> float | None:
-        """Return how many passes of an input to read; None stays within the present one."""
-        return None
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         """Return the next items, perhaps none yet, or None at the end.
@@ -161,72 +131,22 @@ class Stage:
         """
         return rest
 
-    def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
-        """Return items of this stage with the references to some sources taken out.
-
-        The result must not depend on editable options.
-        """
-        gone = np.isin(chunk.source, list(sources))
-        if not self.inputs or self.upstream.level != self.stream.level:
-            return chunk.select(~gone)
-        # Items that lose only a part go back to the stage that made them, to be made whole.
-        lost, kept = chunk.totals(gone) > 0, chunk.totals(~gone) > 0
-        parts, _ = self.upstream.split(chunk.take((lost & kept).nonzero()[0]))
-        mended = [stage.without(part, sources) for stage, part in parts if len(part)]
-        return Chunk.concat([chunk.take((~lost).nonzero()[0]), *mended])
-
-    def candidates(self) -> Iterator[Chunk]:
-        """Yield the samples that are known to reach this stage's output in some epoch."""
-        return self.upstream.candidates()
-
-    # Columns of this stage's output. See `Upstream` for what each returns.
-
-    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
-        return self.upstream.read(chunk, names)
-
-    def sizes(self, chunk: Chunk, name: str) -> Array:
-        return self.upstream.sizes(chunk, name)
-
-    def values(self, chunk: Chunk, name: str) -> Array:
-        return self.upstream.values(chunk, name)
-
-    def tokens(self, chunk: Chunk) -> Ints:
-        return self.upstream.tokens(chunk)
-
-    def located(self, name: str) -> Mapping[int, Located] | None:
-        """Say where each source keeps a field, if it comes through here just as it is stored."""
-        if not self.inputs or (type(self).read, type(self).sizes) != (Stage.read, Stage.sizes):
-            return None
-        return self.upstream.located(name)
+    # The batch. `read` is inherited.
 
     def layout(self, layout: Layout) -> Layout:
         """Add to how the rows that pass through here become a batch."""
         return layout
 
-    def delivery(self) -> Delivery | None:
-        """Return what turns blocks into tensors, if this output has a way of its own."""
-        return None
-
     # Helpers for the methods above.
-
-    def imported(self, target: str, *option: str | int) -> Any:
-        """Return the object that the option at the key `option` names, as `module:name`."""
-        try:
-            return imports.load(target, [self.context.folder(("stages", self.name, *option))])
-        except Exception as error:
-            message = f"cannot import {target}: {type(error).__name__}: {error}"
-            help = "the module must be installed, or lie in the folder where paths start"
-            raise self.fault("bad-import", message, help, *option) from error
 
     def fault(self, code: str, message: str, help: str = "", *option: str | int) -> SpecError:
         """Make an error about this stage, or about the option at the key `option`."""
-        return SpecError(self._finding(code, message, help, option, "error"))
+        return SpecError(self._finding(code, message, help, option))
 
     def warn(self, code: str, message: str, help: str = "", *option: str | int) -> None:
-        if (found := self._finding(code, message, help, option, "warning")) not in (
-            self.context.warnings
-        ):
-            self.context.warnings.append(found)
+        """Tell the user, once for each code. It may be called at any time, on any thread."""
+        found = replace(self._finding(code, message, help, option), severity="warning")
+        self.context.warnings.setdefault((self.name, code), found)
 
     def need(self, name: str, *option: str | int) -> Field:
         """Return a field that every input must have, named by the option at the key `option`."""
@@ -245,78 +165,11 @@ class Stage:
             found = known
         return found
 
-    def need_key(self, name: str, *option: str | int) -> Field:
-        """Return a field to group by, which must hold one value for each sample."""
-        if (found := self.need(name, *option)).shape:
-            message = f'cannot group by "{name}", which is a sequence: {found}'
-            raise self.fault("bad-field", message, "name a field of text or numbers", *option)
-        return found
-
-    def skip_or_raise(self, item: Chunk, error: DataError) -> None:
-        """Deal with a sample found bad while planning. If this returns, drop it as "bad"."""
-        where = self.context.sources[item.source[0]].at(int(item.row[0]))
-        message = str(error) if str(error).startswith(where) else f"{where}: {error}"
-        if self.context.runner.on_error == "raise":
-            raise DataError(message) from error.__cause__
-        if where not in self.context.skipped:
-            self.context.skipped.add(where)
-            logging.getLogger("feedline").warning("dropped: %s", message)
-        if len(self.context.skipped) > (limit := self.context.runner.max_errors):
-            message += f"\n  That is more bad samples than runner.max_errors ({limit})."
-            raise DataError(message) from error.__cause__
-
-    def sifted(self, chunk: Chunk, ask: Callable[[Chunk], Array]) -> tuple[Array, Mask]:
-        """Return `ask`'s answer for each item, and mark the bad items, whose answers are 0.
-
-        Unless bad samples are skipped, it raises for the first. Drop them as "bad".
-        """
-        bad, answers = np.zeros(len(chunk), bool), []
-        for at, item, found in bisected(ask, chunk) if len(chunk) else ():
-            if isinstance(found, DataError):
-                self.skip_or_raise(item, found)
-                bad[at] = True
-            else:
-                answers.append(found)
-        if len(answers) == 1 and not bad.any():
-            return answers[0], bad
-        sound = np.concatenate(answers or [ask(Chunk.empty())])
-        filled = np.zeros((len(chunk), *sound.shape[1:]), sound.dtype)
-        filled[~bad] = sound
-        return filled, bad
-
-    def check_levels(self) -> None:
-        for (key, _), stage in zip(self.config.wires(), self.inputs, strict=True):
-            if stage.kind == "loader":
-                message = f'reads "{stage.name}", which delivers batches and so must come last'
-                raise self.fault("wrong-level", message, f'put "{stage.name}" at the end', *key)
-            if stage.stream.level not in self.accepts:
-                wanted = " or ".join(_NOUNS[level] for level in self.accepts)
-                message = f'takes {wanted}, but "{stage.name}" gives {_NOUNS[stage.stream.level]}'
-                help = "stages go in this order: samples, then at most one pack, then one batching"
-                raise self.fault("wrong-level", message, help, *key)
-
-    def variant(self, config: Any, inputs: Sequence[Stage]) -> Self:
-        """Return this stage as it was under earlier options, to replay the plan with."""
-        other = copy.copy(self)
-        other.config, other.inputs = config, list(inputs)
-        return other
-
-    def _finding(
-        self, code: str, message: str, help: str, option: KeyPath,
-        severity: Literal["error", "warning"],
-    ) -> Diagnostic:  # fmt: skip
-        message = f'stage "{self.name}" (type {self.type_name}) {message}'
-        return Diagnostic(code, message, help, ("stages", self.name, *option), not option, severity)
+    def _finding(self, code: str, message: str, help: str, option: KeyPath) -> Diagnostic:
+        subject = f'stage "{self.name}" (type {self.type_name})'
+        return Diagnostic(
+            code, f"{subject} {message}", help, ("stages", self.name, *option), not option
+        )
 
     def __str__(self) -> str:
         return f'stage "{self.name}" (type {self.type_name})'
-
-
-def planned_inputs(stage: Stage) -> list[Stage]:
-    """Return the inputs as the plan sees them: through any transforms that take no part in it."""
-    found = []
-    for each in stage.inputs:
-        while not each.planned:
-            each = each.inputs[0]
-        found.append(each)
-    return found

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.early import Early, distinct, plan_sound
-from feedline.contract.stage import InputConfig, Stage
+from feedline.contract.bad_samples import plan_sound
+from feedline.contract.early import Early, distinct
+from feedline.contract.hooks import Demands
+from feedline.contract.stage import InputConfig
+from feedline.contract.upstream import Lookups
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.data.columns import Table
@@ -18,12 +21,12 @@ from feedline.data.fields import ANY, Field, Fields, find
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import DataError, FeedlineError
-from feedline.plan.planner import Step
+from feedline.plan.step import Step
 from feedline.util.code import code_digest
 from feedline.util.keys import random_key
 
 
-class Transform(Stage):
+class Transform(Lookups, Demands):
     """Computes fields from fields, a row at a time, on the rank that needs the row.
 
     Write `apply`, and name the fields in `reads` and `writes` so that the plan can use the others
@@ -108,7 +111,7 @@ class Transform(Stage):
     def demand(self, names: set[str]) -> set[str]:
         if not (forced := {name for name in names if name == ANY or self._writes(name)}):
             return names
-        self.planned, self._early = True, Early(self, forced)
+        self.planned, self._early = True, Early(self, self.results, forced)
         what = "all its fields" if ANY in forced else ", ".join(f'"{n}"' for n in sorted(forced))
         message = f"must run on every sample, on every rank, since the order depends on {what}"
         help = "put a cache stage after it, which runs it once"
@@ -142,12 +145,12 @@ class Transform(Stage):
     def sizes(self, chunk: Chunk, name: str) -> Array:
         if self._as_planned(name):
             return self.upstream.sizes(chunk, name)
-        return (self._early or Early(self, {name})).sizes(chunk, name)
+        return (self._early or Early(self, self.results, {name})).sizes(chunk, name)
 
     def values(self, chunk: Chunk, name: str) -> Array:
         if self._as_planned(name):
             return self.upstream.values(chunk, name)
-        return (self._early or Early(self, {name})).values(chunk, name)
+        return (self._early or Early(self, self.results, {name})).values(chunk, name)
 
     def tokens(self, chunk: Chunk) -> Ints:
         if self.stream.level != "samples" or not self._writes("input_ids"):
@@ -164,7 +167,7 @@ class Transform(Stage):
             made = self.compute(given, chunk)
             self._check(made, chunk.row_count)
         except DataError as error:
-            raise DataError(f"{self}: {error}") from error.__cause__
+            raise error.reworded(f"{self}: {error}") from error.__cause__
         except FeedlineError:
             raise
         except Exception as error:

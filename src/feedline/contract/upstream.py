@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,70 @@ from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Directory, Located
 from feedline.data.fields import unify
 from feedline.data.offsets import Array, Ints
+from feedline.data.stream import Stream
 from feedline.errors import DataError
+from feedline.util.clock import Clock
 
-if TYPE_CHECKING:
-    from feedline.contract.stage import Stage
+
+class Node:
+    """A stage, as far as its columns go."""
+
+    stream: Stream
+
+    def __init__(self, name: str, inputs: Sequence[Node]) -> None:
+        self.name = name
+        self.source_ids: list[int] = [each for stage in inputs for each in stage.source_ids]
+        self.upstream = Upstream(inputs)
+        self.clock = Clock()
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        """Return the named fields (None: all) of this stage's items, with a value for each row."""
+        return self.upstream.read(chunk, names)
+
+
+class Lookups(Node):
+    """For a stage that changes what is known of items without reading them. See `Upstream`."""
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        return self.upstream.sizes(chunk, name)
+
+    def values(self, chunk: Chunk, name: str) -> Array:
+        return self.upstream.values(chunk, name)
+
+    def tokens(self, chunk: Chunk) -> Ints:
+        return self.upstream.tokens(chunk)
+
+    def candidates(self) -> Iterator[Chunk]:
+        return self.upstream.candidates()
+
+    def located(self, name: str) -> Mapping[int, Located] | None:
+        return self.upstream.located(name) if type(self).read is Node.read else None
+
+
+def lookups(stage: Node) -> Lookups | Upstream:
+    """Return what answers questions about a stage's items."""
+    return stage if isinstance(stage, Lookups) else stage.upstream
+
+
+def read(stage: Node, chunk: Chunk, names: Collection[str] | None) -> Table:
+    """Return a stage's `read`, timed and checked."""
+    return checked(stage, stage.clock.run(stage.read, chunk, names), chunk.row_count)
+
+
+def checked(stage: Node, table: Any, rows: int) -> Table:
+    """Refuse columns of another length than was asked for, which kernels would trust."""
+    if not isinstance(table, Mapping):
+        raise DataError(f"{stage} must give a dict of lists, but gave a {type(table).__name__}")
+    found: Table = {}
+    for name, column in table.items():
+        if not isinstance(column, Spans | list):
+            if isinstance(column, str | bytes | Mapping) or not np.iterable(column):
+                raise DataError(f'{stage} must give a list for each field, but "{name}" is not one')
+            column = list(column)
+        if len(column) != rows:
+            raise DataError(f'{stage} gave {len(column):,} values of "{name}" for {rows:,} rows')
+        found[name] = column
+    return found
 
 
 def partition(chunk: Chunk, groups: Ints) -> tuple[list[tuple[int, Chunk]], Ints | None]:
@@ -38,8 +98,8 @@ def partition(chunk: Chunk, groups: Ints) -> tuple[list[tuple[int, Chunk]], Ints
 class Upstream:
     """The inputs of a stage, seen as one. A source's id tells which input holds it."""
 
-    def __init__(self, inputs: Sequence[Stage]) -> None:
-        self._stages: list[Stage] = []
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self._stages: list[Node] = []
         self._groups: dict[int, int] = {}
         self._inputs = inputs
         self._dtypes: dict[str, str] = {}
@@ -49,7 +109,7 @@ class Upstream:
         for stage in inputs:
             self.add(stage, stage.source_ids)
 
-    def add(self, stage: Stage, sources: Sequence[int]) -> None:
+    def add(self, stage: Node, sources: Sequence[int]) -> None:
         """Send questions about these sources to `stage`."""
         if (needed := max(sources, default=-1) + 1) > len(self._route):
             self._route = np.concatenate([self._route, np.zeros(needed, np.int64)])
@@ -61,7 +121,7 @@ class Upstream:
     def level(self) -> Level:
         return self._stages[0].stream.level
 
-    def split(self, chunk: Chunk) -> tuple[list[tuple[Stage, Chunk]], Ints | None]:
+    def split(self, chunk: Chunk) -> tuple[list[tuple[Node, Chunk]], Ints | None]:
         """Split a chunk among the inputs, as `partition` does."""
         chunk = chunk.lowered(self.level)
         if len(self._stages) == 1 or not len(chunk):
@@ -75,7 +135,7 @@ class Upstream:
         if len(self._inputs) > 1 and (table := self._read_directly(chunk, names)):
             return table
         parts, places = self.split(chunk)
-        tables = [stage.clock.run(stage.read, part, names) for stage, part in parts]
+        tables = [read(stage, part, names) for stage, part in parts]
         if len(self._inputs) > 1 and self.level != "batches":
             # Or a batch's types would depend on which of the inputs it happens to hold.
             tables = [{n: self._widened(n, each) for n, each in table.items()} for table in tables]
@@ -98,29 +158,34 @@ class Upstream:
         """Return for each reference the length of a sequence field, or a number field's value."""
         if (lengths := self._lengths(chunk, name)) is not None:
             return lengths
-        return self._ask(chunk, lambda stage, part: stage.sizes(part, name))
+        return self._ask(chunk, lambda stage, part: lookups(stage).sizes(part, name))
 
     def values(self, chunk: Chunk, name: str) -> Array:
         """Return for each reference the value of a small field, such as a label."""
-        return self._ask(chunk, lambda stage, part: stage.values(part, name))
+        return self._ask(chunk, lambda stage, part: lookups(stage).values(part, name))
 
     def tokens(self, chunk: Chunk) -> Ints:
         """Return for each reference its number of tokens; 0 where that is not indexed."""
         if (lengths := self._lengths(chunk, "input_ids")) is not None:
             return lengths
-        return self._ask(chunk, lambda stage, part: stage.tokens(part))
+        return self._ask(chunk, lambda stage, part: lookups(stage).tokens(part))
 
     def candidates(self) -> Iterator[Chunk]:
+        """Yield the samples that are known to come through in some epoch."""
         for stage in self._stages:
-            yield from stage.candidates()
+            yield from lookups(stage).candidates()
 
     def located(self, name: str) -> Mapping[int, Located] | None:
+        """Say where each source keeps a field, if it comes through just as it is stored."""
         found: dict[int, Located] = {}
         for stage in self._inputs:
-            if name not in stage.stream.fields or (columns := stage.located(name)) is None:
+            known = isinstance(stage, Lookups) or type(stage).read is Node.read
+            if not (
+                known and name in stage.stream.fields and (columns := lookups(stage).located(name))
+            ):
                 return None
             found.update(columns)
-        return found
+        return found or None
 
     def _widened(self, name: str, column: Column) -> Column:
         if name not in self._dtypes:
@@ -153,7 +218,7 @@ class Upstream:
             table[name] = column
         return table
 
-    def _ask(self, chunk: Chunk, ask: Callable[[Stage, Chunk], Array]) -> Array:
+    def _ask(self, chunk: Chunk, ask: Callable[[Node, Chunk], Array]) -> Array:
         if not len(chunk.refs):
             return np.empty(0, np.int64)
         parts, places = self.split(chunk)

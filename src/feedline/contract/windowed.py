@@ -8,12 +8,14 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from feedline.contract.stage import Stage, State
+from feedline.contract.bad_samples import sifted, where
+from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import DataError
-from feedline.plan.planner import Step
+from feedline.plan.order import State
+from feedline.plan.step import Step
 from feedline.spec.model import Count
 from feedline.util.keys import random_key
 
@@ -32,7 +34,7 @@ class Windowed(Stage):
     def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
         """Return a window's items, using `key` for any randomness.
 
-        Unless it is the `last`, samples may be put in `step.state["carry"]` for the next window.
+        Unless it is the `last`, items may be put in `step.state["carry"]` for the next window.
         """
         raise NotImplementedError
 
@@ -98,7 +100,7 @@ class Windowed(Stage):
                 )
             return keys
 
-        keys, bad = self.sifted(chunk, ask)
+        keys, bad = sifted(self, chunk, ask)
         if bad.any():
             step.drop("bad", chunk.take(bad.nonzero()[0]), 0)
             chunk, keys = chunk.take((~bad).nonzero()[0]), keys[~bad]
@@ -108,10 +110,9 @@ class Windowed(Stage):
                 numbers = {key: at for at, key in enumerate(sorted(set(listed)))}
             except TypeError:
                 item = chunk[int(np.argmin([type(key) is type(listed[0]) for key in listed])) :]
-                where = self.context.sources[item.source[0]].at(int(item.row[0]))
                 raise DataError(
                     f'{self} needs "{name}" to be text in all samples, or a number in all. '
-                    f"See {where}."
+                    f"See {where(self, item)}."
                 ) from None
             found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
         else:

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 from feedline.builder import Graph
 from feedline.builder.jobs import run_jobs
-from feedline.contract.stage import Job
+from feedline.contract.hooks import Job
 from feedline.contract.writer import Part, Receipt
 from feedline.errors import FeedlineError
 from feedline.export.indexing import Indexer, job_name, shared_cache

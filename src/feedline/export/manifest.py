@@ -10,7 +10,7 @@ from typing import Any
 from feedline.builder import Graph
 from feedline.contract.stage import Stage
 from feedline.contract.writer import Receipt, Settings
-from feedline.plan.planner import Drops
+from feedline.plan.order import Drops
 from feedline.spec.source import mask
 from feedline.util.keys import digest, without_args
 

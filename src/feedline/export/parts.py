@@ -10,8 +10,9 @@ from feedline.builder import Graph
 from feedline.contract.stage import Stage
 from feedline.contract.writer import Part
 from feedline.data.chunk import Chunk
-from feedline.plan.planner import Drops, Reader, add_drops
-from feedline.runner.schedule import drops_at, start_of
+from feedline.plan.order import Drops, add_drops
+from feedline.plan.reader import Reader
+from feedline.runner.schedule import start_of
 from feedline.runner.stats import bad_rows
 
 Grouping = Callable[[Stage, Chunk], Iterator[tuple[str, Chunk]]]
@@ -31,7 +32,7 @@ class Cutter:
 
     def _runs(self) -> Iterator[tuple[str, int, Chunk]]:
         graph, size = self._graph, self._size
-        reader = Reader(start_of(graph, 0).place)
+        reader = Reader(start_of(graph, 0).position)
         held: dict[str, list[Chunk]] = {}
         seen: dict[str, int] = {}
         # A fixed count, so that the parts' numbers do not depend on how the plan was chunked.
@@ -49,4 +50,4 @@ class Cutter:
         for group, chunks in held.items():
             if len(rows := Chunk.concat(chunks)):
                 yield group, seen[group] - len(rows), rows
-        self.dropped = add_drops(bad_rows(graph), drops_at(reader.place))
+        self.dropped = add_drops(bad_rows(graph), reader.position.drops())

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batching.filler import salvage
+from feedline.batching.filler import with_filler
 from feedline.builder import Graph
 from feedline.contract import registry
+from feedline.contract.bad_samples import blamed, check_allowed, where
 from feedline.contract.writer import Part, Receipt, Settings, Unfit, Writer
 from feedline.data.chunk import Chunk
 from feedline.data.columns import CARRIERS, Spans, Table
@@ -159,24 +160,26 @@ class _Pieces:
             middle = (start + stop) // 2
             one, other = self._piece(start, middle), self._piece(middle, stop)
             if not (one.skipped or other.skipped):
-                raise DataError(f"in the rows from {self._where(rows)}: {error}") from None
+                raise DataError(
+                    f"in the rows from {where(self._graph.output, rows)}: {error}"
+                ) from None
         check_skipped(self._graph, one.skipped + other.skipped)
         return _Piece(
             one.encoded + other.encoded, one.skipped + other.skipped, one.size + other.size
         )
 
     def _blame(self, row: Chunk, error: DataError) -> str:
-        graph, where = self._graph, self._where(row)
-        message = str(error) if str(error).startswith(where) else f"{where}: {error}"
+        graph = self._graph
+        found = blamed(graph.output, row, error)
         if len(row.refs) > 1:
-            found = salvage(graph, next(by_branch(graph, row))[0], row).errors
-            message = str(found[0]) if found else f"in the packed row that starts at {message}"
-        if isinstance(error, Unfit) or graph.context.runner.on_error == "raise":
-            raise DataError(message) from error.__cause__
-        return message
-
-    def _where(self, rows: Chunk) -> str:
-        return self._graph.sources[int(rows.source[0])].at(int(rows.row[0]))
+            errors = with_filler(graph.output, next(by_branch(graph, row))[0], row).errors
+            found = (
+                errors[0] if errors else found.reworded(f"in the packed row that starts at {found}")
+            )
+        if isinstance(error, Unfit):
+            raise found from found.__cause__
+        check_allowed(found, 0, graph.context.runner)
+        return str(found)
 
 
 def writer_for(graphs: Sequence[Graph], settings: Settings) -> Writer:
@@ -195,8 +198,7 @@ def _known_by(graph: Graph, settings: Settings) -> tuple[str, str]:
 
 def check_skipped(graph: Graph, skipped: Sequence[str]) -> None:
     if len(skipped) > (limit := graph.context.runner.max_errors):
-        more = f"That is more bad samples than runner.max_errors ({limit})."
-        raise DataError(f"{skipped[limit]}\n  {more}")
+        check_allowed(DataError(skipped[limit]), len(skipped), graph.context.runner)
 
 
 def _size(table: Table) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -18,6 +19,10 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 _compiling = threading.RLock()
+# A fork in the middle of a compilation would leave Numba's own lock taken for good.
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 
 def inline(function: F) -> F:

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.builder import Graph
 from feedline.errors import Diagnostic, KeyPath, suggest
-from feedline.reports.figures import Figures, survey
+from feedline.reports.figures import Figures, figures_of
 from feedline.spec.model import Bounds, Expect
 
 
@@ -34,7 +34,7 @@ def check(graph: Graph, world_size: int = 1) -> list[Diagnostic]:
         message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
         help = "say how far to plan, such as steps: 10000"
         return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
-    return broken(expect, survey(graph, world_size=world_size, steps=expect.steps))
+    return broken(expect, figures_of(graph, world_size=world_size, steps=expect.steps))
 
 
 def broken(expect: Expect, figures: Figures) -> list[Diagnostic]:

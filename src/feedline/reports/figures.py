@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.builder import Graph
 from feedline.contract.source import visit_of
-from feedline.contract.stage import Stage
+from feedline.contract.upstream import Lookups, lookups
 from feedline.data.chunk import Chunk
 from feedline.data.fields import ANY, Field, prefix_of
 from feedline.data.offsets import Ints, Mask
 from feedline.errors import SpecError
-from feedline.plan.planner import Mark, Place, add_drops, drawn
+from feedline.plan.cursor import Cursor
+from feedline.plan.order import add_drops
+from feedline.plan.snapshots import Position
 from feedline.runner.all_ranks import AllRanks
 from feedline.runner.loader import check_steps
 from feedline.runner.ranks import Ranks
-from feedline.runner.schedule import Cursor, Stretch, drops_at, start_of
+from feedline.runner.schedule import Stretch, start_of
 from feedline.runner.stats import bad_rows, left_over
 from feedline.runner.tally import Tally
 
@@ -29,7 +31,7 @@ Figures = dict[str, Any]
 """What `feedline plan --format json` prints. A figure that the plan cannot know is None."""
 
 
-def survey(
+def figures_of(
     graph: Graph,
     *,
     world_size: int = 1,
@@ -69,7 +71,7 @@ class Ledger:
     ) -> None:
         # Apart from the caller's cursor, which would keep every segment after it alive.
         cursor = start.skipping(0) if start else start_of(graph, 0)
-        self.graph, self.epoch, self.origin = graph, cursor.epoch, cursor.position
+        self.graph, self.epoch, self.origin = graph, cursor.epoch, cursor.batches
         self.schedule = AllRanks(cursor, Ranks(0, world_size, graph.context.runner.uneven), steps)
         # One value, so that Ctrl-C cannot leave a stretch half counted.
         self._counted = _Counted(Tally.empty(graph), None, np.full(len(graph.sources), -1))
@@ -94,11 +96,11 @@ class Ledger:
         graph, schedule, (tally, last, ends) = self.graph, self.schedule, self._counted
         size, drops = schedule.ranks.size, bad_rows(graph)
         ended = schedule.end is not None and not interrupted
-        place = schedule.cursor.place if not interrupted else last and _after(last)
+        position = schedule.cursor.position if not interrupted else last and _after(last)
         if ended and self.origin == 0:
             check_steps(graph, schedule)
-        if place:
-            drops = add_drops(drops, drops_at(place))
+        if position:
+            drops = add_drops(drops, position.drops())
         if ended:
             drops = add_drops(drops, left_over(graph, schedule.left_over))
         filler = -tally.batches % size if ended and schedule.ranks.uneven == "pad" else 0
@@ -106,7 +108,7 @@ class Ledger:
         by_tokens = bool(tally.tokens.any() and not blind.any())
         amounts = tally.tokens if by_tokens else tally.samples
         shares = (amounts / max(amounts.sum(), 1)).tolist()
-        spent = _spent(place, self.epoch) if place else set()
+        spent = _spent(graph, position, self.epoch) if position else set()
         first = self.origin // size
         # Sums of durations, unlike those of tokens, end in digits that depend on the chunking.
         padding = tally.padding if tally.filled == tally.tokens.sum() else round(tally.padding, 9)
@@ -156,8 +158,8 @@ class Ledger:
         }
 
 
-def _after(stretch: Stretch) -> Place:
-    return stretch.start.after(stretch.span).place
+def _after(stretch: Stretch) -> Position:
+    return stretch.start.after(stretch.span).position
 
 
 def _unknown(graph: Graph, tally: Tally) -> tuple[Mask, bool]:
@@ -183,29 +185,23 @@ def _pass_sizes(graph: Graph) -> list[int | None]:
     """Return the samples in one pass of each source, less those that filters are known to drop."""
     sizes = [source.stream.size for source in graph.sources]
     for stage in graph.stages:
-        if len(stage.inputs) == 1 and type(stage).candidates is not Stage.candidates:
+        own = isinstance(stage, Lookups) and type(stage).candidates is not Lookups.candidates
+        if own and len(stage.inputs) == 1:
             kept = np.zeros(len(sizes), np.int64)
-            for chunk in stage.candidates():
+            for chunk in lookups(stage).candidates():
                 kept += np.bincount(chunk.source, minlength=len(sizes))
             sizes = [count or size for count, size in zip(kept.tolist(), sizes, strict=True)]
     return sizes
 
 
-def _spent(place: Place, epoch: int) -> set[int]:
+def _spent(graph: Graph, position: Position, epoch: int) -> set[int]:
     """Return the sources that have nothing left of their first pass, not even in a window."""
-    read, waiting = set(), set()
-    for mark, rest in _marks(place):
-        stage = mark.era.stage
-        if not stage.inputs and (mark.pass_ or mark.ended or mark.position == stage.stream.size):
-            read.add(stage.source_ids[0])
-        for held in rest, mark.state.get("carry"):
+    sources, read, waiting = {each.name: each for each in graph.sources}, set(), set()
+    for snapshot, rest in position.all_drawn():
+        source = sources.get(snapshot.revision.order.name)
+        if source and (snapshot.pass_ or snapshot.ended or snapshot.given == source.stream.size):
+            read.add(source.id)
+        for held in rest, snapshot.state.get("carry"):
             if isinstance(held, Chunk):
                 waiting.update(np.unique(held.source[held.visit == visit_of(epoch, 0)]).tolist())
     return read - waiting
-
-
-def _marks(place: Place) -> Iterator[tuple[Mark, Chunk]]:
-    mark, rest = drawn(place)
-    yield mark, rest
-    for each in mark.inputs:
-        yield from _marks(each)

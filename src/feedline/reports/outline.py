@@ -19,7 +19,7 @@ _LEAST = -8
 
 
 class Outline:
-    """Give `add` all batches in order, as `survey(watch=...)` does."""
+    """Give `add` all batches in order, as `figures_of(watch=...)` does."""
 
     def __init__(self, graph: Graph, world_size: int) -> None:
         self._graph, self._size, self._batches = graph, world_size, 0
@@ -38,10 +38,10 @@ class Outline:
         ]
 
     def add(self, chunk: Chunk) -> None:
-        tokens = self._graph.output.tokens(chunk)
+        tokens = self._graph.lookups.tokens(chunk)
         self._add_mix(chunk, tokens)
         for branch, part, _ in by_branch(self._graph, chunk):
-            layout, output = branch.layout, self._graph.output
+            layout, output = branch.layout, self._graph.lookups
             measured = () if layout.width is not None else layout.lengths
             sizes = [output.sizes(part, name) for name in measured]
             sizes = sizes or [tokens if part is chunk else output.tokens(part)]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Generator
 
-from feedline.batching.filler import Skips
 from feedline.builder import Graph
+from feedline.contract.bad_samples import skip
 from feedline.data.chunk import Chunk
-from feedline.plan.planner import Reader
+from feedline.plan.cursor import Cursor
+from feedline.plan.reader import Reader
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.loader import workers_for
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks
-from feedline.runner.schedule import Cursor, Schedule, Stretch
+from feedline.runner.schedule import Schedule, Stretch
 
 
 class AllRanks(Schedule):
@@ -35,13 +36,13 @@ class AllRanks(Schedule):
     def _whole_steps(self, batches: int) -> Stretch | None:
         if self.end is not None or not self._steps_left:
             return None
-        start, size, reader = self.cursor, self.ranks.size, Reader(self.cursor.place)
+        start, size, reader = self.cursor, self.ranks.size, Reader(self.cursor.position)
         steps = min(-(-min(batches, reader.ready()) // size) or 1, self._steps_left)
         chunk = reader.read(steps * size)
         self._steps_left -= steps
-        self.cursor = Cursor(start.epoch, start.position + len(chunk), reader.place)
+        self.cursor = start.moved(len(chunk), reader.position)
         if len(chunk) < steps * size:
-            self.end = reader.place
+            self.end = reader.position
             if self.ranks.uneven == "drop":
                 whole = len(chunk) // size * size
                 chunk, self.left_over = chunk[:whole], chunk[whole:]
@@ -52,19 +53,21 @@ def fetch_all(graph: Graph, schedule: AllRanks) -> Generator[Fetched, None, None
     """Fetch and deliver the batches as a loader does, on its threads, and yield block by block."""
     fetcher, runner, size = Fetcher(graph), graph.context.runner, schedule.ranks.size
     prefetcher = Prefetcher(schedule, fetcher, Pace(), workers_for(graph), runner.prefetch)
-    origin, skips = schedule.cursor.position, [Skips(runner.max_errors) for _ in range(size)]
+    origin = schedule.cursor.batches
+    seen: list[set[str]] = [set() for _ in range(size)]
     try:
         prefetcher.start()
         while block := prefetcher.get():
             for at, errors in block.skipped.items():
-                rank = (block.stretch.start.position + at - origin) % size
+                rank = (block.stretch.start.batches + at - origin) % size
                 for error in errors:
-                    skips[rank].add(error)
+                    skip(error, seen[rank], runner, "replaced by filler")
             if block.error is not None:
                 raise block.error
             for batch in block.batches:
                 fetcher.delivery.receive(batch)
             block.batches.clear()
+            graph.announce()
             yield block
     finally:
         prefetcher.stop()

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.contract.stage import Stage, planned_inputs
+from feedline.contract.order import planned
+from feedline.contract.stage import Stage
+from feedline.errors import StateError
+from feedline.plan.codec import revisions_in, wired
+from feedline.util.keys import digest
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Described:
     @classmethod
     def of(cls, stage: Stage) -> Described:
         options = json.loads(json.dumps(stage.signature()))
-        return cls(stage.type_name, options, tuple(each.name for each in planned_inputs(stage)))
+        return cls(stage.type_name, options, tuple(planned(each).name for each in stage.inputs))
 
 
 @dataclass(frozen=True)
@@ -33,33 +37,15 @@ class Difference:
 
 def latest(top: dict[str, Any]) -> dict[str, Described]:
     """Return the stages of a saved tree as they were after its last edit, output first."""
-    nodes: dict[str, dict[str, Any]] = {}
-
-    def collect(node: dict[str, Any]) -> None:
-        for each in node.get("inputs", ()):
-            collect(each)
-        era = node
-        while True:
-            for each in era.get("fresh", ()):
-                collect(each)
-            if "next" not in era:
-                break
-            era = era["next"]
-        nodes[node["name"]] = era
-
-    collect(top)
+    nodes = {node["name"]: node for node in revisions_in(top)}
     found: dict[str, Described] = {}
     pending = [top["name"]]
     while pending:
-        era = nodes[pending.pop()]
-        inputs = wired(era)
-        found[era["name"]] = Described(era["type"], era["options"], inputs)
+        node = nodes[pending.pop()]
+        inputs = wired(node)
+        found[node["name"]] = Described(node["type"], node["options"], inputs)
         pending += inputs
     return found
-
-
-def wired(era: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(era.get("wired") or (each["name"] for each in era.get("inputs", ())))
 
 
 def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[Difference]:
@@ -92,6 +78,36 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
         )
         found.append(Difference(f"{stage} is new", not regroups))
     return found
+
+
+def check_edits(found: Sequence[Difference], allow_changes: bool) -> None:
+    if refused := [each for each in found if not (allow_changes and each.allowed)]:
+        lines = "".join(f"\n  - {each.text}" for each in refused)
+        help = "Pass allow_changes=True to go on with these edits."
+        if not all(each.allowed for each in refused):
+            help = (
+                "With allow_changes=True, weights, schedules, inputs and batch sizes may differ; "
+                "the rest must be as it was."
+            )
+        raise StateError(f"the state was saved with another spec or other data:{lines}\n{help}")
+
+
+def removals(graph: Graph, before: dict[str, Described], earlier: Sequence[str]) -> tuple[str, ...]:
+    """Return the rows of all sources removed in this epoch, and warn of any that are back."""
+    names = {source.name for source in graph.sources}
+    now = [_rows(old) for name, old in before.items() if not old.inputs and name not in names]
+    for source in graph.sources:
+        if source.name not in before and _rows(Described.of(source)) in {*earlier, *now}:
+            message = "starts from the beginning of data that this epoch has already read from"
+            help = "keep a source's name for the whole run. To pause one, set its weight to 0"
+            source.warn("source-restarts", message, help)
+    return tuple(dict.fromkeys([*earlier, *now]))
+
+
+def _rows(source: Described) -> str:
+    """Stand for the rows of a source, whatever its name and order."""
+    options = {key: each for key, each in source.options.items() if key != "shuffle"}
+    return digest([source.type, options])[:16]
 
 
 def _changes(subject: str, old: Described, new: Described, stage: Stage) -> Iterator[Difference]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -12,9 +11,11 @@ import numpy as np
 
 from feedline.batching.branches import Branch
 from feedline.batching.collate import collate
-from feedline.batching.delivery import Block, Delivery, Slab
-from feedline.batching.filler import salvage, sound_rows
+from feedline.batching.delivery import Block, Delivers, Delivery, Slab
+from feedline.batching.filler import sound_rows, with_filler
 from feedline.builder import Graph
+from feedline.contract.bad_samples import where
+from feedline.contract.upstream import read
 from feedline.data import columns, deferred
 from feedline.data.chunk import Chunk
 from feedline.data.columns import CARRIERS, Spans, Table
@@ -26,6 +27,7 @@ from feedline.errors import DataError
 from feedline.runner.schedule import Stretch
 from feedline.runner.tally import Tally, by_branch
 from feedline.util.clock import Clock
+from feedline.util.threads import new_lock
 
 _PROBED = 32
 
@@ -46,14 +48,16 @@ class Fetched:
 class Fetcher:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        chosen = (stage.delivery() for stage in reversed(graph.stages))
+        chosen = (
+            stage.delivery() for stage in reversed(graph.stages) if isinstance(stage, Delivers)
+        )
         self.delivery = next(filter(None, chosen), None) or Delivery()
         self.clock = Clock()
         runner = graph.context.runner
         self._flagged = runner.on_error == "skip" or runner.uneven == "pad"
         self._varies: dict[tuple[int, str], bool] = {}
         self._probes: dict[int, list[Table]] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def fetch(self, stretch: Stretch) -> Fetched:
         """Fetch all steps at once; or, if a sample is bad, one by one up to where that is fatal."""
@@ -83,7 +87,7 @@ class Fetcher:
         out.batches = [None] * len(chunk)
         try:
             for branch, part, places in by_branch(self.graph, chunk):
-                table = output.clock.run(output.read, part, None)
+                table = read(output, part, None)
                 batches = self._batches(out, branch, table, part, part.extras.get("filler"))
                 if places is None:
                     out.batches = batches
@@ -98,17 +102,17 @@ class Fetcher:
         branch, item, _ = next(by_branch(self.graph, item))
         filler = np.full(len(item.refs), repeat) if self._flagged else None
         try:
-            table = self.graph.output.read(item, None)
+            table = read(self.graph.output, item, None)
         except DataError:
-            found = salvage(self.graph, branch, item)
+            found = with_filler(self.graph.output, branch, item)
             table, filler = found.table, None if filler is None else filler | found.filler
             if not repeat:
                 out.skipped[len(out.batches)] = found.errors
         try:
             out.batches += self._batches(out, branch, table, item, filler)
         except DataError as error:
-            where = self.graph.sources[item.source[0]].at(int(item.row[0]))
-            raise DataError(f"in the batch that starts at {where}: {error}") from error.__cause__
+            message = f"in the batch that starts at {where(self.graph.output, item)}: {error}"
+            raise error.reworded(message) from error.__cause__
 
     def _batches(
         self, out: Fetched, branch: Branch, table: Table, chunk: Chunk, filler: Mask | None
@@ -143,7 +147,9 @@ class Fetcher:
         with self._lock:
             if (key := (id(branch), name)) not in self._varies:
                 if id(branch) not in self._probes:
-                    self._probes[id(branch)] = list(islice(sound_rows(self.graph, branch), _PROBED))
+                    self._probes[id(branch)] = list(
+                        islice(sound_rows(self.graph.output, branch), _PROBED)
+                    )
                 seen = [table[name] for table in self._probes[id(branch)] if name in table]
                 listed = any(isinstance(each, list) and isinstance(each[0], list) for each in seen)
                 self._varies[key] = listed or len({sizes_of(each, name)[0] for each in seen}) > 1

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import operator
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
-from feedline.batching.filler import Skips
 from feedline.builder import Graph, build
+from feedline.contract.bad_samples import skip
 from feedline.data.chunk import Chunk
-from feedline.errors import DataError, FeedlineWarning, SpecError
-from feedline.plan import codec as states
-from feedline.plan.planner import add_drops
+from feedline.errors import DataError, Diagnostic, FeedlineWarning, SpecError
+from feedline.plan.cursor import Cursor
+from feedline.plan.order import add_drops
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks, confirm, find_ranks
-from feedline.runner.restore import restore
-from feedline.runner.schedule import Cursor, Schedule, drops_at, start_of
+from feedline.runner.restore import restore, save
+from feedline.runner.schedule import Schedule, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
@@ -46,10 +49,18 @@ def load(
     """
     rank, world_size, assumed = find_ranks(rank, world_size, group)
     graph = build(spec, overrides, output=output)
+    graph.tell, graph.context.world_size = _warn, world_size
     graph.open()
-    for found in graph.blueprint.diagnostics:
-        warnings.warn(str(found), FeedlineWarning, stacklevel=2)
     return Loader(graph, rank, world_size, assumed)
+
+
+def _warn(found: Diagnostic) -> None:
+    """Warn at the line of the user's code that called Feedline."""
+    callers = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    inside = sum(1 for _ in takewhile(lambda name: name.startswith("feedline."), callers))
+    warnings.warn(str(found), FeedlineWarning, stacklevel=inside + 1)
 
 
 class Loader:
@@ -65,17 +76,25 @@ class Loader:
         except SpecError as error:
             raise graph.located(error) from None
         self._pace, self._stats = Pace(), Stats(graph)
-        self._skips = Skips(graph.context.runner.max_errors)
+        self._skipped: set[str] = set()
         self._prefetcher: Prefetcher | None = None
         self._block: Fetched | None = None
         self._given = 0
         self._total: int | None = None
         self._go(start_of(graph, 0))
+        if graph.tell is None:
+            graph.tell_from_now(_warn)
 
     @property
     def epoch(self) -> int:
         """The epoch in progress; once a loop has reached the end, the next one."""
         return self._cursor.epoch
+
+    @property
+    def step(self) -> int:
+        """This rank's steps so far in the epoch, as `seek` counts them."""
+        size = self._ranks.size
+        return -((self._resumed.batches % size - self._here().batches) // size)
 
     @property
     def rank(self) -> int:
@@ -114,6 +133,9 @@ class Loader:
             self._end_epoch(prefetcher.schedule)
         except SpecError as error:
             raise self._graph.located(error) from error.__cause__
+        except DataError:
+            self._failed = True
+            raise
         finally:
             prefetcher.stop()
 
@@ -124,8 +146,8 @@ class Loader:
             why = "is endless" if stream.endless else "reads an iterable of unknown size"
             raise TypeError(f'the output "{self._graph.output.name}" {why}, so it has no length')
         if self._total is None:
-            known = stream.size is not None and not self._edited
-            self._total = stream.size if known else self._here().skipping(2**62).position
+            known = stream.size is not None and not self._cursor.edited
+            self._total = stream.size if known else self._here().skipping(2**62).batches
         assert self._total is not None
         return self._ranks.steps(self._total - self._shift(self._total))
 
@@ -147,17 +169,17 @@ class Loader:
         """Go to a step of this epoch, by planning up to it. No sample is read."""
         if (step := operator.index(step)) < 0:
             raise ValueError(f"a step cannot be negative, but is {step}")
-        size, origin = self._ranks.size, self._resumed.position
+        size, origin = self._ranks.size, self._resumed.batches
         if origin and step < max(origin // size, 1):
-            if step and self._edited:
+            if step and self._cursor.edited:
                 raise ValueError(
                     f"step {step} is before the edit of the spec that this run resumed with"
                 )
             self._go(start_of(self._graph, self.epoch))
-        target, here = step * size + self._resumed.position % size, self._here()
-        start = here if here.position <= target else self._resumed
-        found = start.skipping(target - start.position)
-        if (total := found.position) < target:
+        target, here = step * size + self._resumed.batches % size, self._here()
+        start = here if here.batches <= target else self._resumed
+        found = start.skipping(target - start.batches)
+        if (total := found.batches) < target:
             # Under `uneven: keep`, rank 0 has the most steps, and every rank may seek as far.
             steps = replace(self._ranks, rank=0).steps(total - self._shift(total))
             if step > steps:
@@ -170,8 +192,9 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
         """Go on from a saved state. If that fails, with a `StateError`, nothing has changed."""
-        cursor, edited = restore(self._graph, state, allow_changes)
-        self._go(cursor, edited)
+        cursor = restore(self._graph, state, allow_changes)
+        self._graph.announce()
+        self._go(cursor)
 
     def stats(self) -> dict[str, float]:
         """Return this rank's counts and times since it was made, as flat numbers."""
@@ -179,7 +202,7 @@ class Loader:
         if block is not None:
             real = len(block.stretch.chunk) - block.stretch.repeat
             pending = block.stretch.chunk[: min(self._given, real)]
-        dropped = add_drops(bad_rows(self._graph), drops_at(self._here().place))
+        dropped = add_drops(bad_rows(self._graph), self._here().position.drops())
         found = self._stats.flat(pending, dropped, self._fetcher.clock.seconds)
         found["batches"] += self._given - len(pending)
         return found
@@ -207,7 +230,7 @@ class Loader:
 
     def _bookmark(self) -> Callable[[], dict[str, Any]]:
         """Note the position at almost no cost. Calling the result gives its state, at any time."""
-        return partial(states.save, self._graph, self._here(), self._edited)
+        return partial(save, self._graph, self._here())
 
     def _here(self) -> Cursor:
         if self._block is None or not self._given:
@@ -217,12 +240,11 @@ class Loader:
 
     def _shift(self, total: int) -> int:
         """Return by how many batches a state from another world size has put the steps back."""
-        return self._resumed.position % self._ranks.size if self._resumed.position < total else 0
+        return self._resumed.batches % self._ranks.size if self._resumed.batches < total else 0
 
-    def _go(self, cursor: Cursor, edited: bool = False) -> None:
+    def _go(self, cursor: Cursor) -> None:
         """Take up another epoch or a loaded state."""
         self._move(cursor)
-        self._edited = edited
         # Apart from the stream that is read, or it would keep every segment of the epoch alive.
         self._resumed = cursor.skipping(0)
         self._total = None
@@ -231,12 +253,12 @@ class Loader:
         """Give up the rest of this epoch, keeping the count of what it has dropped so far."""
         self._halt()
         if not self._chosen:
-            self._stats.dropped = add_drops(self._stats.dropped, drops_at(self._cursor.place))
+            self._stats.dropped = add_drops(self._stats.dropped, self._cursor.position.drops())
         self._go(start_of(self._graph, epoch))
 
     def _move(self, cursor: Cursor) -> None:
         self._halt()
-        self._cursor, self._chosen = cursor, True
+        self._cursor, self._chosen, self._failed = cursor, True, False
 
     def _halt(self) -> None:
         if self._prefetcher is not None:
@@ -261,6 +283,14 @@ class Loader:
 
         self._halt()
         if not (self._chosen or self._graph.output.stream.endless):
+            if self._failed:
+                message = f"stopped at a bad batch, and now skips the rest of epoch {self.epoch}"
+                help = (
+                    "to go on with an epoch, call loader.seek(loader.step + 1) before iterating "
+                    "again; or set runner.on_error: skip"
+                )
+                self._graph.output.warn("abandoned-epoch", message, help)
+                self._graph.announce()
             self._leave_for(self.epoch + 1)
         self._chosen = False
         runner = self._graph.context.runner
@@ -277,20 +307,21 @@ class Loader:
         if prefetcher.stopped:
             raise RuntimeError("the loader was closed or moved while a batch was awaited")
         self._settle()
+        self._graph.announce()
         self._block = block
         return block
 
     def _skip(self, errors: list[DataError]) -> None:
         for error in errors:
-            self._skips.add(error)
+            skip(error, self._skipped, self._graph.context.runner, "replaced by filler")
             self._stats.skipped += 1
 
     def _end_epoch(self, schedule: Schedule) -> None:
         assert schedule.end is not None
         graph = self._graph
-        if self._resumed.position == 0:
+        if self._resumed.batches == 0:
             check_steps(graph, schedule)
-        dropped = add_drops(drops_at(schedule.end), left_over(graph, schedule.left_over))
+        dropped = add_drops(schedule.end.drops(), left_over(graph, schedule.left_over))
         self._stats.dropped = add_drops(self._stats.dropped, dropped)
         self._go(start_of(graph, self.epoch + 1))
 
@@ -302,7 +333,7 @@ def workers_for(graph: Graph) -> int:
 
 def check_steps(graph: Graph, schedule: Schedule) -> None:
     """Refuse an epoch that has ended with no step."""
-    total, ranks = schedule.cursor.position, schedule.ranks
+    total, ranks = schedule.cursor.batches, schedule.ranks
     if total < (ranks.size if ranks.uneven == "drop" else 1):
         help = "Use smaller batches, or runner.uneven: pad." if total else _why_empty(schedule)
         raise DataError(
@@ -315,6 +346,6 @@ def _why_empty(schedule: Schedule) -> str:
     assert schedule.end is not None
     found = [
         f'"{stage}" dropped {samples:,} samples ({reason})'
-        for (stage, reason), (samples, _) in drops_at(schedule.end).items()
+        for (stage, reason), (samples, _) in schedule.end.drops().items()
     ]
     return f"{'; '.join(found)}." if found else "Its sources, or their slices, are empty."

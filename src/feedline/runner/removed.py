@@ -10,13 +10,14 @@ from feedline.contract import registry
 from feedline.contract.source import Source
 from feedline.contract.stage import Context, InputConfig, Stage
 from feedline.contract.transform import Transform
+from feedline.contract.upstream import Lookups
 from feedline.data.chunk import Chunk
 from feedline.data.columns import Table
 from feedline.data.fields import ANY, Field
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import StateError
-from feedline.plan.planner import Step
+from feedline.plan.step import Step
 from feedline.stages.transforms.cache import Cache
 from feedline.storage import cache
 from feedline.storage.index.file import Unit, open_index
@@ -30,7 +31,7 @@ def _needed(stage: Stage) -> StateError:
     )
 
 
-class _RetiredSource(Source):
+class _RemovedSource(Source):
     """Plans from its saved size, and tells lengths from indexes that are still in the cache."""
 
     options: dict[str, Any]
@@ -90,7 +91,7 @@ class _RetiredSource(Source):
         return stores
 
 
-class _Opaque(Stage):
+class _Opaque(Lookups, Stage):
     """Stands for a stage that would run code, which a state must never be able to choose."""
 
     options: dict[str, Any]
@@ -114,11 +115,11 @@ def stand_in(
     stage: Stage
     if not inputs:
         known = {key: value for key, value in options.items() if key in Source.Config.model_fields}
-        stage = source = _RetiredSource(name, Source.Config.model_validate(known), (), context)
+        stage = source = _RemovedSource(name, Source.Config.model_validate(known), (), context)
         source.options, source.rows = options, options["data"]["rows"]
     elif kind == "cache":
         stage = held = Cache(name, Cache.Config(input=inputs[0].name), inputs, context)
-        held.retire(options)
+        held.stand_in(options)
     elif (
         (found := registry.lookup(kind)) is None or issubclass(found, Transform) or "fn" in options
     ):

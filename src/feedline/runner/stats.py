@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from feedline.builder import Graph
 from feedline.data.chunk import Chunk
-from feedline.plan.planner import Drops, add_drops
+from feedline.plan.order import Drops, add_drops
 from feedline.runner.tally import Tally
 
 

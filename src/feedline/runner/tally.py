@@ -36,10 +36,10 @@ class Tally:
             return cls.empty(graph)
         from feedline.kernels.references import count_by_source
 
-        tokens = graph.output.tokens(chunk).astype(np.int64, copy=False)
+        tokens = graph.lookups.tokens(chunk).astype(np.int64, copy=False)
         filled = room = 0.0
         for branch, part, _ in by_branch(graph, chunk):
-            own = tokens if part is chunk else graph.output.tokens(part)
+            own = tokens if part is chunk else graph.lookups.tokens(part)
             more = _padding(graph, branch, part, own)
             filled, room = filled + more[0], room + more[1]
         samples, tokens = count_by_source(chunk.refs, tokens, len(graph.sources))
@@ -90,7 +90,7 @@ def _padding(graph: Graph, branch: Branch, chunk: Chunk, tokens: Ints) -> tuple[
     measured = [] if layout.lengths == ("input_ids",) and total else layout.lengths
     if not (measured or total):
         return 0, 0
-    for sizes in [graph.output.sizes(chunk, name) for name in measured] or [tokens]:
+    for sizes in [graph.lookups.sizes(chunk, name) for name in measured] or [tokens]:
         longest = np.maximum.reduceat(sizes, chunk.batches[:-1])
         if layout.multiple > 1:
             longest = -(-longest // layout.multiple) * layout.multiple

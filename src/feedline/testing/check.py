@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,9 +13,9 @@ from feedline.contract import registry
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.errors import SpecError
-from feedline.plan.planner import Mark, Place, Reader, drawn
+from feedline.plan.reader import Reader
 from feedline.runner.loader import Loader
-from feedline.runner.schedule import drops_at, start_of
+from feedline.runner.schedule import start_of
 from feedline.testing._inputs import spec_around
 
 _MOST_STEPS = 120
@@ -84,17 +84,18 @@ class _Check:
 
     def _accounts(self) -> None:
         graph = self._graph(4, 0)
-        reader = Reader(start_of(graph, 0).place)
+        reader = Reader(start_of(graph, 0).position)
         chunk = reader.read(10 * _MOST_STEPS)
         opened = chunk.refs[chunk.opens, :2].tolist()
         repeats = [key for key, count in Counter(map(tuple, opened)).items() if count > 1]
         self._expect(not repeats, "gives a sample twice in one pass of its source")
         taken = held = 0
-        for mark, rest in _marks(reader.place):
-            held += int(rest.opens.sum() + mark.state.get("carry", Chunk.empty()).opens.sum())
-            if not mark.inputs:
-                taken += mark.pass_ * (mark.era.stage.stream.size or 0) + mark.position
-        dropped = sum(samples for samples, _ in drops_at(reader.place).values())
+        sizes = {source.name: source.stream.size or 0 for source in graph.sources}
+        for snapshot, rest in reader.position.all_drawn():
+            held += int(rest.opens.sum() + snapshot.state.get("carry", Chunk.empty()).opens.sum())
+            if not snapshot.inputs:
+                taken += snapshot.pass_ * sizes[snapshot.revision.order.name] + snapshot.given
+        dropped = sum(samples for samples, _ in reader.position.drops().values())
         self._expect(
             taken == len(opened) + dropped + held,
             f"reads {taken} samples, but gives {len(opened)}, drops {dropped} and holds {held}",
@@ -123,13 +124,6 @@ class _Check:
     def _expect(self, holds: bool, fault: str) -> None:
         if not holds:
             raise AssertionError(f"{self.subject}: {fault}")
-
-
-def _marks(place: Place) -> Iterator[tuple[Mark, Chunk]]:
-    mark, rest = drawn(place)
-    yield mark, rest
-    for each in mark.inputs:
-        yield from _marks(each)
 
 
 def _plain(value: Any) -> Any:

@@ -2,8 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def new_lock() -> threading.RLock:
+    """Return a lock that is free in a forked process, where the thread that held it is gone."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_free_locks)
 
 
 def in_parallel(tasks: Sequence[Callable[[], object]], width: int = 16) -> None:

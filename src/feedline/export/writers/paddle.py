@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from feedline.contract import Stage, register
+from feedline.contract.upstream import lookups
 from feedline.contract.writer import Part, Receipt, Unfit, Writer, stem
 from feedline.data.columns import Table, to_list
 from feedline.data.fields import INTEGERS
@@ -112,7 +113,7 @@ class Paddle(Writer):
             return [(source.name, _one_name_each(source.label_map)) for source in folders]
         seen: set[Any] = set()
         for part in parts:
-            values = output.values(part.rows, name).tolist()
+            values = lookups(output).values(part.rows, name).tolist()
             if not all(isinstance(value, int) for value in values):
                 message = f'needs a whole number in "{name}" for the paddle format'
                 raise output.fault("bad-field", message, "number the classes with a map stage")

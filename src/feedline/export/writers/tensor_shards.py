@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract import Stage, register
-from feedline.contract.upstream import partition
+from feedline.contract.upstream import lookups, partition
 from feedline.contract.writer import Part, Unfit, Writer, stem
 from feedline.data.chunk import Chunk
 from feedline.data.columns import Spans, Table
@@ -39,7 +39,7 @@ class TensorShards(Writer):
             yield stem(output.name), rows
             return
         numbers: dict[str, int] = {}
-        values = rows.firsts(output.values(rows, "group")).tolist()
+        values = rows.firsts(lookups(output).values(rows, "group")).tolist()
         codes = {value: numbers.setdefault(str(value), len(numbers)) for value in _distinct(values)}
         names = list(numbers)
         for code, found in partition(rows, np.array(list(map(codes.get, values))))[0]:

@@ -8,8 +8,9 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, Stage, State, Step, Stream, register
-from feedline.contract.upstream import Upstream
+from feedline.contract import Chunk, Lookups, Stage, State, Step, Stream, register
+from feedline.contract.bad_samples import sifted
+from feedline.contract.upstream import Upstream, lookups
 from feedline.data import offsets
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.stages.mixers._weighted import Floats, Phase, WeightedMixer
@@ -46,7 +47,7 @@ class Blend(WeightedMixer):
     def amounts(self, stage: Stage, chunk: Chunk) -> Array:
         if self.config.unit == "items":
             return super().amounts(stage, chunk)
-        return self._lengths(stage, chunk)[0]
+        return self._lengths(lookups(stage), chunk)[0]
 
     def start(self, previous: State | None) -> State:
         # An input's target is its base plus its share of the units given since "since".
@@ -101,9 +102,9 @@ class Blend(WeightedMixer):
     def _sifts(self) -> bool:
         return bool(self.asks()) and self.context.runner.on_error == "skip"
 
-    def _lengths(self, stage: Stage | Upstream, chunk: Chunk) -> tuple[Array, Mask]:
+    def _lengths(self, stage: Lookups | Upstream, chunk: Chunk) -> tuple[Array, Mask]:
         name = self.config.length_field
-        return self.sifted(chunk, lambda part: part.totals(stage.sizes(part, name)))
+        return sifted(self, chunk, lambda part: part.totals(stage.sizes(part, name)))
 
     def _catch_up(self, state: State) -> Phase:
         """Pass the entries of the schedule that are due, and return the phase that holds."""

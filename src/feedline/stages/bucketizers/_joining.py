@@ -10,21 +10,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from feedline.contract import Chunk, Step
+from feedline.contract import Chunk, Stage, Step
+from feedline.contract.order import never_yields
 from feedline.data.chunk import LENGTH, ORIGIN, ROW, SEEN, START
 from feedline.data.offsets import Ints, Mask
 
 Measure = Callable[[Chunk], tuple[Ints, Mask]]
 
 
-def join(step: Step, rows: int, measure: Measure, stride: int, overlap: int) -> Chunk | None:
+def join(stage: Stage, step: Step, rows: int, measure: Measure) -> Chunk | None:
     """Return up to so many rows, reading just the documents that they need."""
+    stride, overlap = stage.config.length, stage.config.overlap
     nothing, state = Chunk.empty(), step.state
     shared, carry = state.pop("shared", nothing), state.pop("carry", nothing)
     held = _rejoined(shared, carry)
     have = int(held.refs[:, LENGTH].sum())
     ahead, lengths, bad = _look_ahead(
-        step, measure, rows * stride + overlap - have, stride + overlap - have
+        stage, step, measure, rows * stride + overlap - have, stride + overlap - have
     )
     ends = have + np.cumsum(lengths)
     total = int(ends[-1]) if len(ends) else have
@@ -92,7 +94,9 @@ def _rejoined(shared: Chunk, carry: Chunk) -> Chunk:
     return carry.spans(np.zeros(1, np.int64), np.full(1, -1), carry.refs[:, LENGTH] + 1)
 
 
-def _look_ahead(step: Step, measure: Measure, wanted: int, least: int) -> tuple[Chunk, Ints, Mask]:
+def _look_ahead(
+    stage: Stage, step: Step, measure: Measure, wanted: int, least: int
+) -> tuple[Chunk, Ints, Mask]:
     """Peek at about `wanted` tokens of documents: at least `least`, unless the input ends."""
     if wanted <= 0:
         return Chunk.empty(), np.empty(0, np.int64), np.empty(0, bool)
@@ -108,5 +112,5 @@ def _look_ahead(step: Step, measure: Measure, wanted: int, least: int) -> tuple[
             guess[0] = max(total / max(len(ahead), 1), 0.01)
             return ahead, lengths, bad
         if not total and count > 1 << 22:
-            raise step.barren(count)
+            raise never_yields(stage, count)
         count *= 4

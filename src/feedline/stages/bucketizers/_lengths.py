@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.contract import Chunk, Stage
+from feedline.contract.bad_samples import where
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import Fields, prefix_of
 from feedline.data.values import sequences
@@ -67,9 +68,11 @@ def matching(stage: Stage, table: Table, first: str, others: Sequence[str]) -> d
 
 
 def too_long_error(stage: Stage, chunk: Chunk, at: int, cost: float, limit: str) -> DataError:
-    where = stage.context.sources[chunk.source[at]].at(int(chunk.row[at]))
+    place = where(stage, chunk, at)
     choices = "drop, truncate or split" if stage.type_name == "pack" else "drop or truncate"
     return DataError(
         f"{stage} cannot fit a sample of length {np.format_float_positional(cost, trim='-')} into "
-        f"its {limit}: {where}. Make room for it, or set too_long to {choices}."
+        f"its {limit}: {place}. Make room for it, or set too_long to {choices}.",
+        where=place,
+        stage=stage.name,
     )

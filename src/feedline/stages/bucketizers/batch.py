@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pydantic
 
-from feedline.contract import Chunk, Count, InputConfig, Stage, Step, Stream, register
+from feedline.contract import Chunk, Count, InputConfig, Step, Stream, register
+from feedline.contract.hooks import Regroups
+from feedline.contract.order import without
 from feedline.data import offsets
 
 
 @register("batch")
-class Batch(Stage):
+class Batch(Regroups):
     """Group consecutive samples or packed rows into batches of one size."""
 
     class Config(InputConfig):
@@ -42,7 +44,7 @@ class Batch(Stage):
         return chunk.batched(offsets.every(size, len(chunk))) if len(chunk) else None
 
     def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
-        kept = self.inputs[0].without(chunk.lowered(self.upstream.level), sources)
+        kept = without(self.inputs[0], chunk.lowered(self.upstream.level), sources)
         if chunk.batches is None or not len(kept):
             return kept
         # Not the option, which may have been edited since: a replay must give the same batches.

@@ -12,12 +12,14 @@ from feedline.contract import (
     Count,
     InputConfig,
     Layout,
+    Lookups,
     Step,
     Stream,
     Window,
     Windowed,
     register,
 )
+from feedline.contract.bad_samples import sifted
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, WHOLE
 from feedline.data.columns import Table
@@ -27,7 +29,7 @@ from feedline.stages.bucketizers import _lengths
 
 
 @register("bucketize")
-class Bucketize(Windowed):
+class Bucketize(Lookups, Windowed):
     """Batch samples of like length, up to a budget on the padded size.
 
     Each window is sorted by length, stably, and filled into batches greedily. Its last batch, if
@@ -102,7 +104,7 @@ class Bucketize(Windowed):
         if self.config.too_long == "error" and not self.stream.costly and not self.stream.unsized:
             for chunk in self.upstream.candidates():
                 self._check_fit(
-                    chunk, self._costs(self.sifted(chunk, self._measure)[0]).sum(axis=1)
+                    chunk, self._costs(sifted(self, chunk, self._measure)[0]).sum(axis=1)
                 )
 
     def plan(self, step: Step, count: int) -> Chunk | None:
@@ -226,7 +228,7 @@ class Bucketize(Windowed):
         With no `step`, it only looks ahead, and so neither counts nor refuses long samples.
         """
         config, places = self.config, np.arange(len(chunk))
-        lengths, bad = self.sifted(chunk, self._measure)
+        lengths, bad = sifted(self, chunk, self._measure)
         costs = self._costs(lengths).sum(axis=1)
         over = costs > config.budget
         # Clipping to an empty sample would empty its whole batch.

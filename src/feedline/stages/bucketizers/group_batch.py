@@ -8,6 +8,7 @@ import numpy as np
 import pydantic
 
 from feedline.contract import Chunk, Count, InputConfig, Layout, Step, Stream, Windowed, register
+from feedline.contract.options import need_key
 from feedline.contract.upstream import partition
 from feedline.data import offsets
 from feedline.data.offsets import Ints
@@ -38,7 +39,7 @@ class GroupBatch(Windowed):
     examples = ({"key": "label", "size": 3}, {"key": "label", "size": 2, "run_length": 2})
 
     def describe(self) -> Stream:
-        self.need_key(self.config.key, "key")
+        need_key(self, self.config.key, "key")
         blocks = self.inputs[0].stream.blocks
         return replace(super().describe(), level="batches", size=None, blocks=blocks)
 

@@ -12,6 +12,7 @@ from feedline.contract import (
     Count,
     InputConfig,
     Layout,
+    Lookups,
     Natural,
     State,
     Step,
@@ -20,6 +21,8 @@ from feedline.contract import (
     Windowed,
     register,
 )
+from feedline.contract.bad_samples import sifted
+from feedline.contract.hooks import Regroups
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, START
 from feedline.data.columns import Spans, Table, bits
@@ -29,7 +32,7 @@ from feedline.stages.bucketizers import _joining, _lengths
 
 
 @register("pack")
-class Pack(Windowed):
+class Pack(Lookups, Regroups, Windowed):
     """Fill rows of one length with documents. Only per-token fields come through.
 
     `concat` joins documents and cuts anywhere, so nothing is padded; a last short row is dropped
@@ -116,7 +119,7 @@ class Pack(Windowed):
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.config.method == "best_fit":
             return super().plan(step, count)
-        return _joining.join(step, count, self._measure, self.config.length, self.config.overlap)
+        return _joining.join(self, step, count, self._measure)
 
     def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
         from feedline.kernels.packing import best_fit
@@ -203,7 +206,7 @@ class Pack(Windowed):
     def _measure(self, chunk: Chunk) -> tuple[Ints, Mask]:
         """Return each document's tokens, and mark those that are bad, which have none."""
         name, eos = self.config.length_field, self.config.eos is not None
-        sizes, bad = self.sifted(chunk, lambda part: self.upstream.sizes(part, name) + eos)
+        sizes, bad = sifted(self, chunk, lambda part: self.upstream.sizes(part, name) + eos)
         return sizes.astype(np.int64, copy=False), bad
 
     def _check_fit(self, chunk: Chunk, lengths: Ints) -> None:

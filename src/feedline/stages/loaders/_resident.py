@@ -7,7 +7,6 @@ device, so that forming a batch there is only a change of addresses, whichever s
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,6 +32,7 @@ from feedline.data.offsets import Ints
 from feedline.errors import DataError
 from feedline.stages.loaders._device import WORDS, upload, widened
 from feedline.stages.loaders._runs import Runs
+from feedline.util.threads import new_lock
 
 _UPLOAD_BYTES = 64 << 20
 
@@ -41,7 +41,7 @@ class Resident:
     def __init__(self, stage: Stage, device: torch.device) -> None:
         self._stage, self._device = stage, device
         self._runs = Runs.of(_stored(stage))
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._mirror: _Mirror | None = None
         self._whole = stage.config.resident == "all"
         self._limit = min(int(stage.config.memory_limit or 2**62), _free_memory(device))

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import pydantic
 
-from feedline.batching.delivery import Delivery
+from feedline.batching.delivery import Delivers, Delivery
 from feedline.contract import InputConfig, Options, Size, Stage, Stream, register
 
 
@@ -27,7 +27,7 @@ class Normalize(Options):
 
 
 @register("to_device")
-class ToDevice(Stage):
+class ToDevice(Delivers, Stage):
     """Deliver batches on a device, copying ahead on streams of its own. It is the last stage.
 
     Narrow integers cross the link narrow, and are widened on the device. With `resident`, the

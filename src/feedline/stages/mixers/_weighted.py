@@ -13,11 +13,11 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from feedline.contract import Chunk, Mixer, Natural, Options, Stage, State, Stream
-from feedline.contract.stage import planned_inputs
+from feedline.contract import Chunk, Lookups, Mixer, Natural, Options, Stage, State, Stream
+from feedline.contract.order import first_pass, planned
+from feedline.contract.upstream import lookups
 from feedline.data.offsets import Array, Mask
 from feedline.errors import KeyPath
-from feedline.plan.planner import Epoch, Era, Reader, begin
 
 Floats = NDArray[np.float64]
 Weights = dict[str, Annotated[float, pydantic.Field(ge=0)]]
@@ -36,7 +36,7 @@ class Phase(NamedTuple):
     end: float
 
 
-class WeightedMixer(Mixer):
+class WeightedMixer(Lookups, Mixer):
     """Adds to the state "given", the units of this pass, and "earlier", those of other passes."""
 
     class Config(Mixer.Config):
@@ -120,7 +120,7 @@ class WeightedMixer(Mixer):
     def candidates(self) -> Iterator[Chunk]:
         for at, stage in enumerate(self.inputs):
             if self.needs_items(at):
-                yield from stage.candidates()
+                yield from lookups(stage).candidates()
 
     def start(self, previous: State | None) -> State:
         state = {**super().start(previous), "given": 0, "earlier": 0}
@@ -131,6 +131,7 @@ class WeightedMixer(Mixer):
         return state
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
+        self._warn_of_past_edits(before, state["earlier"] + state["given"])
         state.pop("sizes", None)
         if self._by_size:
             state["sizes"] = self._sizes()
@@ -153,6 +154,20 @@ class WeightedMixer(Mixer):
                     slopes = (later - weights) / (points[at + 1] - points[at])
                     weights = weights + slopes * (now - points[at])
         return Phase(weights, slopes, end)
+
+    def _warn_of_past_edits(self, before: Self, now: float) -> None:
+        old, new = (
+            {0: each.config.weights, **{entry.at: entry.weights for entry in each.config.schedule}}
+            for each in (before, self)
+        )
+        current = max(at for at in new if at <= now)
+        changed = [at for at in new if new[at] != old.get(at)]
+        if (changed or before.config.weights != self.config.weights) and max(
+            changed or [-1]
+        ) < current:
+            message = f"has new weights that do nothing: its schedule's entry at {current:,} holds"
+            help = f"edit that entry, or add one with at: {math.ceil(now)}"
+            self.warn("ignored-edit", message, help, "schedule")
 
     @property
     def _by_size(self) -> bool:
@@ -182,21 +197,13 @@ class WeightedMixer(Mixer):
             shares[live] = own / np.sum(own)
         return shares
 
-    def _chunks(self, at: int) -> Iterator[Chunk]:
-        stage = self.inputs[at]
-        while not stage.planned:
-            stage = stage.inputs[0]
-        reader = Reader(begin(Era.of(stage), Epoch(0, 1 << 16)))
-        while count := reader.ready():
-            yield reader.read(count)
-
     @cached_property
     def _measured(self) -> dict[str, float]:
         """Sizes by name, since the variants that replay earlier edits have other inputs."""
         return {}
 
     def _sizes(self) -> Floats:
-        names = [stage.name for stage in planned_inputs(self)]
+        names = [planned(stage).name for stage in self.inputs]
         for at, name in enumerate(names):
             if name not in self._measured:
                 self._measured[name] = self._measure(at)
@@ -206,12 +213,12 @@ class WeightedMixer(Mixer):
         stage = self.inputs[at]
         if stage.stream.size is not None and not self.asks():
             return stage.stream.size
-        return sum(float(self.amounts(stage, chunk).sum()) for chunk in self._chunks(at))
+        return sum(float(self.amounts(stage, chunk).sum()) for chunk in first_pass(self.inputs[at]))
 
     def _mean_amount(self, at: int) -> float:
         if not self.asks():
             return 1
-        some = next(self.inputs[at].candidates(), Chunk.empty())
+        some = next(lookups(self.inputs[at]).candidates(), Chunk.empty())
         if self.upstream.level != "samples" or not len(some):
-            some = next(self._chunks(at))
+            some = next(first_pass(self.inputs[at]))
         return float(self.amounts(self.inputs[at], some[:: len(some) // 2000 + 1]).mean())

@@ -7,7 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, InputConfig, Stage, Step, Stream, Target, register
+from feedline.contract import Chunk, InputConfig, Lookups, Stage, Step, Stream, Target, register
+from feedline.contract.bad_samples import sifted, skip_or_raise
+from feedline.contract.options import imported
 from feedline.data import columns
 from feedline.data.fields import ANY, find
 from feedline.data.offsets import Array, Mask
@@ -15,7 +17,7 @@ from feedline.errors import DataError
 
 
 @register("filter")
-class Filter(Stage):
+class Filter(Lookups, Stage):
     """Keep the items that pass a test, and count the rest as dropped.
 
     Bounds and values use the index alone. A function reads every sample, on every rank.
@@ -68,7 +70,7 @@ class Filter(Stage):
 
     def open(self) -> None:
         if self.config.fn is not None:
-            self._function = self.imported(self.config.fn, "fn")
+            self._function = imported(self, self.config.fn, "fn")
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         cheap = not self.stream.costly and not self.stream.unsized
@@ -92,13 +94,13 @@ class Filter(Stage):
     def _test(self, chunk: Chunk) -> tuple[Mask, Mask]:
         """Return which items pass, and which could not be tested and are skipped."""
         if self.config.fn is None:
-            return self.sifted(chunk, self._compare)
+            return sifted(self, chunk, self._compare)
         keep, bad = np.zeros((2, len(chunk)), bool)
         for at in range(len(chunk)):
             try:
                 keep[at] = self._call(chunk[at : at + 1])
             except DataError as error:
-                self.skip_or_raise(chunk[at : at + 1], error)
+                skip_or_raise(self, chunk[at : at + 1], error)
                 bad[at] = True
         return keep, bad
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pydantic
 
-from feedline.contract import Chunk, InputConfig, Stage, Step, Stream, register
+from feedline.contract import Chunk, InputConfig, Step, Stream, register
+from feedline.contract.hooks import Repeats
 
 
 @register("repeat")
-class Repeat(Stage):
+class Repeat(Repeats):
     """Several passes of the input in one epoch. Each pass is shuffled anew, where the input is."""
 
     class Config(InputConfig):

@@ -18,6 +18,7 @@ from feedline.contract import (
     Windowed,
     register,
 )
+from feedline.contract.options import need_key
 from feedline.data import offsets
 from feedline.data.offsets import Ints
 
@@ -64,7 +65,7 @@ class Stratify(Windowed):
     )
 
     def describe(self) -> Stream:
-        self.need_key(self.config.key, "key")
+        need_key(self, self.config.key, "key")
         stream = super().describe()
         whole = (self.config.on_exhausted, self.context.runner.on_error) == ("continue", "raise")
         return stream if whole else replace(stream, size=None)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pydantic
 
-from feedline.contract import Chunk, Count, InputConfig, Stage, Step, Stream, register
+from feedline.contract import Chunk, Count, InputConfig, Lookups, Stage, Step, Stream, register
 
 
 @register("take")
-class Take(Stage):
+class Take(Lookups, Stage):
     """The first items of the input, counted over all ranks. It gives an endless input an end."""
 
     class Config(InputConfig):

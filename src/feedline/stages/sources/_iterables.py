@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from feedline.util.threads import new_lock
 
 Sample = dict[str, Any]
 
@@ -66,7 +67,7 @@ class Recall:
     def __init__(self, start: Callable[[], Iterator[Sample]]) -> None:
         self._walk = Walk(start)
         self._found: dict[int, Sample | None] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def get(self, rows: list[int]) -> dict[int, Sample | None]:
         """Return the samples at these rows; None for those past the end."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.contract import FileSource, register
 from feedline.contract.file_source import remember
+from feedline.contract.hooks import Demands
 from feedline.data.columns import Column, Spans, Table, to_list
 from feedline.data.fields import ANY, Field, Fields
 from feedline.data.offsets import Array, Ints
@@ -36,7 +37,7 @@ _STEP = 1 << 16
 
 
 @register("kaldi")
-class Kaldi(FileSource):
+class Kaldi(Demands, FileSource):
     """A Kaldi data folder, or its list files, joined by utterance.
 
     `audio` is a path for a `decode` stage, which cuts it by `offset` and `duration` where there are

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import copy
 import sys
-import threading
 from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -12,19 +11,22 @@ import numpy as np
 import pydantic
 
 from feedline.contract import Chunk, Source, Step, Stream, Target, register
+from feedline.contract.hooks import Demands
+from feedline.contract.options import imported
 from feedline.data.columns import Table
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
 from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
 from feedline.util.keys import without_args
+from feedline.util.threads import new_lock
 
 _TRIED_FOR_KEYS = 1000
 _MOST_SIZES = 1 << 18
 
 
 @register("python")
-class Python(Source):
+class Python(Demands, Source):
     """Any Dataset, sequence or iterable that a function or class of yours returns.
 
     A dict's keys are the fields; a tuple gives `item0`, `item1` and so on, and anything else
@@ -53,9 +55,9 @@ class Python(Source):
         return names
 
     def open(self) -> None:
-        self._target = self.imported(self.config.target, "target")
+        self._target = imported(self, self.config.target, "target")
         self._lock: AbstractContextManager[Any] = (
-            nullcontext() if self.config.thread_safe else threading.RLock()
+            nullcontext() if self.config.thread_safe else new_lock()
         )
         self._sizes: dict[str, dict[int, float]] = {}
         data = self._call()

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -10,10 +9,21 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, FileSource, InputConfig, Source, Stage, Step, Stream, register
-from feedline.contract.early import plan_sound
+from feedline.contract import (
+    Chunk,
+    FileSource,
+    InputConfig,
+    Lookups,
+    Source,
+    Stage,
+    Step,
+    Stream,
+    register,
+)
+from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
 from feedline.contract.file_source import remember
-from feedline.contract.stage import Job
+from feedline.contract.hooks import Demands, Job, Prepares
+from feedline.contract.options import imported
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -32,7 +42,6 @@ _FORMAT = 1
 _ORDER = {"shuffle", "slice", "slice_seed"}
 # These say nothing of the sample, and so must never be stored as its fault.
 _PASSING = (ImportError, MemoryError, ConnectionError, TimeoutError)
-_URL_FAILED = re.compile(r"(^|: )\w+://\S+ ")
 
 
 @dataclass
@@ -44,7 +53,7 @@ class _Part:
 
 
 @register("cache")
-class Cache(Stage):
+class Cache(Lookups, Demands, Prepares):
     """Run the transforms before it once, and keep their results on disk.
 
     It stores values by source row, for all rows, and never an order: shuffles, slices and filters
@@ -123,7 +132,7 @@ class Cache(Stage):
         if self._bad_rows and not self.inputs[0].stream.costly:
             for chunk in self.upstream.candidates():
                 for at, error in self._faults(chunk).items():
-                    self.skip_or_raise(chunk[at : at + 1], error)
+                    skip_or_raise(self, chunk[at : at + 1], error)
 
     def signature(self) -> dict[str, Any]:
         if self._saved is not None:
@@ -131,7 +140,7 @@ class Cache(Stage):
         found = {"content": sorted(set(self._recipes.values()))}
         return {**found, "bad_rows": self._bad_rows} if self._bad_rows else found
 
-    def retire(self, signature: dict[str, Any]) -> None:
+    def stand_in(self, signature: dict[str, Any]) -> None:
         """Stand in for a cache that has left the spec, with what it stored."""
         self._saved, self._bad_rows = signature, signature.get("bad_rows", 0)
 
@@ -220,15 +229,12 @@ class Cache(Stage):
         reached = source.config.slice is None and not any(
             stage.type_name in ("filter", "take") for stage in path
         )
-        fatal = reached and (runner.on_error == "raise" or count > runner.max_errors)
-        where = source.at(int(row.row[0]))
+        error = blamed(self, row, error)
+        if reached:
+            check_allowed(error, count, runner)
         # A server that failed now may answer next time.
-        if fatal or isinstance(error.__cause__, _PASSING) or _URL_FAILED.search(str(error)):
-            message = str(error) if str(error).startswith(where) else f"{where}: {error}"
-            if fatal and runner.on_error == "skip":
-                limit = runner.max_errors
-                message += f"\n  That is more bad samples than runner.max_errors ({limit})."
-            raise DataError(message) from error.__cause__
+        if error.transient or isinstance(error.__cause__, _PASSING):
+            raise error from error.__cause__
 
     def _faults(self, chunk: Chunk) -> dict[int, DataError]:
         found, sources, rows = {}, chunk.source, chunk.row
@@ -300,7 +306,7 @@ def _cut(source: Source, recipe: str) -> Iterator[_Part]:
     shared = [recipe, source.type_name, options, types]
     if isinstance(target := getattr(source.config, "target", None), str):
         folder = source.context.folder(("stages", source.name, "target"))
-        shared.append(code_digest(target, source.imported(target, "target"), folder))
+        shared.append(code_digest(target, imported(source, target, "target"), folder))
     units = [(source.identity(), 0, source.rows or 0)]
     if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
         # A file's rows depend on it alone, so adding a file computes only that one.

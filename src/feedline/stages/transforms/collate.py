@@ -6,7 +6,9 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from feedline.contract import Chunk, Count, InputConfig, Layout, Stage, Stream, Target, register
+from feedline.contract import Chunk, Count, InputConfig, Layout, Stream, Target, register
+from feedline.contract.hooks import Demands
+from feedline.contract.options import imported
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, Fields, holds_ids, prefix_of
 from feedline.data.values import numeric
@@ -22,7 +24,7 @@ _FLAT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @register("collate")
-class Collate(Stage):
+class Collate(Demands):
     """Choose what a batch holds and how it is padded. It may stand before or after batching.
 
     Fields that are not kept are never read or computed.
@@ -94,7 +96,7 @@ class Collate(Stage):
 
     def open(self) -> None:
         if self.config.fn is not None:
-            self._function = _Function(self.imported(self.config.fn, "fn"), str(self))
+            self._function = _Function(imported(self, self.config.fn, "fn"), str(self))
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
         keep = self.config.keep

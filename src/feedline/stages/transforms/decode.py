@@ -178,7 +178,7 @@ class Decode(Transform):
         self._root = self.context.folder(("stages", self.name))
         if self.config.kind == "audio":
             try:
-                import feedline.formats.audio  # noqa: F401
+                import feedline.formats.media.audio  # noqa: F401
             except (ImportError, OSError) as error:
                 message, help = f"cannot decode audio: {error}", 'pip install "feedline[audio]"'
                 raise self.fault("missing-extra", message, help) from error

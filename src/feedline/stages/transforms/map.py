@@ -8,6 +8,7 @@ from typing import Any
 import pydantic
 
 from feedline.contract import Chunk, Natural, Target, Transform, register
+from feedline.contract.options import imported
 from feedline.contract.transform import takes_rng
 from feedline.data import samples
 from feedline.data.columns import Table
@@ -63,7 +64,7 @@ class Map(Transform):
 
     def open(self) -> None:
         config = self.config
-        if not callable(function := self.imported(config.fn, "fn")):
+        if not callable(function := imported(self, config.fn, "fn")):
             raise self.fault("bad-import", f"cannot call {config.fn}", "name a function", "fn")
         random, folder = takes_rng(function), self.context.folder(("stages", self.name, "fn"))
         self._call = Call(

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import pydantic
 
-from feedline.contract import Chunk, InputConfig, Layout, Stage, Stream, register
+from feedline.contract import Chunk, InputConfig, Layout, Lookups, Stream, register
+from feedline.contract.hooks import Demands
 from feedline.data.columns import Table
 from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
@@ -14,7 +15,7 @@ from feedline.errors import DataError
 
 
 @register("rename")
-class Rename(Stage):
+class Rename(Lookups, Demands):
     """Give fields other names. It costs nothing, and the plan can use the new names."""
 
     class Config(InputConfig):

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -19,6 +18,7 @@ from feedline.formats.tables import blobs
 from feedline.stages.transforms._tokenizer import MAIN, TokenizerFiles
 from feedline.util.keys import digest
 from feedline.util.text import decoded, encoding_of
+from feedline.util.threads import new_lock
 
 if TYPE_CHECKING:
     from feedline.stages.transforms._chat import Chat, Span
@@ -106,7 +106,7 @@ class Tokenize(Transform):
         config = self.config
         if self._is_chat is None:
             self._seen_chat = self._holds_lists()
-        self._lock, self._template = threading.Lock(), config.chat_template
+        self._lock, self._template = new_lock(), config.chat_template
         with self._setting_up("chat_template"):
             if self._template and "{" not in self._template:
                 path = self.context.folder(("stages", self.name, "chat_template")) / self._template

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from feedline.storage.cache import check_unchanged
 from feedline.storage.files import File
 from feedline.storage.index.column import Part, StoredColumn, read_together
 from feedline.storage.index.file import Index, Unit
+from feedline.util.threads import new_lock
 
 Decode = Callable[[str, bytes, Unit], Any]
 
@@ -71,7 +71,7 @@ class _Maps:
 
     def __init__(self) -> None:
         self._maps: dict[File, Array | Region] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def origin(self, file: File) -> int:
         """Return the address of a file's first byte."""

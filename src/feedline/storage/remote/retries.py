@@ -136,7 +136,7 @@ class Link:
         """Called outside `except`, so that no error with a URL in it is chained to ours."""
         status, cause = _status(error), self._cause(url, error)
         if _ending.is_set() or not _may_pass(error):
-            raise DataError(f"{url} {cause}")
+            raise DataError(f"{url} {cause}", transient=True)
         allowed = self._retries
         if not (client.answered or status):
             allowed = min(allowed, _RETRIES_UNHEARD)
@@ -145,7 +145,8 @@ class Link:
             self._given_up.add(url.origin)
             raise DataError(
                 f"{url} {cause}. Retrying did not help; storage_options takes `retries` "
-                f"(now {self._retries}) and `timeout` (now {self._timeout:g} seconds)."
+                f"(now {self._retries}) and `timeout` (now {self._timeout:g} seconds).",
+                transient=True,
             )
         wait = min(_FIRST_WAIT * 2 ** min(failures - 1, 20), _LONGEST_WAIT) * _jitter.uniform(
             0.7, 1.3
@@ -155,7 +156,7 @@ class Link:
         level = logging.WARNING if wait > 2 else logging.INFO
         log.log(level, "%s %s; trying again in %.1f s", url, cause, wait)
         if _ending.wait(wait):
-            raise DataError(f"{url} {cause}")
+            raise DataError(f"{url} {cause}", transient=True)
 
     def _cause(self, url: Url, error: Exception) -> str:
         status = _status(error)

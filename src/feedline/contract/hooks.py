@@ -1,0 +1,49 @@
+"""What the engine asks of the few stages that have more to say than `Stage` has room for.
+
+Each is a mixin, so that a plugin's own method of the same name is never taken for one of these.
+`upstream.Lookups` and `batching.delivery.Delivers` are two more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from feedline.contract.stage import Stage
+from feedline.data.chunk import Chunk
+
+Job = Callable[[], object]
+
+
+class Demands(Stage):
+    def demand(self, names: set[str]) -> set[str]:
+        """Learn which fields later stages plan with. Return those then needed of the inputs."""
+        raise NotImplementedError
+
+
+class Prepares(Stage):
+    def jobs(self) -> Sequence[Job]:
+        """Return slow work, such as indexing, to be done in parallel before `open`.
+
+        A job that is a `functools.partial` of integers and text may be done on another machine,
+        where those must name the same work. `open` then finds its result in the cache.
+        """
+        raise NotImplementedError
+
+
+class Repeats(Stage):
+    def passes(self, index: int) -> float | None:
+        """Return how many passes of an input to read; None stays within the present one."""
+        raise NotImplementedError
+
+
+class Regroups(Stage):
+    def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
+        """Return items of this stage with the references to some sources taken out.
+
+        The result must not depend on editable options.
+        """
+        raise NotImplementedError
+
+
+def jobs_of(stage: Stage) -> Sequence[Job]:
+    return stage.jobs() if isinstance(stage, Prepares) else ()

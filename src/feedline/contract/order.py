@@ -1,0 +1,115 @@
+"""A stage, as the planner sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import cast
+
+import numpy as np
+
+from feedline.contract.hooks import Regroups, Repeats
+from feedline.contract.stage import Stage
+from feedline.contract.upstream import lookups
+from feedline.data.chunk import LENGTH, Chunk
+from feedline.errors import SpecError
+from feedline.plan.order import State
+from feedline.plan.planner import begin
+from feedline.plan.reader import Reader
+from feedline.plan.snapshots import Epoch, Revision
+from feedline.plan.step import Step
+
+
+class StageOrder:
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.name, self.type_name = stage, stage.name, stage.type_name
+        self.signature, self.start = stage.signature, stage.start
+        self.share = len(stage.source_ids) / len(stage.context.sources)
+        self.volatile = (
+            stage.stream.costly or stage.stream.unsized or any(map(_is_plugin, feeding(stage)))
+        )
+
+    def inputs(self) -> list[StageOrder]:
+        return [StageOrder(planned(each)) for each in self.stage.inputs]
+
+    def plan(self, step: Step, count: int) -> Chunk | None:
+        stage = self.stage
+        chunk = stage.clock.run(stage.plan, step, count)
+        if not isinstance(chunk, Chunk | None):
+            message = f"planned a {type(chunk).__name__}, which is not a Chunk"
+            raise stage.fault("bad-plugin", message, "choose items with chunk.take(positions)")
+        return chunk
+
+    def edit(self, before: StageOrder, state: State, rest: Chunk) -> Chunk:
+        return self.stage.edit(before.stage, state, rest)
+
+    def passes(self, index: int) -> float | None:
+        return self.stage.passes(index) if isinstance(self.stage, Repeats) else None
+
+    def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
+        return without(self.stage, chunk, sources)
+
+    def tokens(self, chunk: Chunk, own: bool) -> int:
+        if own:
+            return int(lookups(self.stage).tokens(chunk).sum()) if len(chunk) else 0
+        lengths = chunk.refs[:, LENGTH]
+        if chunk.bounds is not None or (lengths < 0).all():
+            return int(self.stage.upstream.tokens(chunk).sum())
+        return int(lengths[lengths >= 0].sum()) + self.tokens(chunk.select(lengths < 0), False)
+
+    def check_progress(self, consumed: int) -> None:
+        stage = self.stage
+        if consumed > 100_000 and stage.stream.endless:
+            rows = sum(stage.context.sources[each].rows or 10**6 for each in stage.source_ids)
+            if consumed > 4 * rows:
+                raise never_yields(stage, consumed)
+
+
+def planned(stage: Stage) -> Stage:
+    """Return a stage as the plan sees it: through any transforms that take no part in it."""
+    while not stage.planned:
+        stage = stage.inputs[0]
+    return stage
+
+
+def new_epoch(stage: Stage, number: int, chunk: int) -> Epoch:
+    slow = any(each.stream.costly or each.stream.unsized for each in feeding(stage))
+    return Epoch(stage.context.seed, number, min(chunk, 256) if slow else chunk)
+
+
+def first_pass(stage: Stage) -> Iterator[Chunk]:
+    """Plan one pass of a stage's output, apart from any run."""
+    reader = Reader(begin(Revision.of(StageOrder(planned(stage))), new_epoch(stage, 0, 1 << 16)))
+    while count := reader.ready():
+        yield reader.read(count)
+
+
+def feeding(stage: Stage) -> Iterator[Stage]:
+    """Yield a stage, and all that are before it."""
+    yield stage
+    for each in stage.inputs:
+        yield from feeding(each)
+
+
+def without(stage: Stage, chunk: Chunk, sources: Collection[int]) -> Chunk:
+    """Return a stage's items with the references to some sources taken out."""
+    if isinstance(stage, Regroups):
+        return stage.without(chunk, sources)
+    gone = np.isin(chunk.source, list(sources))
+    if not stage.inputs or stage.upstream.level != stage.stream.level:
+        return chunk.select(~gone)
+    # Items that lose only a part go back to the stage that made them, to be made whole.
+    lost, kept = chunk.totals(gone) > 0, chunk.totals(~gone) > 0
+    parts, _ = stage.upstream.split(chunk.take((lost & kept).nonzero()[0]))
+    mended = [without(cast(Stage, each), part, sources) for each, part in parts if len(part)]
+    return Chunk.concat([chunk.take((~lost).nonzero()[0]), *mended])
+
+
+def never_yields(stage: Stage, count: int) -> SpecError:
+    message = f"took {count:,} items in a row from its input and gave none"
+    return stage.fault(
+        "never-yields", message, "check its options against the data: it keeps nothing"
+    )
+
+
+def _is_plugin(stage: Stage) -> bool:
+    return stage.planned and not type(stage).__module__.startswith("feedline.")

@@ -1,0 +1,98 @@
+"""Read a stage's output from a position."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from feedline.data.chunk import Chunk
+from feedline.plan.snapshots import Position, Segment
+
+
+class Reader:
+    """Reads an input from a position. Only `read` and `skip` move it."""
+
+    __slots__ = ("_passes", "_sizes", "consumed", "position")
+
+    def __init__(
+        self, position: Position, passes: float | None = None, sizes: dict[str, int] | None = None
+    ) -> None:
+        self.position = position
+        self._passes, self._sizes = passes, sizes
+        self.consumed = 0
+
+    def peek(self, count: int) -> Chunk:
+        """Return the next `count` items, or fewer if the input ends."""
+        return self._walk(count, True)[0]
+
+    def finish(self) -> None:
+        """Step past the last item, so that what the input dropped after it is counted."""
+        self.read(1)
+
+    def read(self, count: int) -> Chunk:
+        chunk, found, self.position = self._walk(count, True)
+        self.consumed += found
+        return chunk
+
+    def skip(self, count: int) -> int:
+        """Move on without keeping the items, and return how many there were."""
+        # A segment at a time, so that a long way holds on to none of them.
+        skipped = 0
+        while skipped < count:
+            _, found, self.position = self._walk(min(count - skipped, self.ready() or 1), False)
+            if not found:
+                break
+            skipped += found
+        self.consumed += skipped
+        return skipped
+
+    def available(self, count: int) -> int:
+        """Return how many of the next `count` items exist."""
+        return self._walk(count, False)[1]
+
+    def ready(self) -> int:
+        """Return a handy number of items to take at once: at least 1, or 0 at the end."""
+        _, found, (segment, offset) = self._walk(1, False)
+        return found and min(len(segment.chunk), self._allowed(segment)) - offset + 1
+
+    @property
+    def empty(self) -> bool:
+        """Whether the reader has reached the end of a pass that held nothing."""
+        snapshot = self.position.segment.snapshot
+        return snapshot.ended and snapshot.given == 0
+
+    def _walk(self, count: int, keep: bool) -> tuple[Chunk, int, Position]:
+        (segment, offset), found, parts = self.position, 0, []
+        while found < count:
+            snapshot = segment.snapshot
+            if snapshot.ended and (snapshot.given == 0 or snapshot.lap + 1 >= (self._passes or 0)):
+                break
+            size = len(segment.chunk)
+            allowed = self._allowed(segment)
+            if (stop := min(size, allowed, offset + count - found)) > offset:
+                if keep:
+                    whole = stop - offset == size
+                    parts.append(segment.chunk if whole else segment.chunk[offset:stop])
+                found, offset = found + stop - offset, stop
+            elif offset >= allowed:
+                break
+            else:
+                segment, offset = segment.next, offset - size
+        return (
+            parts[0] if len(parts) == 1 else Chunk.concat(parts),
+            found,
+            Position(segment, offset),
+        )
+
+    def _allowed(self, segment: Segment) -> int:
+        """Return how far into a segment a fraction of a pass reaches."""
+        snapshot = segment.snapshot
+        if self._passes is None or snapshot.ended or snapshot.lap + 1 <= self._passes:
+            return 2**62
+        key, sizes = f"{snapshot.pass_} {snapshot.revision.order.name}", snapshot.epoch.sizes
+        if self._sizes and key in self._sizes:
+            sizes = self._sizes
+        elif key not in sizes:
+            sizes[key] = snapshot.given + Reader(segment.detached(0)).skip(2**62)
+        share = max(Fraction(str(self._passes)) - snapshot.lap, Fraction(0))
+        return int(math.floor(share * sizes[key]) - snapshot.given)
