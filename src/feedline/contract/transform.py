@@ -16,7 +16,7 @@ from feedline.contract.stage import InputConfig
 from feedline.contract.upstream import Lookups
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
-from feedline.data.columns import Table
+from feedline.data.columns import Table, unpacked
 from feedline.data.fields import ANY, Field, Fields, find
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
@@ -164,7 +164,7 @@ class Transform(Lookups, Demands):
         try:
             if lacking := [name for name in self.reads() or () if name not in given]:
                 raise DataError(f'the sample has no field "{lacking[0]}"')
-            made = self.compute(given, chunk)
+            made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
             self._check(made, chunk.row_count)
         except DataError as error:
             raise error.reworded(f"{self}: {error}") from error.__cause__

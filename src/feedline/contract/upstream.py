@@ -12,7 +12,7 @@ from feedline.data import columns, offsets
 from feedline.data.chunk import Chunk, Level
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Directory, Located
-from feedline.data.fields import unify
+from feedline.data.fields import Field, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import DataError
@@ -102,7 +102,7 @@ class Upstream:
         self._stages: list[Node] = []
         self._groups: dict[int, int] = {}
         self._inputs = inputs
-        self._dtypes: dict[str, str] = {}
+        self._shared: dict[str, Field | None] = {}
         self._names: list[str] | None = None
         self._directories: dict[str, Directory | None] = {}
         self._route = np.zeros(0, np.int64)
@@ -188,13 +188,15 @@ class Upstream:
         return found or None
 
     def _widened(self, name: str, column: Column) -> Column:
-        if name not in self._dtypes:
+        if name not in self._shared:
             fields = [stage.stream.fields.get(name) for stage in self._inputs]
             shared = reduce(lambda one, other: one and other and unify(one, other), fields)
-            differ = len({field and field.dtype for field in fields}) > 1
-            self._dtypes[name] = shared.dtype if shared and differ else ""
-        dtype = self._dtypes[name]
-        return column.cast(dtype) if dtype and isinstance(column, Spans) else column
+            self._shared[name] = (shared or Field()) if len(set(fields)) > 1 else None
+        if (shared := self._shared[name]) is None or not isinstance(column, Spans):
+            return column
+        if shared.filled:
+            return column.as_plain()
+        return column.cast(shared.dtype) if shared.dtype else columns.unpacked(column)
 
     def _directory(self, name: str) -> Directory | None:
         if name not in self._directories:

@@ -183,7 +183,11 @@ class Spans:
         if not self.field.shape:
             return list(values.tolist())
         bounds = offsets.from_sizes(self.lengths).tolist()
-        return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
+        rows = values.tolist() if self.field.plain else values
+        return [rows[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+    def as_plain(self, plain: bool = True) -> Spans:
+        return replace(self, field=replace(self.field, plain=plain))
 
 
 Column = Spans | list[Any]
@@ -213,6 +217,11 @@ def _is_far(pieces: Ints) -> Mask:
 
 def to_list(column: Column) -> list[Any]:
     return column.tolist() if isinstance(column, Spans) else column
+
+
+def unpacked(column: Column) -> Column:
+    """Return numbers from among nulls as a list, whether or not these rows hold a null."""
+    return column.tolist() if isinstance(column, Spans) and column.field.plain else column
 
 
 def take(column: Column, rows: Ints) -> Column:

@@ -29,6 +29,10 @@ class Field:
     """The transform that must run to get a value; None where values are stored."""
     clash: str | None = None
     """Why the field cannot be used, after inputs that disagree about it were mixed."""
+    filled: Field | None = None
+    """For an `object` that is numbers with nulls among them, the type of the numbers."""
+    plain: bool = False
+    """For a column of such numbers: its rows are Python's own lists, as those beside a null are."""
 
     @property
     def is_number(self) -> bool:
@@ -74,6 +78,10 @@ def unify(one: Field, other: Field) -> Field | None:
     }
     if "unknown" in (one.kind, other.kind):
         return Field("unknown", **marks)  # type: ignore[arg-type]
+    if one.filled or other.filled:
+        filled = unify(one.filled or one, other.filled or other)
+        joins = filled is not None or one.kind == other.kind
+        return Field("object", filled=filled, **marks) if joins else None  # type: ignore[arg-type]
     if one.kind != other.kind or len(one.shape) != len(other.shape):
         return None
     if one.shape[1:] != other.shape[1:]:
@@ -86,4 +94,5 @@ def unify(one: Field, other: Field) -> Field | None:
         # Integers widen to int64 as they are gathered, but to any other type only by a copy.
         dtype = "int64" if pair <= INTEGERS else np.promote_types(dtype, other.dtype).name
     shape = one.shape if one.shape == other.shape else (None, *one.shape[1:])
-    return replace(one, dtype=dtype, shape=shape, **marks)  # type: ignore[arg-type]
+    plain = one.plain or other.plain
+    return replace(one, dtype=dtype, shape=shape, plain=plain, **marks)  # type: ignore[arg-type]

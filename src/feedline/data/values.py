@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, COUNT, Column, Spans
+from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, COUNT, Column, Spans, unpacked
 from feedline.data.fields import Field
 from feedline.data.offsets import Array
 from feedline.errors import DataError
@@ -94,7 +95,24 @@ def sequences(column: Column, name: str) -> Spans:
         raise DataError(
             f'field "{name}" must hold a sequence of numbers in every sample to be cut or packed'
         )
-    return spans
+    return spans.as_plain(False) if spans.field.plain else spans
+
+
+def without_nulls(column: Column, field: Field, name: str) -> Spans:
+    """Return numbers from among nulls as an array of the type `field`."""
+    spans = column
+    if not isinstance(column, Spans):
+        if any(value is None for value in column):
+            least = 0 if field.shape else "-1e99"
+            raise DataError(
+                f'field "{name}" is null, which no tensor can hold. Leave such samples out first, '
+                f"with a stage such as {{type: filter, field: {name}, min: {least}}}."
+            )
+        with suppress(ValueError):
+            spans = numeric([np.asarray(value) for value in column])
+    if not isinstance(spans, Spans) or len(spans.field.shape) != len(field.shape):
+        raise DataError(f'field "{name}" holds a null or another value that is not {field}')
+    return replace(spans.cast(field.dtype), field=field)
 
 
 def sizes_of(column: Column, name: str) -> Array:
@@ -124,7 +142,7 @@ def _size(value: Any) -> Any:
 
 def keys_of(column: Column) -> Array:
     """Return one value for each row, to compare or group by."""
-    if isinstance(column, Spans):
+    if isinstance(column := unpacked(column), Spans):
         if not column.field.shape:
             return column.flat()
         column = column.tolist()

@@ -18,7 +18,7 @@ from feedline.contract import registry
 from feedline.contract.bad_samples import blamed, check_allowed, where
 from feedline.contract.writer import Part, Receipt, Settings, Unfit, Writer
 from feedline.data.chunk import Chunk
-from feedline.data.columns import CARRIERS, Spans, Table
+from feedline.data.columns import CARRIERS, Spans, Table, unpacked
 from feedline.data.fields import ANY
 from feedline.errors import DataError, FeedlineError
 from feedline.export import ledger, manifest
@@ -152,6 +152,7 @@ class _Pieces:
         rows = self._part.rows[start:stop]
         try:
             table = self._graph.output.read(rows, self._names)
+            table = {name: unpacked(column) for name, column in table.items()}
             encoded = self._form.encode(table, np.arange(start, stop) + self._part.first)
             return _Piece([encoded], size=_size(table))
         except DataError as error:

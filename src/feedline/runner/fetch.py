@@ -118,6 +118,7 @@ class Fetcher:
         self, out: Fetched, branch: Branch, table: Table, chunk: Chunk, filler: Mask | None
     ) -> list[Any]:
         table = self.graph.output.clock.run(columns.near, table) if deferred.in_use() else table
+        table = {name: columns.unpacked(column) for name, column in table.items()}
         loose = [
             name
             for name, column in table.items()

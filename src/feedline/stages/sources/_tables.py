@@ -8,8 +8,9 @@ from typing import Any
 
 import pydantic
 
-from feedline.contract import FileSource
+from feedline.contract import Chunk, FileSource
 from feedline.data.fields import Field
+from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.formats.compressed import SUFFIXES
 from feedline.formats.tables.rows import MOST_FIELDS, Rows
@@ -86,6 +87,12 @@ class TableSource(FileSource):
         if self.rows and not set(self.config.fields or ()) <= set(self.store.columns):
             # A field is missing. Its error lists the others, which were not indexed.
             self.fields = dict.fromkeys(self.all_names(), Field())
+
+    def values(self, chunk: Chunk, name: str) -> Array:
+        filled = self.fields.get(name, Field()).filled
+        if filled and filled.shape and hasattr(self, "store"):
+            return self.store.columns[name].keys(chunk.row)
+        return super().values(chunk, name)
 
     def all_names(self) -> set[str]:
         """Return the names of the fields in the files, whether or not they are indexed."""

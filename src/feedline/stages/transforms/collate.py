@@ -11,7 +11,7 @@ from feedline.contract.hooks import Demands
 from feedline.contract.options import imported
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, Fields, holds_ids, prefix_of
-from feedline.data.values import numeric
+from feedline.data.values import numeric, without_nulls
 from feedline.errors import DataError
 
 Dtype = Literal[
@@ -43,7 +43,9 @@ class Collate(Demands):
             None, description="Where the padding goes. Default: right."
         )
         dtypes: dict[str, Dtype] = pydantic.Field(
-            {}, description="The type to deliver each named field in."
+            {},
+            description="The type to deliver each named field in. Numbers with nulls become a "
+            "tensor too, and a sample with a null is then bad.",
         )
         labels: Literal["copy", "shift"] | None = pydantic.Field(
             None,
@@ -89,7 +91,12 @@ class Collate(Demands):
         if not fields:
             raise self.fault("bad-value", "keeps none of its input's fields", "", "keep")
         self._check_named(fields)
-        return replace(stream, fields=fields)
+        self._filled = {
+            name: replace(filled, clash=fields[name].clash, computed_by=fields[name].computed_by)
+            for name in config.dtypes
+            if name in fields and (filled := fields[name].filled)
+        }
+        return replace(stream, fields={**fields, **self._filled} if self._filled else fields)
 
     def demand(self, names: set[str]) -> set[str]:
         return names if self.config.keep is None or ANY not in names else set(self.stream.fields)
@@ -107,6 +114,8 @@ class Collate(Demands):
             if lacking := self.stream.fields.keys() - {ANY, *table}:
                 raise DataError(f'{self}: the sample has no field "{min(lacking)}"')
             table = {name: table[name] for name in keep if name in table}
+        for name in self._filled.keys() & table.keys():
+            table = {**table, name: without_nulls(table[name], self._filled[name], name)}
         if self.config.vocab_size is not None:
             self._check_ids(table)
         return table
@@ -144,7 +153,8 @@ class Collate(Demands):
                     if config.keep is not None and name not in config.keep:
                         message = f'sets {option} for "{name}", which it does not keep'
                         raise self.fault("bad-field", message, "add it to keep", option, name)
-                    if found.kind not in ("array", "unknown"):
+                    asked = found.filled and name in config.dtypes
+                    if found.kind not in ("array", "unknown") and not asked:
                         message = f'cannot set {option} for "{name}", which is {found}'
                         help = "only numbers become tensors"
                         raise self.fault("bad-field", message, help, option, name)

@@ -13,7 +13,7 @@ from feedline.data.columns import ADDRESS, CODES, COUNT, Column, Spans
 from feedline.data.directory import Located
 from feedline.data.fields import Field
 from feedline.data.offsets import Array, Ints
-from feedline.data.values import sizes_of
+from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError
 from feedline.storage.files import File
 from feedline.storage.index.copying import bytes_at
@@ -58,6 +58,22 @@ class StoredColumn:
         self._outside = np.array([bool(entry and "file" in entry) for entry in self._entries])
         self._unmapped = bool(self._outside.any())
         self._arrows: dict[int, Any] = {}
+        if self.field.kind == "object":
+            self.field = replace(self.field, filled=self._filled())
+
+    def _filled(self) -> Field | None:
+        """Return the column's type without its nulls, if that is numbers which Python keeps."""
+        entries = []
+        for part, entry in enumerate(self._entries):
+            if entry and "arrow" in entry:
+                if (found := self._spans(self._arrow(part)[:0])) is None:
+                    return None
+                entry = {**entry, "field": ["array", found.field.dtype, found.field.shape]}
+            if entry and (entry.get("codec") or field_of(entry).dtype in ("", "uint64")):
+                return None
+            entries += [entry] if entry else []
+        field = reconcile(entries)[0] if entries else Field()
+        return replace(field, dtype=_as_python(field.dtype)) if field.kind == "array" else None
 
     @staticmethod
     def _line(part: Part, entry: dict[str, Any] | None) -> list[int]:
@@ -91,6 +107,18 @@ class StoredColumn:
     def read(self, rows: Ints) -> Column:
         return read_together([self], rows)[0]
 
+    def keys(self, rows: Ints) -> Array:
+        """Of sequences with nulls, return an array or None for each row, which is quick."""
+        parts, there = self._locate(rows)[1], np.zeros(len(rows), bool)
+        for part, chosen in _groups(parts, np.argsort(parts, kind="stable")):
+            there[chosen] = bool(entry := self._entries[part])
+            if entry and "arrow" in entry:
+                valid = self._arrow(part).is_valid().take(rows[chosen] - self._firsts[part])
+                there[chosen] = valid.to_numpy(zero_copy_only=False)
+        keys, found = np.full(len(rows), None), self.read(rows[there])
+        keys[there] = keys_of(found.as_plain(False) if isinstance(found, Spans) else found)
+        return keys
+
     def _finish(self, rows: Ints, pieces: Ints, parts: Ints, owners: tuple[Any, ...]) -> Column:
         if self._uniform:
             return self._values(self.field, pieces, owners)
@@ -119,8 +147,10 @@ class StoredColumn:
         if self.field.kind == "array":
             return Spans(field, pieces, None, owners).cast(self.field.dtype)
         # Beside nested values or nulls, numbers are plain Python too, in whichever part they lie.
-        full = Spans(field, pieces[np.logical_not(nulls)], None, owners).tolist()
-        values = iter([each.tolist() if field.shape else each for each in full])
+        full = Spans(field, pieces[np.logical_not(nulls)], None, owners).as_plain()
+        if self.field.filled and not any(nulls):
+            return full.cast(_as_python(field.dtype))
+        values = iter(full.tolist())
         return [None if null else next(values) for null in nulls]
 
     def _values(self, field: Field, pieces: Ints, owners: tuple[Any, ...]) -> Column:
@@ -136,13 +166,31 @@ class StoredColumn:
         except UnicodeDecodeError as error:
             raise DataError(f'field "{self.name}" is not UTF-8 text: {error}') from None
 
-    def _from_arrow(self, part: int, rows: Ints) -> list[Any]:
-        from feedline.storage.index.arrow import deserialize, to_python
+    def _arrow(self, part: int) -> Any:
+        from feedline.storage.index.arrow import deserialize
 
         if part not in self._arrows:
             start, size = (self._entries[part] or {})["arrow"]
             self._arrows[part] = deserialize(self._parts[part].index[start : start + size])
-        return to_python(self._arrows[part], rows, self.name)
+        return self._arrows[part]
+
+    def _from_arrow(self, part: int, rows: Ints) -> Column:
+        from feedline.storage.index.arrow import to_python
+
+        values = self._arrow(part)
+        found = self._spans(values.take(rows)) if self.field.filled else None
+        return to_python(values, rows, self.name) if found is None else found
+
+    @staticmethod
+    def _spans(values: Any) -> Spans | None:
+        """Return numbers, or sequences of them, that hold no null."""
+        from feedline.storage.index.arrow import flatten
+
+        if (flat := flatten(values)) is None or flat[0].dtype in ("", "uint64"):
+            return None
+        field, data, counts = flat
+        steps = (len(values), *field.shape) if counts is None else (counts.sum(), *field.shape[1:])
+        return Spans.of(data.reshape(steps), counts).as_plain().cast(_as_python(field.dtype))
 
     def _resolve(self, rows: Ints) -> tuple[Ints, Ints]:
         from feedline.kernels.memory import resolve
@@ -181,6 +229,10 @@ def read_together(stored: Sequence[StoredColumn], rows: Ints) -> list[Column]:
             ]
         )
     return [each._finish(rows, pieces, parts, (each, *owners)) for each, pieces, parts in found]
+
+
+def _as_python(dtype: str) -> str:
+    return "float64" if "float" in dtype else "int64" if "int" in dtype else dtype
 
 
 def _groups(parts: Ints, order: Ints) -> Iterator[tuple[int, Ints]]:

@@ -34,9 +34,7 @@ def converted(column: Column, field: Field) -> Converted:
 
 def as_python(column: Column) -> list[Any]:
     """Beside nested values or nulls, numbers are plain Python too."""
-    if not isinstance(column, Spans):
-        return column
-    return [each.tolist() if column.field.shape else each for each in column.tolist()]
+    return column.as_plain().tolist() if isinstance(column, Spans) else column
 
 
 def _numbers(column: Spans, field: Field) -> Converted:

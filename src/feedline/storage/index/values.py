@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import CODES, Column, Spans
+from feedline.data.columns import CODES, Column, Spans, unpacked
 from feedline.data.fields import Field, holds_ids
 from feedline.data.values import numeric
 from feedline.storage.index.writer import Encoded
@@ -22,7 +22,7 @@ _NARROW = ("uint16", "int16", "int32")
 
 def encode(name: str, column: Column) -> Spans | Encoded:
     """Return a column as an index takes it. Raise `TypeError` for a value it cannot hold."""
-    if isinstance(column, Spans):
+    if isinstance(column := unpacked(column), Spans):
         return column
     if (spans := numeric(column)) is not None:
         listed = any(isinstance(value, list) for value in column)
