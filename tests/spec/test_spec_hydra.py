@@ -1,12 +1,15 @@
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+import feedline
 from feedline.spec import is_fragment
 from feedline.spec.read import read
 
@@ -243,3 +246,13 @@ def test_a_program_started_in_an_old_output_folder_stays_there(write, tmp_path, 
     write(json.dumps({"hydra": run}), ".hydra/hydra.yaml")
     monkeypatch.setenv("PWD", str(tmp_path))
     assert read({"seed": 1}).launch == tmp_path
+
+
+def test_only_the_adapter_imports_hydra_and_omegaconf():
+    package = Path(feedline.__file__).parent
+    importers = {
+        file.relative_to(package).parent.as_posix()
+        for file in package.rglob("*.py")
+        if re.search(r"(?m)^\s*(from|import) (hydra|omegaconf)\b", file.read_text())
+    }
+    assert importers == {"spec/adapter"}
