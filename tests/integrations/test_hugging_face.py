@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.distributed import launcher
 from support.distributed.pipelines import ids, reference, share, trainer_specs
-from support.helpers import chain, origin, write_megatron
+from support.helpers import chain, corpus, origin, write_megatron
 
 import feedline
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def jobs(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("hugging-face"), np.random.default_rng(0)
     documents = [rng.integers(1, 64, rng.integers(2, 12)) for _ in range(50)]
     flat = chain(
@@ -23,8 +23,34 @@ def found(tmp_path_factory):
         {"type": "batch", "size": 2},
         {"type": "collate", "labels": "copy"},
     )
-    specs, jobs = {**trainer_specs(folder), "flat": flat}, ("2:two_ranks", "3:three_ranks")
-    return specs, *launcher.launch("support.distributed.hugging_face_jobs", folder, specs, *jobs)
+    shifted = chain(
+        flat["stages"]["s0"],
+        {"type": "pack", "length": 6, "overlap": 1},
+        {"type": "batch", "size": 2},
+        {"type": "take", "count": 2},
+        {"type": "collate", "labels": "shift"},
+    )
+    skipping = chain(
+        corpus(folder, 3, [4] * 6),
+        {"type": "map", "fn": "support.distributed.pipelines:broken"},
+        {"type": "batch", "size": 3},
+        {"type": "collate", "labels": "copy"},
+        runner={"on_error": "skip"},
+    )
+    specs = {**trainer_specs(folder), "flat": flat, "shifted": shifted, "skipping": skipping}
+    names = ("2:two_ranks", "3:three_ranks", "4:four_ranks", "1:trainer_option_jobs.one_process")
+    return specs, *launcher.launch("support.distributed.hugging_face_jobs", folder, specs, *names)
+
+
+@pytest.fixture
+def found(jobs):
+    return jobs[:3]
+
+
+@pytest.fixture
+def options(jobs):
+    """The first epoch on one rank, and what the Trainer made of it under each option."""
+    return reference(jobs[0]["sized"], 1)[0], jobs[4][0]
 
 
 def test_accelerate_leaves_a_loader_whole_and_resumes_it(found):
@@ -129,3 +155,64 @@ def test_a_document_has_the_same_loss_in_a_flat_batch_as_alone(found):
     assert all(own == pytest.approx(mean, rel=1e-4) for own, mean in losses["batches"])
     # The reason that the docs insist on use_cache=False.
     assert losses["cached"] != pytest.approx(losses["alone"], rel=1e-2)
+
+
+def test_parts_of_one_model_must_have_the_same_share_and_are_evaluated_once(jobs):
+    for process, found in enumerate(jobs[3]):
+        rank = process // 2
+        assert found["trained"] == share(reference(jobs[0]["sized"], 1), rank, 2)[:2]
+        assert sorted(map(origin, found["evaluated"])) == [(2, row) for row in range(5)]
+        assert f"share of rank {1 - rank}, but should have that of {rank}" in found["wrong"]
+
+
+@pytest.mark.parametrize(
+    ("save", "done"),
+    [
+        ("on_step_begin", 4),
+        ("on_substep_end", 4),
+        ("on_pre_optimizer_step", 4),
+        ("on_optimizer_step", 6),
+        ("on_step_end", 6),
+        ("SIGTERM on_substep_end", 4),
+        ("SIGTERM on_optimizer_step", 6),
+        ("stopped", 4),
+        ("by hand", 6),
+        ("by hand, afterwards", 6),
+    ],
+)
+def test_a_save_at_any_moment_goes_on_at_the_next_update(options, save, done):
+    epoch, found = options
+    assert found["saves"][save][:4] == epoch[done : done + 4]
+
+
+def test_a_retry_or_a_look_at_a_batch_loses_no_data(options):
+    epoch, found = options
+    assert found["retries"]["early"] == found["retries"]["by hand"] == epoch[:10]
+    assert found["retries"]["looked"] == epoch
+    assert "auto_find_batch_size would count them again" in found["retries"]["late"]
+
+
+def test_a_forward_with_no_kwargs_is_not_given_the_filler_flag(options):
+    epoch, found = options[0], options[1]["filler"]
+    assert found["trained"] == epoch[:10] and found["flags"] == [False] * len(epoch[9])
+    assert len(found["predicted"]) == 5 and found["hooks"] == 0
+
+
+def test_the_inputs_that_metrics_see_have_no_filler_either(options):
+    inputs, predictions = options[1]["filler"]["inputs"]
+    assert inputs == predictions
+    assert [origin(token) for (token,) in inputs] == [(3, row) for row in (0, 1, 2, 4, 5)]
+
+
+@pytest.mark.parametrize(("model", "warned"), [("llama", False), ("gpt2", False), ("bart", True)])
+def test_labels_that_the_spec_shifts_are_shifted_once(options, model, warned):
+    losses, expected, told = options[1]["shifts"][model]
+    assert losses == pytest.approx([expected] * 2, rel=1e-5) and told == warned
+
+
+def test_options_that_cannot_be_right_are_refused(options):
+    found = options[1]["refusals"]
+    assert "label_smoothing_factor would shift them a second time" in found["smoothed"]
+    assert "evaluating with the training loader" in found["shared"]
+    assert "DataParallel would cut a flat batch" in found["parallel"]
+    assert "sequence parallelism (sp_size) does not work" in found["sequenced"]

@@ -87,3 +87,30 @@ def test_lightning_resumes_under_an_edit_as_a_bare_loader_does(found):
 @pytest.mark.parametrize("way", ["no trainer", "tuned", "greedy"])
 def test_an_epoch_stays_whole_with_no_trainer_after_the_tuner_or_at_two_batches_a_step(found, way):
     assert [found[3][0][way]] == reference(found[0]["sized"], 1)
+
+
+def test_a_trainer_from_pytorch_lightning_fits_and_resumes(found):
+    run = found[3][0]["other_package"]
+    assert run["trained"] == numbered(reference(found[0]["sized"], 2), 0, 1)
+    assert run["moved"] == 5, "the module's own hook moves the batches"
+
+
+def test_a_checkpoint_between_the_batches_of_an_update_resumes_before_that_update(found):
+    runs = dict(found[3][0]["inside_updates"])
+    unbroken = runs.pop("unbroken")
+    assert {"1-batch", "4-validation", "9-batch", "11-batch", "12-exception"} <= runs.keys()
+    for name, resumed in runs.items():
+        epoch, steps = divmod(int(name.split("-")[0]), 8)
+        assert resumed["trained"] == unbroken["trained"][8 * epoch + steps // 3 * 3 :], name
+        assert resumed["end"] == unbroken["end"], name
+        trained = [each[:2] for each in resumed["trained"]]
+        assert resumed["pauses"] == [at for at in unbroken["pauses"] if at in trained], name
+
+
+def test_overfit_batches_gives_the_same_batches_in_each_epoch(found):
+    assert found[3][0]["overfitted"] == reference(found[0]["sized"], 1)[0][:2] * 3
+
+
+def test_a_bare_loader_and_a_checkpoint_with_no_state_are_warned_of(found):
+    expected = {"bare": ["warning[bare-loader]"], "renamed": ["warning[no-state]"], "right": []}
+    assert found[3][0]["warned"] == expected

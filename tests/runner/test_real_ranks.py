@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 def specs(folder):
     spec = bucketed(folder, 83)
     source = spec["stages"]["s0"]
-    failing = {"type": "map", "fn": "support.distributed.plain_jobs:broken"}
+    failing = {"type": "map", "fn": "support.distributed.pipelines:broken"}
     return {
         "bucketed": spec,
         "padded": {**spec, "runner": {"uneven": "pad"}},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +32,12 @@ def rewind(loader: Loader) -> Loader:
 class Evaluation:
     """The same batches on every pass, however often a trainer evaluates or stops early."""
 
-    def __init__(self, loader: Loader) -> None:
-        self.loader = loader
+    def __init__(self, loader: Loader, adapt: Callable[[Any], Any] | None = None) -> None:
+        self.loader, self._adapt = loader, adapt
 
     def __iter__(self) -> Iterator[Any]:
-        yield from rewind(self.loader)
+        for batch in rewind(self.loader):
+            yield self._adapt(batch) if self._adapt else batch
 
     def __len__(self) -> int:
         return self._length

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.errors import StateError
+from feedline.integrations._lightning_bases import Callback, LightningDataModule
 from feedline.integrations._shared import Evaluation, is_endless, steps_left
 from feedline.runner.loader import Loader, load
+from feedline.runner.wrappers import tell
 from feedline.spec.read import SpecLike
-
-try:
-    from lightning.pytorch import Callback, LightningDataModule
-except ImportError as error:
-    raise ImportError('this needs Lightning: pip install "feedline[lightning]"') from error
 
 __all__ = ["DataModule"]
 
@@ -24,14 +21,14 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class _Place:
-    """The point after the last batch that was trained on, in Lightning's epochs and batches."""
+    """The point after the last batch of the last update, in Lightning's epochs and batches."""
 
     state: Callable[[], dict[str, Any]]
     epoch: int
     steps: int
 
 
-class DataModule(LightningDataModule):  # type: ignore[misc]
+class DataModule(LightningDataModule):
     """Feeds a Lightning Trainer from the outputs of a spec, and resumes with its checkpoints.
 
     `train`, `val`, `test` and `predict` name outputs; `train` defaults to the spec's own. The open
@@ -61,12 +58,14 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         loader = self._loader("train")
         if self.trainer is None:
             return loader
+        if self.trainer.overfit_batches:
+            return Evaluation(loader)
         self._follow()  # Again, since Lightning's tuner runs with callbacks of its own.
         if self._batches is None:
             if self._place is not None:
                 loader.load_state_dict(self._place.state(), self._allow_changes)
-            self._batches = _Batches(loader)
-        place = self._place or _Place(loader._bookmark(), 0, 0)
+            self._batches = _Batches(loader, self._place or _Place(loader._bookmark(), 0, 0))
+        place = self._batches.trained
         if self.trainer.current_epoch > place.epoch:
             place = _Place(place.state, self.trainer.current_epoch, 0)
         self._batches.go_on(place)
@@ -154,15 +153,17 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 class _Batches:
     """The rest of an epoch. Lightning fetches ahead and discards iterators, which loses nothing."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, place: _Place) -> None:
         self.ahead: deque[tuple[Any, Callable[[], dict[str, Any]]]] = deque()
         """The batches handed out but not yet trained on, each with the state after it."""
         self._loader, self._epoch = loader, loader.epoch
         self._source: Iterator[Any] = iter(loader)
         self._length: int | None = None
+        self.trained = place
+        """After the last batch that was trained on, whose gradient may still await an update."""
 
     def go_on(self, place: _Place) -> None:
-        loader = self._loader
+        loader, self.trained = self._loader, place
         if place.epoch > self._epoch and not is_endless(loader):
             if loader.epoch == self._epoch and steps_left(loader) == 0:
                 # Lightning stops at the length; the loader counts an epoch's drops at its end.
@@ -192,40 +193,55 @@ class _Batches:
         pass
 
 
-class _Progress(Callback):  # type: ignore[misc]
+class _Progress(Callback):
     """Keeps the DataModule's place and Lightning's counters together."""
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         data = trainer.datamodule
-        if not isinstance(data, DataModule) or data._batches is None or data._place is None:
+        if not isinstance(data, DataModule) or (batches := data._batches) is None:
             return
         # A step may take any number of batches from `dataloader_iter`.
-        state, held = data._place.state, getattr(trainer.fit_loop._data_fetcher, "batches", ())
-        while len(data._batches.ahead) > len(held):
-            _, state = data._batches.ahead.popleft()
-        epoch, steps = data._place.epoch, data._place.steps + 1
+        state, held = batches.trained.state, getattr(trainer.fit_loop._data_fetcher, "batches", ())
+        while len(batches.ahead) > len(held):
+            _, state = batches.ahead.popleft()
+        epoch, steps = batches.trained.epoch, batches.trained.steps + 1
         if trainer.is_last_batch or steps == trainer.num_training_batches:
             epoch, steps = epoch + 1, 0
-        data._place = _Place(state, epoch, steps)
+        batches.trained = _Place(state, epoch, steps)
+        # A checkpoint has no gradients, so a resume must train on all of an update's batches.
+        if not (steps and trainer.fit_loop.epoch_loop._should_accumulate()):
+            data._place = batches.trained
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Lightning's own counters depend on which hook saved them, and may skip an epoch."""
         data = trainer.datamodule
-        if not isinstance(data, DataModule) or data._place is None or "loops" not in checkpoint:
+        if not isinstance(data, DataModule) or "loops" not in checkpoint:
             return
-        place, loop = data._place, checkpoint["loops"]["fit_loop"]
-        begun = place.epoch + bool(place.steps)
+        if checkpoint["global_step"] and (name := type(data).__qualname__) not in checkpoint:
+            message = f"the checkpoint has no state of a {name}, so the data starts anew"
+            tell("no-state", message, "Lightning finds that state by the name of the class.")
+        if (place := data._place) is None:
+            return
+        loop, begun = checkpoint["loops"]["fit_loop"], place.epoch + bool(place.steps)
         epochs = {
             "ready": begun,
             "started": begun,
             "processed": place.epoch,
             "completed": place.epoch,
         }
+        # Batches that Lightning had begun since the last update.
+        batches, done = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["total"]
+        again = batches["current"]["ready"] - place.steps
+        if not place.steps and (done["started"] <= place.epoch or batches["is_last_batch"]):
+            again = 0
         loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
-        batches = loop["epoch_loop.batch_progress"]
         batches["is_last_batch"] = False
-        if not place.steps:
-            batches["current"] = dict.fromkeys(epochs, 0)
-            batches["total"] = dict.fromkeys(epochs, batches["total"]["processed"])
+        if again > 0 or not place.steps:
+            batches["current"] = dict.fromkeys(epochs, place.steps)
+            batches["total"] = dict.fromkeys(epochs, batches["total"]["ready"] - again)
+        if again > 0:  # Nor is a validation that came after them taken up again.
+            for counts in loop["epoch_loop.val_loop.batch_progress"].values():
+                if isinstance(counts, dict):
+                    counts.update(dict.fromkeys(epochs, 0))

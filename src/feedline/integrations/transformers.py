@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ try:
     from transformers.trainer_utils import get_last_checkpoint
 except ImportError as error:
     raise ImportError('this needs Transformers: pip install "feedline[transformers]"') from error
+
+from feedline.integrations._model_inputs import (
+    needs_shift_labels,
+    with_shift_labels,
+    without_filler_flag,
+)
 
 __all__ = ["Trainer"]
 
@@ -41,7 +48,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         loader, folder = self.train_dataset, resume_from_checkpoint
         if not isinstance(loader, Loader):
             return super().train(folder, *args, **kwargs)
-        self._check_share(loader)
+        self._check_training(loader)
         if folder is True and (folder := get_last_checkpoint(self.args.output_dir)) is None:
             raise ValueError(f"there is no checkpoint to resume from in {self.args.output_dir}")
         if not folder and self.state.global_step:  # A second run, such as a search's next trial.
@@ -50,12 +57,31 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # Nothing is replayed either way, but with this set an empty rest of an epoch ends the run.
         self.args.ignore_data_skip = False
         self._feed = feed = _Feed(loader, updates)
-        self.add_callback(feed)
+        # First, so that it has noted an update before any other callback saves a checkpoint.
+        self.callback_handler.callbacks.insert(0, feed)
         try:
             return super().train(folder or None, *args, **kwargs)
         finally:
             self.remove_callback(feed)
             self._feed = None
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """One attempt at the run. Under `auto_find_batch_size` there may be several."""
+        if (feed := self._feed) is None:
+            return super()._inner_training_loop(*args, **kwargs)
+        if feed.updated:
+            raise RuntimeError(
+                "training ran short of memory after some updates, and auto_find_batch_size would "
+                "count them again from the start. It cannot change the spec's batches: make them "
+                "smaller, and resume with allow_changes=True."
+            )
+        feed.shifted = needs_shift_labels(self, feed.loader)
+        try:
+            with without_filler_flag(self.model):
+                return super()._inner_training_loop(*args, **kwargs)
+        except BaseException:
+            feed.give_back()
+            raise
 
     def get_train_dataloader(self) -> Any:
         # It has no length: the Trainer would cut every epoch to that of the first.
@@ -86,12 +112,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         found = self.eval_dataset if eval_dataset is None else eval_dataset
         found = self.eval_dataset[found] if isinstance(found, str) else found
         if isinstance(found, Loader):
-            return Evaluation(self._check_share(found))
+            return self._evaluation(found)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Loader):
-            return Evaluation(self._check_share(test_dataset))
+            return self._evaluation(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +128,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         before = dataloader.loader.stats()["samples"]
         self.gather_function = self._gather
         try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            with without_filler_flag(self.model):
+                output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.gather_function = self.accelerator.gather_for_metrics
         mine = torch.tensor(dataloader.loader.stats()["samples"] - before, device=self.args.device)
@@ -118,7 +145,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             padded = rows.new_zeros(max(counts), *rows.shape[1:])
             padded[: len(rows)] = rows
             parts = self.accelerator.gather(padded).chunk(len(counts))
-            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+            parts = [part[:count] for part, count in zip(parts, counts, strict=True)]
+            return torch.cat(parts[:: self.get_tp_size()])  # Neighbours hold one model's results.
 
         return recursively_apply(gather, values)
 
@@ -135,12 +163,34 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 return values[~flags.to(values.device)]
 
             rows = recursively_apply(real, rows)
+            # The loop takes these next, for `include_for_metrics`.
+            if (main := getattr(self.model, "main_input_name", "input_ids")) in inputs:
+                inputs[main] = recursively_apply(real, inputs[main])
         return loss, *rows
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if self._feed is not None:
-            self.state.stateful_callbacks[_KEY] = self._feed.saved()
-        super()._save_checkpoint(*args, **kwargs)
+        with self._with_position():
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _tune_save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._with_position():
+            super()._tune_save_checkpoint(*args, **kwargs)
+
+    def save_state(self) -> None:
+        with self._with_position():
+            super().save_state()
+
+    @contextmanager
+    def _with_position(self) -> Iterator[None]:
+        """Have the position in the Trainer's state only while it is saved, so it is never stale."""
+        if self._feed is None:
+            yield
+            return
+        self.state.stateful_callbacks[_KEY] = self._feed.saved()
+        try:
+            yield
+        finally:
+            del self.state.stateful_callbacks[_KEY]
 
     def _restore(self, loader: Loader, folder: Path) -> int:
         """Load a checkpoint's position, and return how many updates came before it."""
@@ -153,39 +203,81 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         loader.load_state_dict(saved.stateful_callbacks[_KEY], self._allow_changes)
         return int(saved.global_step)
 
-    def _check_share(self, loader: Loader) -> Loader:
-        each = self._train_batch_size * self.args.gradient_accumulation_steps
-        if (size := self.get_total_train_batch_size(self.args) // each) != loader.world_size:
+    def _evaluation(self, loader: Loader) -> Evaluation:
+        self._check_share(loader)
+        if self._feed is not None and loader is self._feed.loader:
             raise ValueError(
-                f"the loader splits its data {loader.world_size} ways, but the Trainer has {size} "
-                "data-parallel ranks. Call feedline.load after making the TrainingArguments, and "
-                "under model parallelism give it the data-parallel group."
+                "evaluating with the training loader would lose its place in the data. Call "
+                "feedline.load a second time for eval_dataset."
             )
-        return loader
+        return Evaluation(loader, with_shift_labels if needs_shift_labels(self, loader) else None)
+
+    def _check_training(self, loader: Loader) -> None:
+        if self.get_sp_size() > 1:
+            raise ValueError(
+                "DeepSpeed's sequence parallelism (sp_size) does not work with a Feedline loader: "
+                "it trades batches between ranks, so they would be repeated, or lost on a resume. "
+                "Use context parallelism (cp_size)."
+            )
+        self._check_share(loader)
+
+    def _check_share(self, loader: Loader) -> None:
+        each = self._train_batch_size * self.args.gradient_accumulation_steps
+        size = self.get_total_train_batch_size(self.args) // each
+        # As Accelerate deals them: the processes that hold one model are neighbours.
+        rank = self.args.process_index // (self.args.world_size // size)
+        if size != loader.world_size:
+            fault = (
+                f"the loader splits its data {loader.world_size} ways, but the Trainer has {size} "
+                "data-parallel ranks"
+            )
+        elif rank != loader.rank:
+            fault = (
+                f"the loader has the share of rank {loader.rank}, but should have that of {rank}"
+            )
+        else:
+            return
+        raise ValueError(
+            f"{fault}. Call feedline.load after making the TrainingArguments, and under model "
+            f"parallelism give it the data-parallel group: here, rank {rank} of {size}."
+        )
 
 
 class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
     """The training batches, and the loader's state after the last update."""
 
     def __init__(self, loader: Loader, updates: int) -> None:
-        self._loader, self._updates = loader, updates
+        self.loader, self._updates = loader, updates
         self.saved = loader._bookmark()
+        self.shifted = self.updated = False
+        self._drawn = False
+        """Whether batches have been handed out since the last update."""
         self._epoch, self._step = loader.epoch, 0
         self._steps: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        loader = self._loader
+        loader = self.loader
         if not (loader._chosen or is_endless(loader)):  # The last epoch was stopped early.
             loader.set_epoch(loader.epoch + 1)
+        self.saved, self._drawn = loader._bookmark(), False
         self._epoch, left = loader.epoch, steps_left(loader)
         self._steps, self._step = (None, 0) if left is None else (len(loader), len(loader) - left)
         for batch in loader:
-            self._step += 1
-            yield batch
+            self._step, self._drawn = self._step + 1, True
+            yield with_shift_labels(batch) if self.shifted else batch
+
+    def give_back(self) -> None:
+        """Put the loader before the batches that it has handed out for no update."""
+        if self._drawn:
+            self.loader.load_state_dict(self.saved())
+            self._drawn = False
 
     def updates_until(self, epochs: float, accumulated: int) -> int:
         """Count the updates of a run of so many epochs. Each epoch's last update may be short."""
-        loader, total = self._loader, self._updates
+        loader, total = self.loader, self._updates
+        if not loader._chosen:  # Someone has looked at some batches, which nothing was trained on.
+            loader.seek(0)
+            self.saved = loader._bookmark()
         state, left = loader.state_dict(), steps_left(loader)
         assert left is not None, "the Trainer asks for max_steps where there is no length"
         done = len(loader) - left
@@ -197,9 +289,19 @@ class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
         loader.load_state_dict(state)
         return total
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.stateful_callbacks.pop(_KEY, None)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.saved, self._drawn, self.updated = self.loader._bookmark(), False, True
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.saved = self._loader._bookmark()
         state.epoch = self._epoch + (self._step / self._steps if self._steps else 0)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.saved = self._loader._bookmark()
+        # A stop between the batches of one update ends the epoch too, and saves no gradient.
+        if not self._drawn:
+            self.saved = self.loader._bookmark()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.stateful_callbacks[_KEY] = self.saved()  # For a `save_state` after the run.

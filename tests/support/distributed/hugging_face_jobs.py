@@ -84,11 +84,11 @@ def arguments(folder, **options):
     return transformers.TrainingArguments(folder, use_cpu=True, **{**quiet, **rate, **options})
 
 
-def loaded(folder, name, output, overrides=()):
+def loaded(folder, name, output, overrides=(), **share):
     spec = specs_in(folder)[name]
     spec["stages"]["out"] = {"type": "collate", "input": output, "labels": "copy"}
     spec["runner"]["outputs"] = {"out": {"uneven": "pad"}} if output == "val" else {}
-    return feedline.load(spec, overrides, output="out")
+    return feedline.load(spec, overrides, output="out", **share)
 
 
 def train(folder, case, start=None, overrides=(), allow_changes=False, **changes):
@@ -186,6 +186,29 @@ def two_ranks(folder):
         language_model(folder, f"{folder}/llama/checkpoint-2"),
     ]
     return {**found, "losses": flat_losses(folder)}
+
+
+class Split(Trainer):
+    """Counts its ranks as under tensor parallelism, which needs GPUs."""
+
+    def get_tp_size(self):
+        return 2
+
+
+def four_ranks(folder):
+    args, evaluated = arguments(folder / "split", max_steps=2, save_strategy="no"), []
+    spec, rank = specs_in(folder)["sized"], args.process_index
+    wrong = feedline.load(spec, rank=rank % 2 if rank in (1, 2) else 1 - rank // 2, world_size=2)
+    trainer = Split(
+        Model(),
+        args,
+        train_dataset=loaded(folder, "sized", "s2", rank=rank // 2, world_size=2),
+        compute_metrics=lambda found: evaluated.extend(found.predictions[:, 0].tolist()) or {},
+    )
+    trainer.train()
+    trainer.evaluate(loaded(folder, "sized", "val", rank=rank // 2, world_size=2))
+    refused = refusal(Split(Model(), args, train_dataset=wrong).train)
+    return {"trained": trainer.model.trained, "evaluated": evaluated, "wrong": refused}
 
 
 def three_ranks(folder):

@@ -5,10 +5,12 @@ forks a torchrun for each job, which forks the ranks:
 
     python -m support.distributed.launcher MODULE FOLDER PROCESSES:FUNCTION ...
 
-Each rank calls `MODULE.FUNCTION(FOLDER)`, and what it returns is kept as JSON.
+Each rank calls `MODULE.FUNCTION(FOLDER)`, and what it returns is kept as JSON. A function written
+as `OTHER.FUNCTION` is from a module beside that one.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -79,6 +81,7 @@ def specs_in(folder):
 
 def _results(folder, job):
     processes, name = job.split(":")
+    name = name.rpartition(".")[2]
     paths = (Path(folder, f"{name}-{rank}-of-{processes}.json") for rank in range(int(processes)))
     return [json.loads(path.read_text()) for path in paths]
 
@@ -92,6 +95,7 @@ class Job:
         # The pipe reads as closed once the launcher and every rank have gone.
         self._alive, held = os.pipe()
         sys.stdout.flush()
+        gc.freeze()  # Trainers collect garbage often, and would walk all that was imported.
         self.pid, self._status = os.fork(), None
         if self.pid == 0:
             try:
@@ -148,7 +152,9 @@ def _run(module, folder, *jobs):
     importlib.import_module(module)
     for each in jobs:
         processes, function = each.split(":")
-        with Job(module, function, folder, int(processes)) as job:
+        other, _, function = function.rpartition(".")
+        found = f"{module.rpartition('.')[0]}.{other}" if other else module
+        with Job(found, function, folder, int(processes)) as job:
             if job.wait():
                 sys.exit(f"{each} failed")
 

@@ -3,14 +3,17 @@
 import itertools
 import os
 import warnings
+from contextlib import suppress
 
 import lightning
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 from support.distributed.launcher import specs_in
 from support.distributed.pipelines import Probe, ids
 
+import feedline
 from feedline.integrations.lightning import DataModule
 
 QUIET = {
@@ -27,7 +30,7 @@ CASES = {
 }
 
 
-class Module(lightning.LightningModule):
+class Steps:
     def __init__(self):
         super().__init__()
         self.probe, self.trained, self.validated = Probe(), [], []
@@ -49,6 +52,10 @@ class Module(lightning.LightningModule):
         # As a one-cycle schedule would, which makes Lightning ask for the batches early.
         self.estimate = self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Module(Steps, lightning.LightningModule):
+    pass
 
 
 class Saver(lightning.Callback):
@@ -128,11 +135,7 @@ class Greedy(Module):
 def one_process(folder):
     """Ways of using Lightning that take the batches differently."""
     spec, found = specs_in(folder)["sized"], {}
-
-    def trainer(**options):
-        return lightning.Trainer(devices=1, enable_checkpointing=False, **QUIET, **options)
-
-    module, data, tuned = Module(), DataModule(spec), trainer(max_epochs=1, default_root_dir=folder)
+    module, data, tuned = Module(), DataModule(spec), alone(max_epochs=1, default_root_dir=folder)
     found["no trainer"] = list(map(ids, DataModule(spec).train_dataloader()))
     module.lr = 0.1
     Tuner(tuned).lr_find(module, datamodule=data, num_training=30, update_attr=False)
@@ -140,11 +143,97 @@ def one_process(folder):
     tuned.fit(module, datamodule=data)
     found["tuned"] = [batch for _, _, batch in module.trained]
 
-    first, rest, stopped = Greedy(), Greedy(), trainer(max_steps=3)
+    first, rest, stopped = Greedy(), Greedy(), alone(max_steps=3)
     stopped.fit(first, datamodule=DataModule(spec))
     stopped.save_checkpoint(folder / "greedy.ckpt")
-    trainer(max_epochs=1).fit(rest, datamodule=DataModule(spec), ckpt_path=folder / "greedy.ckpt")
-    return {**found, "greedy": first.trained + rest.trained}
+    alone(max_epochs=1).fit(rest, datamodule=DataModule(spec), ckpt_path=folder / "greedy.ckpt")
+    found["greedy"] = first.trained + rest.trained
+    jobs = (other_package, inside_updates, overfitted, warned)
+    return found | {job.__name__: job(folder, spec) for job in jobs}
+
+
+def alone(package=lightning, **options):
+    return package.Trainer(devices=1, enable_checkpointing=False, **QUIET, **options)
+
+
+class Other(Steps, pytorch_lightning.LightningModule):
+    moved = 0
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        self.moved += 1
+        return batch
+
+
+def other_package(folder, spec):
+    first, rest, stopped = Other(), Other(), alone(pytorch_lightning, max_steps=5)
+    stopped.fit(first, DataModule(spec))
+    stopped.save_checkpoint(folder / "other.ckpt")
+    resumed = alone(pytorch_lightning, max_epochs=2)
+    resumed.fit(rest, datamodule=DataModule(spec), ckpt_path=folder / "other.ckpt")
+    return {"trained": first.trained + rest.trained, "moved": first.moved}
+
+
+class Interrupter(lightning.Callback):
+    """Saves after the first few batches and validations of each epoch, and then fails."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, trainer, module, hook):
+        if trainer.current_epoch or len(module.trained) in (1, 4, 5):
+            trainer.save_checkpoint(self.folder / f"{len(module.trained)}-{hook}.ckpt")
+
+    def on_train_batch_end(self, trainer, module, *others):
+        self.save(trainer, module, "batch")
+
+    def on_validation_batch_start(self, trainer, module, *others):
+        self.save(trainer, module, "validation")
+
+    def on_before_backward(self, trainer, module, loss):
+        if module.trained[-1][:2] == [1, 4]:
+            raise MemoryError
+
+    def on_exception(self, trainer, module, error):
+        trainer.save_checkpoint(self.folder / f"{len(module.trained) - 1}-exception.ckpt")
+
+
+def inside_updates(folder, spec):
+    def run(start=None, callbacks=()):
+        module, data = Module(), DataModule(spec, val="val")
+        limits = {"max_epochs": 2, "limit_train_batches": 8, "val_check_interval": 4}
+        trainer = alone(accumulate_grad_batches=3, callbacks=list(callbacks), **limits)
+        with suppress(MemoryError):
+            trainer.fit(module, datamodule=data, ckpt_path=start)
+        weights, total = module.probe.weight.tolist(), trainer.fit_loop.total_batch_idx
+        return {"trained": module.trained, "end": [weights, total], "pauses": module.pauses}
+
+    run(callbacks=[Interrupter(folder / "inside")])
+    return {"unbroken": run()} | {path.stem: run(path) for path in (folder / "inside").iterdir()}
+
+
+def overfitted(folder, spec):
+    alone(max_epochs=3, overfit_batches=2).fit(module := Module(), datamodule=DataModule(spec))
+    return [batch for _, _, batch in module.trained]
+
+
+class Renamed(DataModule):
+    pass
+
+
+def warned(folder, spec):
+    def codes(**options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            alone(max_steps=6).fit(Module(), **options)
+        ours = (each for each in caught if each.category is feedline.FeedlineWarning)
+        return [str(each.message).split()[0] for each in ours]
+
+    start, val = folder / "greedy.ckpt", feedline.load(spec, output="val")
+    return {
+        "bare": codes(train_dataloaders=feedline.load(spec), val_dataloaders=val),
+        "renamed": codes(datamodule=Renamed(spec), ckpt_path=start),
+        "right": codes(datamodule=DataModule(spec, val="val"), ckpt_path=start),
+    }
 
 
 def three_ranks(folder):

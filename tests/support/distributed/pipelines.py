@@ -30,6 +30,12 @@ class Wrapped(torch.utils.data.IterableDataset):
         return iter(self.loader)
 
 
+def broken(sample):
+    if sample["input_ids"][0] % 10**8 // 1000 % 7 == 3:
+        raise ValueError("a bad sample")
+    return sample
+
+
 def ids(batch):
     return batch["input_ids"].tolist()
 

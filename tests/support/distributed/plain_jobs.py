@@ -16,12 +16,6 @@ import feedline
 from feedline.integrations import check_ranks
 
 
-def broken(sample):
-    if sample["input_ids"][0] // 1000 % 7 == 3:
-        raise ValueError("a bad sample")
-    return sample
-
-
 def steps(spec, group=None):
     """Train one epoch. DDP would hang or fail unless all ranks took the same number of steps."""
     model = torch.nn.parallel.DistributedDataParallel(Probe(), process_group=group)
