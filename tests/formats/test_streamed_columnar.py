@@ -122,3 +122,40 @@ def test_a_huge_row_group_is_read_a_piece_at_a_time(web):
 def test_real_parquet(samples):
     for path in sorted((samples / "parquet").glob("*.parquet")):
         check("parquet", path, sizes=[100_000])
+
+
+def ipc(path, table, new, pack=bytes, rows=4, **options):
+    sink = pa.BufferOutputStream()
+    with new(sink, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, rows)
+    return write(path, pack(sink.getvalue().to_pybytes()))
+
+
+@pytest.mark.parametrize("pack", [bytes, PACKERS["zst"]])
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_arrow_gives_its_indexed_rows_in_blocks_that_ignore_its_batches(tmp_path, new, pack):
+    for table in TABLE, TABLE.select(["id", "text", "ids"]):
+        paths = [ipc(tmp_path / "a", table[:0], new, pack), ipc(tmp_path / "b", table, new, pack)]
+        assert len(check("arrow", paths, sizes=[table.num_columns * 15])) == 9
+    other = ipc(tmp_path / "c", table, new, rows=1, compression="lz4")
+    found = [[b.digest for b in Streamed("arrow", each, 30).blocks()] for each in (paths, other)]
+    assert found[0] == found[1]
+    assert len(found[0]) > 2
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_an_arrow_bookmark_goes_straight_to_its_batch(web, new):
+    path = ipc(web.folder / "a.arrow", pa.table({"x": np.arange(400_000)}), new, rows=1000)
+    blocks = Streamed("arrow", path, 45_000).blocks()
+    stream = Streamed("arrow", f"{web.url}/a.arrow", 45_000)
+    (opened,) = stream.sections()
+    web.forget()
+    assert next(stream.source.blocks_of(*opened, blocks[60].next)).digest == blocks[61].digest
+    assert web.sent < path.stat().st_size / 4
+    with pytest.raises(DataError, match="cannot be read as Arrow"):
+        Streamed("arrow", write(path, path.read_bytes()[:-5000])).blocks()
+
+
+def test_real_saved_datasets(samples):
+    for state in sorted((samples / "hf_disk").rglob("state.json")):
+        assert check("arrow", state.parent, sizes=[20_000])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -97,7 +98,8 @@ class Block:
 
     def _convert(self, name: str, have: Field | None, typed: bool) -> dict[int, str]:
         field = self.fields[name]
-        found = converted(self._column(np.arange(self._store.rows), name), field)
+        column, causes = self._all_of(name)
+        found = converted(column, field)
         if typed and found.foreign:
             raise DataError(
                 f'{self._unit}: field "{name}" is {have} here, but {field} in the first file. Give '
@@ -106,12 +108,25 @@ class Block:
         self._converted[name] = found.column
         if isinstance(found.column, Spans):
             self.nbytes += found.column.pieces.nbytes + found.column.owners[0].nbytes
-        places = np.delete(np.arange(self.count), self._unparsed)[list(found.failed)].tolist()
-        return {
-            row: f'field "{name}" is {_shown(value)}, which does not fit {field}, its type in the '
-            "stream's first block"
-            for row, value in zip(places, found.failed.values(), strict=True)
-        }
+        for at, value in found.failed.items():
+            unfit = f"{_shown(value)}, which does not fit {field}, its type in the first block"
+            causes.setdefault(at, f'field "{name}" is {unfit}')
+        places = np.delete(np.arange(self.count), self._unparsed)[list(causes)].tolist()
+        return dict(zip(places, causes.values(), strict=True))
+
+    def _all_of(self, name: str) -> tuple[Column, dict[int, str]]:
+        """Return a column, and why some of its values, which are then None, cannot be decoded."""
+        rows = np.arange(self._store.rows)
+        with suppress(DataError):
+            return self._column(rows, name), {}
+        values, causes = [], {}
+        for at in rows.tolist():
+            try:
+                values += as_python(self._column(rows[at : at + 1], name))
+            except DataError as error:
+                values.append(None)
+                causes[at] = str(error).rstrip(".")
+        return values, causes
 
     def _stored(self, rows: Ints) -> Ints:
         """Return the places of rows among those that could be parsed."""

@@ -99,13 +99,16 @@ class BlockSource(_Base):
         With `span`, a section that is `by_line` gives the rows whose first byte lies in it.
         """
         assert span is None or section.by_line
+        types = self._block_fields
         with closing(self.passing(unit, self.block_bytes + _SLACK)) as file:
-            request = Request(file, section, self.block_bytes, self.config.fields, bookmark, span)
+            request = Request(
+                file, section, self.block_bytes, self.config.fields, types, bookmark, span
+            )
             for cut in self.cuts(unit, request):
                 block = Block(cut, unit, self.decode)
                 del cut
-                if self._block_fields is not None:
-                    block.conform(self._block_fields, self.typed_files, self.type_advice)
+                if types is not None:
+                    block.conform(types, self.typed_files, self.type_advice)
                 yield block
 
     def line_numbers(self, unit: Unit, starts: Ints) -> Ints:

@@ -74,7 +74,7 @@ class Archive:
                     sparse = kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in extra)
                     yield Member(name, start, size, None, sparse)
                 extra = {}
-            self._skip_to(start + size + -size % _BLOCK)
+            self.skip_to(start + size + -size % _BLOCK)
 
     def content(self, member: Member) -> Iterator[bytes]:
         """Yield the current member's content, in pieces."""
@@ -119,7 +119,7 @@ class Archive:
             extra[match[2]], at = data[match.end() : end - 1], end
         return extra
 
-    def _skip_to(self, end: int) -> None:
+    def skip_to(self, end: int) -> None:
         if self.compressed:
             for _ in self._pieces(end):
                 pass

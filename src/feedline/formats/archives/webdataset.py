@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from feedline.data.fields import Field
+from feedline.data.values import numeric
 from feedline.formats.archives.tar import Archive, Damage, Member
 from feedline.formats.tables.blobs import MOST_DEPTH, too_deep
+from feedline.storage.index.writer import Encoded, InFile
 from feedline.util.text import decoded
 
 KEY = "__key__"
@@ -55,7 +61,7 @@ def read_samples(
 
     `keep` stores the content of a compressed archive's member, and returns where it is.
     """
-    shard = _Shard(archive, paths, keep)
+    shard = Shard(archive, paths, keep)
     damage = None
     try:
         for member in archive:
@@ -65,18 +71,57 @@ def read_samples(
     samples = _regrouped(shard.runs)
     if damage:
         samples = _before(damage, samples, shard)
+    check_columns(samples, paths)
+    return samples, damage
+
+
+def check_columns(samples: list[Sample], paths: Collection[str]) -> None:
     for sample in samples:
         if not sample.fault and (lacking := [path for path in paths if path not in sample.values]):
             members = ", ".join(sample.members)
             hint = dot_hint(lacking[0].partition(".")[0], sample.members)
             sample.fault = f'no member gives "{lacking[0]}". It has: {members}.{hint}'
-    return samples, damage
 
 
-class _Shard:
+def table_of(samples: list[Sample], columns: Mapping[str, str], file: int | None) -> dict[str, Any]:
+    """Return good samples as the columns of an index. `file` is as `InFile` takes it."""
+    table: dict[str, Any] = {KEY: Encoded(Field("text"), [each.key for each in samples])}
+    for name in dict.fromkeys(name for each in samples for name in each.members):
+        starts, sizes = np.array([each.members.get(name, (0, -1)) for each in samples]).T
+        table[name] = InFile(Field("bytes"), starts, sizes, file=file)
+    for name, path in columns.items():
+        table[name] = _column([each.values[path] for each in samples])
+    return table
+
+
+def _column(values: list[Any]) -> Any:
+    types = set(map(type, values))
+    if (types <= {int, float} or types in ({bool}, {list})) and numeric(values):
+        import pyarrow as pa
+
+        # Through Arrow, so that whole numbers in one shard join fractions in another as floats.
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
+    if types <= {str, type(None)}:
+        return Encoded(Field("text"), values)
+    return Encoded(Field("object"), [json.dumps(each) for each in values], "json")
+
+
+def key_and_field(path: str) -> tuple[str, str] | None:
+    """Split a member's name, unless it belongs to no sample."""
+    stem, _, name = path.rpartition("/")[2].partition(".")
+    if not stem or not name or ("__" in path and _PASSED_OVER.search(path)):
+        return None
+    return path[: -len(name) - 1], name.lower()
+
+
+class Shard:
     def __init__(
-        self, archive: Archive, paths: Collection[str], keep: Callable[[Iterable[bytes]], int]
-    ) -> None:
+        self, archive: Archive, paths: Collection[str], keep: Callable[[Iterable[bytes]], int],
+        forward: bool = False,
+    ) -> None:  # fmt: skip
+        """With `forward`, all content is kept, and a hard link cannot reach an earlier sample."""
+        self._forward = forward
         self.runs: list[Sample] = []
         """Neighbouring members that share a key."""
         self.end = 0
@@ -86,13 +131,13 @@ class _Shard:
         self._earlier: dict[str, tuple[Sample, str]] = {}
 
     def add(self, member: Member) -> None:
-        base = member.name.rpartition("/")[2]
-        stem, _, name = base.partition(".")
-        if not stem or not name or ("__" in member.name and _PASSED_OVER.search(member.name)):
+        if not (named := key_and_field(member.name)):
             return
-        key, name = member.name[: -len(name) - 1], name.lower()
+        key, name = named
         if not self.runs or self.runs[-1].key != key:
             self.runs.append(Sample(key, member.start - 512))
+            if self._forward:
+                self._earlier.clear()
         sample, self.end = self.runs[-1], member.start + member.size
         try:
             self._place(sample, name, member)
@@ -118,7 +163,7 @@ class _Shard:
         content: Iterable[bytes] = self._archive.content(member)
         if paths:
             content = list(content)
-        start = self._keep(content) if self._archive.compressed else member.start
+        start = self._keep(content) if self._archive.compressed or self._forward else member.start
         sample.members[name] = start, member.size
         if paths:
             value = _parsed(name, b"".join(content))
@@ -206,7 +251,7 @@ def _regrouped(runs: list[Sample]) -> list[Sample]:
     return samples
 
 
-def _before(damage: Damage, samples: list[Sample], shard: _Shard) -> list[Sample]:
+def _before(damage: Damage, samples: list[Sample], shard: Shard) -> list[Sample]:
     """Return the samples that the damage leaves. It stands for the one that it falls in."""
     if damage.total or not samples:
         return []

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.data.fields import Fields
 from feedline.data.offsets import Ints
 from feedline.formats.tables.rows import Rows
 from feedline.storage.passing import Passing
@@ -31,6 +32,8 @@ class Request:
     size: int
     """A block ends at the first row border at or after so many bytes of content."""
     fields: Collection[str] | None
+    types: Fields | None
+    """The fields of the stream's first block; None while that is being read."""
     bookmark: Any = None
     span: tuple[int, int] | None = None
 

@@ -20,7 +20,7 @@ from feedline.formats.tables.rows import Rows
 from feedline.storage.passing import Passing
 
 _TWO_LINES = re.compile(rb"\s*+[^\n]++\n\s*+[^\n]*+\n")
-_TOO_LONG = Rows(bad=[(0, "", lines.TOO_LONG)])
+TOO_LONG = Rows(bad=[(0, "", lines.TOO_LONG)])
 
 
 def open_text(file: Passing, encoding: str | None, step: int = STEP) -> lines.Text:
@@ -44,27 +44,32 @@ def in_place(file: Passing, encoding: str | None) -> lines.Text | None:
 class Lines:
     """Hands out whole lines, from an offset on."""
 
-    def __init__(self, chunks: Iterator[bytes], offset: int) -> None:
-        self.offset, self._chunks, self._held = offset, chunks, bytearray()
+    def __init__(self, file: Passing, offset: int, chunks: Iterator[bytes] | None = None) -> None:
+        """Without `chunks`, the lines are read from the file as they lie there."""
+        self.offset, self._held = offset, bytearray()
+        self._window, self._in_place = file.window, chunks is None
+        self._chunks = file.window.chunks(offset) if chunks is None else chunks
 
     @classmethod
-    def of(cls, file: Passing, text: lines.Text, offset: int) -> Lines:
-        """Go to an offset in a text, straight if the file holds it as it is."""
-        if text.in_place:
-            return cls(file.window.chunks(text.origin + offset), offset)
-        found = cls(iter(text), 0)
-        while found.offset + len(found._held) < offset:
-            found._drop(len(found._held))
-            if not found._more():
-                break
-        found._drop(offset - found.offset)
-        return found
+    def of(cls, file: Passing, text: lines.Text) -> Lines:
+        return cls(file, text.origin or 0) if text.in_place else cls(file, 0, iter(text))
+
+    @property
+    def reached(self) -> int:
+        return self.offset if self._in_place else self._window.reached
 
     def take(self, size: int) -> bytes | None:
         """Return lines up to the first border at or after `size` bytes, and b"" at the end.
 
         A line that is too long comes alone, as None.
         """
+        if (data := self.peek(size)) is None:
+            self.skip_line()
+        else:
+            self._drop(min(len(data), len(self._held)))
+        return data
+
+    def peek(self, size: int) -> bytes | None:
         held, searched = self._held, size - 1
         while len(held) < size and self._more():
             pass
@@ -76,13 +81,20 @@ class Lines:
                 break
         if end - start > lines.MOST_RECORD:
             if not start:
-                self.skip_line()
                 return None
             end = start - 1
         with memoryview(held) as view:
             data = bytes(view[: end + 1])
-        self._drop(len(data))
         return data if data.endswith(b"\n") or not data else data + b"\n"
+
+    def skip_to(self, offset: int) -> None:
+        while offset > self.offset + len(self._held):
+            self._drop(len(self._held))
+            if self._in_place:
+                self.offset, self._chunks = offset, self._window.chunks(offset)
+            elif not self._more():
+                return
+        self._drop(max(offset - self.offset, 0))
 
     def skip_line(self, stop: float = np.inf) -> None:
         """Pass the next line end, but give up at `stop`."""
@@ -120,7 +132,8 @@ def cuts(
     offset, first = request.bookmark or (0, 0)
     stop = 2**62
     if text:
-        source = Lines.of(file, text, offset)
+        source = Lines.of(file, text)
+        source.skip_to(offset)
     else:
         start, stop = request.span or (0, file.size)
         source = _enter(file, offset if request.bookmark else start, stop, bool(request.bookmark))
@@ -128,13 +141,12 @@ def cuts(
         data = source.take(min(request.size, stop - offset))
         if data == b"":
             return
-        rows = _TOO_LONG if data is None else parse(data)
+        rows = TOO_LONG if data is None else parse(data)
         if count := rows.count + len(rows.bad):
             starts = None if text else offset + (starts_of(data) if data else np.zeros(1, np.int64))
             after = None if source.offset >= stop else [source.offset, first + count]
-            reached = file.window.reached if text else source.offset
             digest = digest_of([data or b""])
-            yield Cut([rows], first, digest, after, reached, starts, data or b"")
+            yield Cut([rows], first, digest, after, source.reached, starts, data or b"")
             first += count
 
 
@@ -142,14 +154,14 @@ def _enter(file: Passing, start: int, stop: int, at_border: bool) -> Lines:
     """Go to the first line that starts at or after a byte."""
     file.window.stop = stop
     if start >= stop:
-        return Lines(iter(()), stop)
+        return Lines(file, stop)
     if not at_border and start <= len(lines.MARK):
         if file.read(0, len(lines.MARK)) == lines.MARK:
             start, at_border = len(lines.MARK), True
         at_border |= not start
     if at_border:
-        return Lines(file.window.chunks(start), start)
-    found = Lines(file.window.chunks(start - 1), start - 1)
+        return Lines(file, start)
+    found = Lines(file, start - 1)
     found.skip_line(stop)
     return found
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 from feedline.errors import DataError
 from feedline.formats import compressed
 from feedline.storage.files import File
+from feedline.storage.passing import Cursor
 
 STEP = 1 << 17
 """So much is unpacked at a time."""
@@ -26,9 +28,12 @@ def whole(file: File) -> bytes:
     return out.getvalue()
 
 
-class Forward(io.RawIOBase):
-    """A stream of chunks, which seeks only forward."""
+def opened(file: File, codec: str | None) -> Any:
+    """Return a stream of the content. With a `codec`, it seeks only forward."""
+    return _Forward(compressed.chunks(file, codec, STEP)) if codec else Cursor(file.read, file.size)
 
+
+class _Forward(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._held, self._at = chunks, memoryview(b""), 0
 

@@ -60,10 +60,10 @@ def read(file: File, options: Options) -> Iterator[Rows]:
     if layout is None:
         return
     syntax, header = layout
-    table = _Table(file, syntax, header, options)
+    table = Table(file, syntax, header, options)
     yield table.rows([], [])
     rest = itertools.chain([first], filter(None, [second]), blocks)
-    splitter = _Splitter(syntax, header, head[header.start : header.end].rstrip(b"\r\n"))
+    splitter = Splitter(syntax, header, head[header.start : header.end].rstrip(b"\r\n"))
     for block in rest:
         if block.data is None:
             yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
@@ -75,7 +75,7 @@ def read(file: File, options: Options) -> Iterator[Rows]:
     yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
 
 
-class _Splitter:
+class Splitter:
     """Sorts lines into runs of sound records and faults."""
 
     def __init__(self, syntax: Syntax, header: Record, written: bytes) -> None:
@@ -129,7 +129,7 @@ class _Splitter:
         )
 
 
-class _Table:
+class Table:
     def __init__(self, file: File, syntax: Syntax, header: Record, options: Options) -> None:
         self.syntax, self.options = syntax, options
         where = f"{file}, line {header.line}"

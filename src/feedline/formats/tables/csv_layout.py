@@ -14,6 +14,8 @@ from feedline.formats.lines import MARK
 from feedline.formats.tables.rows import MOST_FIELDS
 from feedline.storage.files import File
 
+SAMPLE_BYTES = 1 << 20
+
 _SEPARATORS = (",", "\t", ";", "|")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
@@ -131,7 +133,7 @@ def find_layout(
 
 
 def _sample(syntax: Syntax, data: bytes, at: int, line: int) -> list[Record]:
-    end = data.find(b"\n", at + (1 << 20)) + 1 or len(data)
+    end = data.find(b"\n", at + SAMPLE_BYTES) + 1 or len(data)
     return list(itertools.islice(syntax.records(data[:end], at, line), 100))
 
 

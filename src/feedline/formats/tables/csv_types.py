@@ -36,6 +36,19 @@ def inferred(cells: Any, decimal: str) -> Any:
     return Parsed(found, text)
 
 
+def one_by_one(text: Any, decimal: str) -> list[Any]:
+    """Return each cell as a number where that loses nothing, and an empty one as None."""
+    spelled = _spelled(text, decimal)
+    real = pc.match_substring_regex(spelled, _REAL).to_numpy(zero_copy_only=False)
+    values, written = [each or None for each in text.to_pylist()], spelled.to_pylist()
+    for at in np.flatnonzero(real).tolist():
+        if (cell := written[at]).lstrip("-").isdigit() and len(cell) <= 20:
+            values[at] = int(cell)
+        elif (len(cell) <= 15 and "e" not in cell.lower()) or _survives(cell, float(cell)):
+            values[at] = float(cell)
+    return values
+
+
 def _numbers(cells: Any, decimal: str) -> Any:
     spelled = _spelled(cells, decimal)
     whole = pc.match_substring_regex(spelled, _WHOLE)

@@ -35,40 +35,50 @@ _DTYPES = {
     for name in _NUMBERS.values()
 }
 _PART = 32 << 20
+_MOST_HEADER = 256 << 20
+
+
+def codec_of(file: File) -> str | None:
+    named = {"br": "brotli", "snappy": "snappy"}.get(file.name.lower().rpartition(".")[2])
+    return named or compressed.codec_of(file.read(0, 16))
 
 
 def read(file: File, expected: int | None, fields: Collection[str] | None) -> Iterator[Rows]:
-    codec = {"br": "brotli", "snappy": "snappy"}.get(file.name.lower().rpartition(".")[2])
-    in_place = not (codec or compressed.codec_of(file.read(0, 16)))
+    codec = codec_of(file)
     with compressed.seekable(file, codec) as stream:
-        bounds, columns = _header(file, stream)
-        if expected not in (None, len(bounds) - 1):
-            raise DataError(
-                f"{file} has {len(bounds) - 1:,} samples, but index.json says {expected:,}. "
-                "Copy the dataset again."
-            )
+        size = stream.seek(0, io.SEEK_END)
+        stream.seek(0)
+        bounds, columns = header(file, stream, size, expected)
         first = 0
         while first < len(bounds) - 1:
             last = max(int(np.searchsorted(bounds, bounds[first] + _PART, "right")) - 1, first + 1)
             last = min(last, first + 1 + _PART // 16 // len(columns))
             start = int(bounds[first])
             data = stream.read(int(bounds[last]) - start)
-            part = _Part(data, bounds[first : last + 1] - start, start if in_place else None)
+            part = Part(data, bounds[first : last + 1] - start, None if codec else start)
             yield part.rows(columns, fields, first)
             first = last
 
 
-def _header(file: File, stream: IO[bytes]) -> tuple[Ints, list[tuple[str, str, int | None]]]:
+def header(
+    file: File, stream: IO[bytes], size: int | None, expected: int | None
+) -> tuple[Ints, list[tuple[str, str, int | None]]]:
     """Return the samples' offsets, and each column's name, encoding and fixed size."""
-    size = stream.seek(0, io.SEEK_END)
-    stream.seek(0)
     count = int.from_bytes(stream.read(4), "little")
     fault = f"{file} is not an MDS shard, or it is cut short or damaged"
-    if (start := 4 * count + 8) > size:
-        raise DataError(f"{fault}: its {size:,} bytes cannot hold {count:,} samples")
-    bounds = np.frombuffer(stream.read(start - 4), "<u4").astype(np.int64)
-    if bounds[-1] != size:
+    start = 4 * count + 8
+    listed = stream.read(start - 4) if start <= (_MOST_HEADER if size is None else size) else b""
+    if len(listed) < start - 4:
+        amount = "" if size is None else f"{size:,} "
+        raise DataError(f"{fault}: its {amount}bytes cannot hold {count:,} samples")
+    bounds = np.frombuffer(listed, "<u4").astype(np.int64)
+    if size not in (None, bounds[-1]):
         raise DataError(f"{fault}: it has {size:,} bytes, and should have {bounds[-1]:,}")
+    if expected not in (None, count):
+        raise DataError(
+            f"{file} has {count:,} samples, but index.json says {expected:,}. "
+            "Copy the dataset again."
+        )
     if not start < bounds[0] < start + lines.MOST_RECORD or (np.diff(bounds) < 0).any():
         raise DataError(f"{fault}: its offsets are out of order")
     with suppress(ValueError, TypeError, KeyError, RecursionError):
@@ -89,7 +99,7 @@ def _is_column(name: Any, encoding: Any, size: Any) -> bool:
     return size is None or (type(size) is int and 0 <= size < 2**32)
 
 
-class _Part:
+class Part:
     """Some samples in memory. `origin` is where they lie in the file, unless it is compressed."""
 
     def __init__(self, data: bytes, bounds: Ints, origin: int | None) -> None:

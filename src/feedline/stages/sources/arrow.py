@@ -1,10 +1,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from feedline.contract import register
+from feedline.contract.blocks import BlockSource
 from feedline.errors import DataError
+from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, endings, listed
 from feedline.storage.files import File
@@ -14,7 +16,7 @@ _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
 @register("arrow")
-class Arrow(TableSource):
+class Arrow(TableSource, BlockSource):
     """Arrow IPC files and streams, Feather files, and Hugging Face `save_to_disk` folders.
 
     Each column is a field. Text, bytes and sequences of numbers are read from the files where they
@@ -22,6 +24,7 @@ class Arrow(TableSource):
     """
 
     suffixes = endings(".arrow", ".arrows", ".feather", ".ipc")
+    typed_files = True
 
     def wants(self, file: File) -> bool:
         return super().wants(file) or file.name in (_STATE, _SPLITS)
@@ -44,6 +47,11 @@ class Arrow(TableSource):
         from feedline.formats.tables import columnar
 
         return columnar.read_arrow(unit.files[0], self.config.fields)
+
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        from feedline.formats.streamed import arrow
+
+        return arrow.cuts(request)
 
     def _saved(self, state: File) -> list[File]:
         """Return a saved dataset's files. Others beside them are what `map` has cached."""

@@ -1,19 +1,21 @@
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal
 
 import pydantic
 
 from feedline.contract import Count, register
+from feedline.contract.blocks import Block, BlockSource
 from feedline.errors import suggest
+from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
 from feedline.storage.index.file import Unit
 
 
 @register("csv")
-class Csv(TableSource):
+class Csv(TableSource, BlockSource):
     """Delimited text, plain or compressed. Each column is a field.
 
     A column is numeric if all its values in all files are numbers and none would change, so
@@ -49,16 +51,33 @@ class Csv(TableSource):
             return value
 
     suffixes = endings(".csv", ".tsv")
+    type_advice = "Fix the value, or name the column's type with the option types"
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import csv
 
-        options = self.config.model_dump(include=set(csv.Options.__annotations__))
-        return csv.read(unit.files[0], csv.Options(**options))
+        return csv.read(unit.files[0], self._options())
+
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        from feedline.formats.streamed import csv
+
+        return csv.cuts(request, self._options())
 
     def open(self) -> None:
         super().open()
-        names = self.all_names()
+        self._check_types(self.all_names())
+
+    def first_block(self, units: Sequence[Unit]) -> Block | None:
+        if block := super().first_block(units):
+            self._check_types(block.names)
+        return block
+
+    def _options(self) -> Any:
+        from feedline.formats.tables.csv import Options
+
+        return Options(**self.config.model_dump(include=set(Options.__annotations__)))
+
+    def _check_types(self, names: Collection[str]) -> None:
         for name in self.config.types:
             if names and name not in names:
                 message, help = f'has no column "{name}"', suggest(name, names, "Columns")

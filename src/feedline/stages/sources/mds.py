@@ -1,11 +1,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.contract import register
+from feedline.contract.blocks import BlockSource
 from feedline.errors import DataError
+from feedline.formats.streamed import mds as streamed
+from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables import mds
 from feedline.formats.tables.rows import Rows
 from feedline.stages.sources._tables import TableSource, listed
@@ -15,13 +18,15 @@ from feedline.storage.paths import natural
 
 
 @register("mds")
-class Mds(TableSource):
+class Mds(TableSource, BlockSource):
     """MosaicML Streaming datasets: a folder with an `index.json`, that file, or single shards.
 
     Each column is a field. Plain shards are read where they are, and compressed ones are unpacked
     once into the cache. Images come as encoded bytes, for `decode`. A `pkl` value is refused when
     it is read, since loading it could run code.
     """
+
+    typed_files = True
 
     def wants(self, file: File) -> bool:
         return file.name.lower() == "index.json" or ".mds" in file.name.lower()
@@ -47,6 +52,9 @@ class Mds(TableSource):
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
         return mds.read(unit.files[0], unit.tag, self.config.fields)
+
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        return streamed.cuts(request, unit.tag)
 
     def decode(self, codec: str, data: bytes, unit: Unit) -> Any:
         return mds.decode(codec, data)

@@ -1,26 +1,33 @@
 from __future__ import annotations
 
-import json
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Annotated, Any
 
-import numpy as np
 import pydantic
 
 from feedline.contract import FileSource, Stream, register
+from feedline.contract.blocks import BlockSource
 from feedline.data.fields import ANY, Field, Fields
-from feedline.data.values import numeric
 from feedline.errors import DataError
 from feedline.formats.archives.tar import Archive
-from feedline.formats.archives.webdataset import KEY, Sample, TooManyFields, dot_hint, read_samples
+from feedline.formats.archives.webdataset import (
+    KEY,
+    Sample,
+    TooManyFields,
+    dot_hint,
+    read_samples,
+    table_of,
+)
+from feedline.formats.streamed import webdataset as streamed
+from feedline.formats.streamed.cuts import Cut, Request
 from feedline.storage.index.file import Unit
-from feedline.storage.index.writer import Encoded, IndexWriter, InFile
+from feedline.storage.index.writer import IndexWriter
 
 _Name = Annotated[str, pydantic.Field(min_length=1)]
 
 
 @register("webdataset")
-class WebDataset(FileSource):
+class WebDataset(FileSource, BlockSource):
     """Tar shards in which the members that share a name up to its first dot are one sample.
 
     A sample has that name in `__key__`, and each member's bytes under its extension, in lower
@@ -75,25 +82,8 @@ class WebDataset(FileSource):
         if damage:
             lost = f"{damage}. Only {len(samples):,} of its samples can be read."
             out.bad(f"byte {damage.offset:,}{unpacked}", lost, after=len(samples))
-        if not samples:
-            return
-        table: dict[str, Any] = {KEY: Encoded(Field("text"), [each.key for each in samples])}
-        for name in dict.fromkeys(name for each in samples for name in each.members):
-            starts, sizes = np.array([each.members.get(name, (0, -1)) for each in samples]).T
-            table[name] = InFile(Field("bytes"), starts, sizes, file=None if unpacked else 0)
-        for name, path in columns.items():
-            table[name] = _column([each.values[path] for each in samples])
-        out.add(len(samples), table)
+        if samples:
+            out.add(len(samples), table_of(samples, columns, None if unpacked else 0))
 
-
-def _column(values: list[Any]) -> Any:
-    types = set(map(type, values))
-    if (types <= {int, float} or types in ({bool}, {list})) and numeric(values):
-        import pyarrow as pa
-
-        # Through Arrow, so that whole numbers in one shard join fractions in another as floats.
-        with suppress(pa.ArrowException, OverflowError):
-            return pa.array(values)
-    if types <= {str, type(None)}:
-        return Encoded(Field("text"), values)
-    return Encoded(Field("object"), [json.dumps(each) for each in values], "json")
+    def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
+        return streamed.cuts(request, self.config.columns)
