@@ -14,7 +14,7 @@ from feedline.spec.model import RunnerOptions
 
 
 def make(kind, path, runner=None, **options):
-    cls, given = lookup(kind), stage(kind, path, **options)
+    cls, given = lookup(kind) if isinstance(kind, str) else kind, stage(kind, path, **options)
     del given["type"]
     context = Context(0, RunnerOptions(**(runner or {})), lambda key: Path.cwd())
     return cls("data", cls.Config(**given), [], context)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from feedline.contract import sample_files
 from feedline.contract.block import Block
 from feedline.data.fields import Field, Fields
 from feedline.data.offsets import Ints
 from feedline.errors import DataError
 from feedline.formats.streamed import lines
 from feedline.formats.streamed.cuts import Cut, Request, Section
+from feedline.storage.files import File
 from feedline.storage.index.file import Unit
 from feedline.storage.passing import MOST_AHEAD, Passing
 
@@ -33,7 +35,7 @@ _lock = threading.Lock()
 
 
 class BlockSource(_Base):
-    """For a `FileSource` that can be streamed. Write `cuts`.
+    """For a `FileSource` that can be streamed. Write `cuts`, unless it has `samples`.
 
     A block ends at the first row border at or after `block_bytes` of content, or with its section.
     Each format says what its content is.
@@ -46,12 +48,14 @@ class BlockSource(_Base):
     )
 
     _block_fields: Fields | None = None
+    _streamed = False
     _numbered: tuple[tuple[str, Ints], ...] = ()
 
     # What a format provides.
 
     def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
-        raise NotImplementedError
+        """Yield the blocks that are asked for. By default, cut what `samples` yields."""
+        return sample_files.cuts(request, self.samples, self._declared, self.suffixes)
 
     def is_by_line(self, file: Passing) -> bool:
         return False
@@ -68,6 +72,7 @@ class BlockSource(_Base):
 
     def stream_units(self) -> list[Unit]:
         """Return the units in listed order. No data file is opened."""
+        self._streamed = True
         return self.units()
 
     def stream_fields(self, units: Sequence[Unit]) -> Fields:
@@ -132,9 +137,22 @@ class BlockSource(_Base):
     # For a format to use.
 
     def passing(self, unit: Unit, ahead: int = 0) -> Passing:
-        return Passing.of(unit.files[0], self.context.runner.cache_limit is not None, ahead)
+        return Passing.of(unit.files[0], self._keeps, ahead)
+
+    def listing(self, file: File) -> bytes:
+        """Read a small file that names the data files."""
+        return (
+            b"".join(file.pieces(0, file.size))
+            if self._streamed and not self._keeps
+            else file.read()
+        )
+
+    @property
+    def _keeps(self) -> bool:
+        return self.context.runner.cache_limit is not None
 
     def first_block(self, units: Sequence[Unit]) -> Block | None:
+        self._declared = vars(self).get("_declared", self.fields)
         self._block_fields, passed = None, 0
         for unit in units:
             for section in self.sections(unit):

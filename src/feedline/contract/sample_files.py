@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
@@ -13,6 +15,8 @@ from feedline.data.columns import Spans
 from feedline.data.fields import ANY, Field, Fields
 from feedline.errors import DataError, FeedlineError
 from feedline.formats import compressed
+from feedline.formats.streamed.cuts import Cut, Request, digest_of
+from feedline.formats.streamed.unpacking import opened
 from feedline.formats.tables.rows import Rows
 from feedline.storage.files import File
 from feedline.storage.index import values
@@ -26,11 +30,10 @@ _TYPES = {"text": str, "bytes": bytes}
 
 def read(file: File, parse: Parse, fields: Fields, own: Sequence[str]) -> Iterator[Rows]:
     """Yield a file's rows in runs. Files with one of the format's `own` extensions stay packed."""
-    packed = file.name.lower().endswith(tuple(set(compressed.SUFFIXES) - set(own)))
     good: list[Sample] = []
     bad: list[tuple[int, str, str]] = []
     size = 0
-    with compressed.seekable(file) if packed else file.open() as stream:
+    with compressed.seekable(file) if _is_packed(file, own) else file.open() as stream:
         for number, sample in enumerate(checked(parse, stream, fields, str(file))):
             if isinstance(sample, DataError):
                 bad.append((len(good), f"row {number}", str(sample)))
@@ -41,6 +44,51 @@ def read(file: File, parse: Parse, fields: Fields, own: Sequence[str]) -> Iterat
                 yield Rows(len(good), columns_of(good, fields, str(file)), bad=bad)
                 good, bad, size = [], [], 0
     yield Rows(len(good), columns_of(good, fields, str(file)), bad=bad)
+
+
+def cuts(request: Request, parse: Parse, fields: Fields, own: Sequence[str]) -> Iterator[Cut]:
+    """Yield a file's rows in blocks. A bookmark is a row's number; all before it is read again.
+
+    A row's content is 1, plus the length of each text, byte string or list, the bytes of each
+    array, and 64 for any other value.
+    """
+    file, first = request.file, request.bookmark or 0
+    codec = compressed.codec_of(file.read(0, 16)) if _is_packed(file, own) else None
+    with io.BufferedReader(opened(file, codec)) as stream:
+        found = itertools.islice(checked(parse, stream, fields, str(file)), first, None)
+        while True:
+            good: list[Sample] = []
+            bad: list[tuple[int, str, str]] = []
+            size = 0
+            while size < request.size and (sample := next(found, None)) is not None:
+                size += 1
+                if isinstance(sample, DataError):
+                    bad.append((len(good), "", str(sample)))
+                else:
+                    good.append(sample)
+                    size += sum(map(_size, sample.values()))
+            if not size:
+                return
+            table, after = columns_of(good, fields, str(file)), first + len(good) + len(bad)
+            kept = {n: it for n, it in table.items() if not request.fields or n in request.fields}
+            digest = digest_of(piece for name in sorted(kept) for piece in _content(kept[name]))
+            yield Cut(
+                [Rows(len(good), kept, list(table), bad)], first, digest, after, file.window.reached
+            )
+            first = after
+
+
+def _is_packed(file: File, own: Sequence[str]) -> bool:
+    return file.name.lower().endswith(tuple(set(compressed.SUFFIXES) - set(own)))
+
+
+def _content(column: Any) -> Iterator[Any]:
+    if isinstance(column, Spans):
+        yield from (np.ascontiguousarray(column.lengths), column.flat())
+        return
+    for value in column.values:
+        yield value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        yield b"\0"
 
 
 def checked(

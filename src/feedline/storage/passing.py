@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, cast
@@ -86,7 +86,8 @@ class Window:
 
     def _move(self, start: int, size: int) -> None:
         ahead = min(max(self._ahead, _LEAST_AHEAD), self._most)
-        self._ahead = 4 * ahead
+        if start == self._start + len(self._data) and self._data:
+            self._ahead = ahead = min(4 * ahead, self._most)
         if self.stop is not None and self.stop - start < ahead:
             ahead = max(self.stop - start, 0) + _LEAST_AHEAD
             self.stop, self._ahead = None, 4 * _LEAST_AHEAD
@@ -117,7 +118,7 @@ class Window:
 class Cursor(io.RawIOBase):
     """A stream over a function that returns so many bytes from an offset."""
 
-    def __init__(self, read: Any, size: int) -> None:
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self._read, self._size, self._at = read, size, 0
 
     def readable(self) -> bool:
@@ -133,6 +134,11 @@ class Cursor(io.RawIOBase):
         return at
 
     def read(self, size: int = -1) -> bytes:
-        data: bytes = self._read(self._at, self._size if size < 0 else size)
+        data = self._read(self._at, self._size if size < 0 else size)
         self._at += len(data)
         return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

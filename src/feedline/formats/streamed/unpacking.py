@@ -44,13 +44,19 @@ class _Forward(io.RawIOBase):
         return self._at
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        assert whence == io.SEEK_SET
+        if whence != io.SEEK_SET or offset < self._at:
+            raise io.UnsupportedOperation("a compressed stream cannot seek back")
         while self._at < offset and self._take(offset - self._at):
             pass
         return self._at
 
+    def readinto(self, buffer: Any) -> int:
+        part = self._take(len(buffer))
+        buffer[: len(part)] = part
+        return len(part)
+
     def read(self, size: int = -1) -> bytes:
-        parts, end = [], self._at + size
+        parts, end = [], 2**62 if size < 0 else self._at + size
         while self._at < end and (part := self._take(end - self._at)):
             parts.append(part)
         return b"".join(parts)

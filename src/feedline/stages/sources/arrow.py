@@ -36,7 +36,7 @@ class Arrow(TableSource, BlockSource):
             saved = {file.folder for file in found if file.name == _STATE}
             for file in found:
                 if file.name == _SPLITS:
-                    _check_splits(file)
+                    _check_splits(file, self.listing(file))
                 elif file.name == _STATE:
                     files += self._saved(file)
                 elif file.folder not in saved:
@@ -56,13 +56,13 @@ class Arrow(TableSource, BlockSource):
     def _saved(self, state: File) -> list[File]:
         """Return a saved dataset's files. Others beside them are what `map` has cached."""
         with listed(state, "save_to_disk"):
-            names = [each["filename"] for each in json.loads(state.read())["_data_files"]]
+            names = [each["filename"] for each in json.loads(self.listing(state))["_data_files"]]
             return [self.beside(state, [name]) for name in names]
 
 
-def _check_splits(file: File) -> None:
+def _check_splits(file: File, data: bytes) -> None:
     with listed(file, "save_to_disk"):
-        splits = json.loads(file.read())["splits"]
+        splits = json.loads(data)["splits"]
         if len(splits) > 1:
             folder = str(file).rpartition("/")[0]
             raise DataError(

@@ -62,7 +62,7 @@ class Mds(TableSource, BlockSource):
     def _shards(self, index: File) -> list[Unit]:
         units = []
         with listed(index, "MosaicML Streaming"):
-            for shard in json.loads(index.read())["shards"]:
+            for shard in json.loads(self.listing(index))["shards"]:
                 if shard["format"] != "mds":
                     raise DataError(
                         f"{index} lists shards of the format {shard['format']}, not mds. Read "

@@ -1,0 +1,30 @@
+"""A format that only yields dicts can be read in blocks too."""
+
+import json
+
+import pytest
+from support.blocks import Streamed, check
+from support.helpers import json_lines
+from support.tables import PACKERS, write
+
+import feedline
+from feedline.contract.blocks import BlockSource
+
+
+class Dicts(feedline.FileSource, BlockSource):
+    type_name = "dicts"
+
+    def samples(self, stream):
+        for line in stream:
+            yield json.loads(line) or feedline.DataError("it is null")
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a", bytes), ("a.zst", PACKERS["zst"])])
+def test_yielded_rows_come_as_the_index_gives_them(tmp_path, name, pack):
+    rows = [{"ids": [n] * (1 + n % 3), "text": f"t{n}", "meta": {"a": n}} for n in range(7)]
+    path = write(tmp_path / name, pack(json_lines([*rows[:2], None, *rows[2:]]).encode()))
+    assert len(check(Dicts, path, sizes=(1, 150, 10**6))) == 7
+    stream = Streamed(Dicts, path, 150, fields=["text"])
+    assert (list(stream.fields), stream.bad()) == (["text"], {2: "it is null"})
+    assert [block.count for block in stream.blocks()] == [4, 3, 1]
+    assert len({block.digest for block in stream.blocks()}) == 3
