@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.checking import command, findings, repo, write  # noqa: F401 (fixtures)
+from support.hub import hub  # noqa: F401 (a fixture)
 from support.servers import s3, web  # noqa: F401 (fixtures)
 
 from feedline.runner.ranks import LAUNCHERS

@@ -30,7 +30,9 @@ def size_of(folder, pattern="**/*"):
 
 
 def kept(cache):
-    return size_of(cache, "remote-*/**/*")
+    """The bytes that downloads take on the disk, where a hole takes none."""
+    found = [each.stat() for each in cache.glob("remote-*/**/*") if each.is_file()]
+    return sum(min(each.st_size, each.st_blocks * 512) for each in found)
 
 
 def empty(cache):

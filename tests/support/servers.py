@@ -25,38 +25,7 @@ class Request:
     headers: object
 
 
-class WebServer(ThreadingHTTPServer):
-    """Serves a folder, counts what it sends, and misbehaves as `fault` says.
-
-    `fault` gets each request, and returns None, a status, or the name of a way to go wrong:
-    "drop" (no reply), "cut" (half the promised bytes), "short" (an honest half of the range),
-    "stall" (silence), "shifted" (another range).
-    """
-
-    request_queue_size = 128
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder = Path(folder)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.fault = lambda request: None
-        self.ranges = self.lengths = True
-        self.version = "ETag"
-        self.requests, self.sent = [], 0
-        self.lock, self.closing = threading.Lock(), threading.Event()
-
-    def forget(self):
-        self.requests, self.sent = [], 0
-
-    @property
-    def gets(self):
-        return [each for each in self.requests if each.method == "GET"]
-
-    def handle_error(self, request, client_address):
-        """Clients hang up when they have what they need."""
-
-
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -70,13 +39,20 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(request)
         self.fault = server.fault(request)
-        file = server.folder / request.path.lstrip("/")
         if self.fault in ("drop", "stall"):
             server.closing.wait(60 if self.fault == "stall" else 0)
             self.close_connection = True
         elif isinstance(self.fault, int):
             self.answer(self.fault)
-        elif file.is_dir() and not path.endswith("/"):
+        elif isinstance(self.fault, tuple):
+            self.answer(self.fault[0], *self.fault[2:], **self.fault[1])
+        else:
+            self.serve(request)
+
+    def serve(self, request):
+        path, _, query = self.path.partition("?")
+        file = self.server.folder / request.path.lstrip("/")
+        if file.is_dir() and not path.endswith("/"):
             self.answer(301, Location=f"{path}/?{query}".rstrip("?"))
         elif file.is_dir():
             names = ["../", *(each.name + "/" * each.is_dir() for each in file.iterdir())]
@@ -94,6 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
         versions = {"ETag": f'"{found.st_mtime_ns}"'}
         versions["Last-Modified"] = self.date_time_string(found.st_mtime)
         headers = {server.version: versions[server.version]} if server.version else {}
+        headers |= server.extra_headers
         status, start, end = 200, 0, found.st_size
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if server.ranges:
@@ -126,9 +103,41 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
 
+class WebServer(ThreadingHTTPServer):
+    """Serves a folder, counts what it sends, and misbehaves as `fault` says.
+
+    `fault` gets each request, and returns None, a status, a status with headers and perhaps a
+    body, or the name of a way to go wrong: "drop" (no reply), "cut" (half the promised bytes),
+    "short" (an honest half of the range), "stall" (silence), "shifted" (another range).
+    """
+
+    request_queue_size = 512
+    handler = Handler
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), self.handler)
+        self.folder = Path(folder)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.fault = lambda request: None
+        self.ranges = self.lengths = True
+        self.version, self.extra_headers = "ETag", {}
+        self.requests, self.sent = [], 0
+        self.lock, self.closing = threading.Lock(), threading.Event()
+
+    def forget(self):
+        self.requests, self.sent = [], 0
+
+    @property
+    def gets(self):
+        return [each for each in self.requests if each.method == "GET"]
+
+    def handle_error(self, request, client_address):
+        """Clients hang up when they have what they need."""
+
+
 @contextmanager
-def serve_http(folder):
-    with WebServer(folder) as server:
+def serve_http(folder, kind=WebServer):
+    with kind(folder) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -11,11 +11,13 @@ import pydantic
 
 from feedline.contract import sample_files
 from feedline.contract.bad_samples import check_allowed
+from feedline.contract.downloads import tell_of_large, tell_of_unpinned
 from feedline.contract.hooks import Job, Prepares
 from feedline.contract.source import Source
 from feedline.data.columns import Table
 from feedline.data.directory import Located
 from feedline.data.offsets import Array, Ints
+from feedline.data.stream import Stream
 from feedline.errors import DataError
 from feedline.formats.compressed import SUFFIXES
 from feedline.storage import cache
@@ -97,7 +99,8 @@ class FileSource(Prepares, Source):
     @cached_property
     def finder(self) -> Finder:
         limit = self.context.runner.cache_limit
-        return Finder(self.config.storage_options, None if limit is None else int(limit))
+        most = None if limit is None else int(limit)
+        return Finder(self.config.storage_options, most, heads=self.context.heads)
 
     def patterns(self) -> list[tuple[str, Any]]:
         """Return each entry of `path`, with the folder where it starts."""
@@ -123,7 +126,9 @@ class FileSource(Prepares, Source):
         self._indexes = [
             (known and open_index(self._key(known))) or None for known in self._identities
         ]
-        return [partial(self._index, at) for at, index in enumerate(self._indexes) if not index]
+        missing = [at for at, index in enumerate(self._indexes) if not index]
+        tell_of_large(self, [self._units[at] for at in missing])
+        return [partial(self._index, at) for at in missing]
 
     def open(self) -> None:
         indexes = [index or self._index(at) for at, index in enumerate(self._indexes)]
@@ -134,6 +139,11 @@ class FileSource(Prepares, Source):
         found = {name: column.field for name, column in self.store.columns.items()}
         self.fields = found or self.fields
         remember(self, "source", self.store)
+
+    def describe(self) -> Stream:
+        if "finder" in vars(self):
+            tell_of_unpinned(self, self.finder)
+        return super().describe()
 
     def identity(self) -> str:
         metas = [index.meta for index in self._indexes if index]

@@ -37,6 +37,8 @@ class Context:
     """Every source, by its id."""
     skipped: set[str] = field(default_factory=set)
     """Where the samples are that planning found bad."""
+    heads: dict[str, str] = field(default_factory=dict)
+    """The commit at which this load found each branch on the Hub, so that its sources agree."""
 
 
 class StageConfig(Options):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -23,6 +23,26 @@ _SLOT_BITS = 36
 
 Read = tuple[Array, Sequence[Callable[[], object]]]
 """Byte ranges end to end, which are complete once the tasks have run."""
+
+
+class Shared:
+    """A task that is done sooner together with others of its type."""
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def together(cls, tasks: Sequence[Self]) -> Sequence[Self]:
+        """Do what can be done at once, and return the tasks that are left."""
+        raise NotImplementedError
+
+
+def finish(tasks: Sequence[Callable[[], object]]) -> None:
+    left = [task for task in tasks if not isinstance(task, Shared)]
+    shared = [task for task in tasks if isinstance(task, Shared)]
+    for kind in set(map(type, shared)):
+        left += kind.together([task for task in shared if type(task) is kind])
+    in_parallel(left)
 
 
 class Readable(Protocol):
@@ -77,5 +97,5 @@ def _read(addresses: Ints, sizes: Ints) -> tuple[Ints, tuple[Array, ...]]:
         region = _regions[slot]
         reads.append(region.file.request(addresses[chosen] - region.origin, sizes[chosen]))
         near[chosen] = reads[-1][0].ctypes.data + offsets.from_sizes(sizes[chosen])[:-1]
-    in_parallel([task for _, tasks in reads for task in tasks])
+    finish([task for _, tasks in reads for task in tasks])
     return near, tuple(data for data, _ in reads)

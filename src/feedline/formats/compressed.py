@@ -28,7 +28,7 @@ _MAGIC = re.compile(
     rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<lz4>\x04\x22\x4d\x18)"
     rb"|(?P<zip>PK\x03\x04)"
 )
-_DAMAGE = (
+DAMAGE = (
     *(OSError, EOFError, ValueError, RuntimeError),
     *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
 )
@@ -62,7 +62,7 @@ def chunks(file: File, codec: str | None = None, step: int = CHUNK) -> Iterator[
                 while data := stream.read(step):
                     check_unpacked(file, size := size + len(data), raw.tell())
                     yield data
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise DataError(
                 f"{file} is cut short or damaged: its {codec} data cannot be unpacked ({error}). "
                 "Copy or download it again."

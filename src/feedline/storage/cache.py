@@ -28,10 +28,16 @@ def entry(kind: str, key: str) -> Path:
     return cache_folder().joinpath(f"{kind}-v{VERSION}", key[:2], key)
 
 
+def on_disk(found: os.stat_result) -> int:
+    """Return a file's bytes, apart from its holes."""
+    return min(found.st_size, found.st_blocks * 512)
+
+
 def _unwritable(path: Path, error: OSError) -> DataError:
     return DataError(
         f"the cache file {path} cannot be written: {error.strerror}. Free some space, or set "
-        "FEEDLINE_CACHE to a folder that has room and that you may write to."
+        "FEEDLINE_CACHE to a folder that has room and that you may write to.",
+        transient=True,
     )
 
 

@@ -21,6 +21,10 @@ from feedline.errors import DataError
 from feedline.storage.mapping import mapped
 
 
+class Forbidden(DataError):
+    """The server refused access, as some do to a file that is not there."""
+
+
 @dataclass(frozen=True, slots=True)
 class File:
     """A file as it was when it was listed."""
@@ -48,12 +52,13 @@ class File:
         try:
             stream = Path(self.path).open("rb")  # noqa: SIM115 (errors in the body are not ours)
         except OSError as error:
-            raise DataError(f"{self} cannot be read: {error.strerror}") from None
+            raise unreadable(self, error) from None
         with stream:
             if (size := os.fstat(stream.fileno()).st_size) != self.size:
                 raise DataError(
                     f"{self} changed from {self.size:,} to {size:,} bytes while in use. "
-                    "Start again once it is complete."
+                    "Start again once it is complete.",
+                    transient=True,
                 )
             yield stream
 
@@ -94,7 +99,8 @@ class File:
         return None if now == self else now
 
     def changed(self) -> DataError:
-        return DataError(f"{self} changed while in use. Start again once it is complete.")
+        message = f"{self} changed while in use. Start again once it is complete."
+        return DataError(message, transient=True)
 
     def held(self) -> AbstractContextManager[None]:
         """Within this, reading the file twice fetches it once, and other processes wait for it."""
@@ -113,6 +119,10 @@ class File:
         return found.hexdigest()[:32]
 
 
+def unreadable(file: object, error: OSError) -> DataError:
+    return DataError(f"{file} cannot be read: {error.strerror}", transient=True)
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
@@ -127,7 +137,7 @@ class FileSystem:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         except OSError as error:
-            raise DataError(f"{path} cannot be read: {error.strerror}") from None
+            raise unreadable(path, error) from None
         if not stat.S_ISREG(found.st_mode):
             return None
         return File(path, found.st_size, str(found.st_mtime_ns))
@@ -143,6 +153,10 @@ class FileSystem:
         """List the files and folders that match a pattern."""
         return glob.glob(pattern, recursive=True)  # noqa: PTH207 (Path's needs a relative one)
 
+    def matches(self, pattern: str) -> Sequence[File | str]:
+        """As `glob`, but give the file itself where the listing tells all about it."""
+        return self.glob(pattern)
+
     def expect(self, paths: Sequence[str]) -> None:
         """Hear of paths that will be asked for, to look them up together where each is slow."""
 
@@ -152,7 +166,9 @@ class FileSystem:
         try:
             entries = list(os.scandir(folder))
         except OSError as error:
-            raise DataError(f"{folder} cannot be listed: {error.strerror}") from None
+            raise DataError(
+                f"{folder} cannot be listed: {error.strerror}", transient=True
+            ) from None
         for entry in entries:
             if is_hidden(entry.name):
                 continue

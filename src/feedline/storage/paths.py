@@ -12,7 +12,7 @@ from typing import Any
 
 from feedline.errors import DataError, suggest
 from feedline.storage.files import File, FileSystem
-from feedline.storage.urls import SCHEME, Url, public, with_suffix
+from feedline.storage.urls import SCHEME, Url, is_commit, public, with_suffix
 
 MOST_PATHS = 2_000_000
 UNFINISHED = ".feedline-unfinished"
@@ -52,20 +52,53 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 class Finder:
-    """Finds the files of one source, on whichever file system each path names."""
+    """Finds the files of one source, on whichever file system each path names.
 
-    def __init__(self, options: Mapping[str, Any], cache_limit: int | None) -> None:
+    `commits` has the commit at which each repository of the Hub is read, by its path up to the
+    revision, as written. Given to another finder, it makes that one list the same files. Finders
+    that share `heads` agree on where each branch stands.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        cache_limit: int | None,
+        commits: Mapping[str, str] | None = None,
+        heads: dict[str, str] | None = None,
+    ) -> None:
+        self.commits = dict(commits or {})
+        self._heads = {} if heads is None else heads
         self._options = options
         self._cache_limit = cache_limit
         self._systems: dict[str, FileSystem] = {"": FileSystem()}
 
     def system(self, path: str) -> FileSystem:
         scheme = match[0] if (match := SCHEME.match(path)) else ""
+        # The Hub's buckets have no commits, so they are left to fsspec.
+        if scheme and path.startswith("hf://buckets/"):
+            scheme = "hf://buckets/"
         if scheme not in self._systems:
-            from feedline.storage.remote.filesystem import connect
-
-            self._systems[scheme] = connect(path, self._options, self._cache_limit)
+            self._systems.setdefault(scheme, self._connect(scheme, path))
         return self._systems[scheme]
+
+    def unpinned(self) -> dict[str, str]:
+        """Return how to write each repository whose revision may move, so that it cannot."""
+        return {
+            written: f"{written.partition('@')[0]}@{commit}"
+            for written, commit in self.commits.items()
+            if not is_commit(written.partition("@")[2])
+        }
+
+    def _connect(self, scheme: str, path: str) -> FileSystem:
+        from feedline.storage.remote.filesystem import RemoteSystem
+        from feedline.storage.remote.hub import HubSystem
+        from feedline.storage.remote.retries import Link
+
+        if scheme.lower() == "hf://":
+            return HubSystem(self._options, self._cache_limit, self.commits, self._heads)
+        link = Link(self._options)
+        link.client(Url.parse(path))
+        return RemoteSystem(link, self._cache_limit)
 
     def absolute(self, path: str, folder: str | Path) -> str:
         """Return a path that was written relative to a folder, which may be a URL."""
@@ -112,11 +145,16 @@ class Finder:
             path = self.absolute(each, folder)
             system = self.system(path)
             if is_glob(each):
-                matches = system.glob(self.absolute(each, glob.escape(str(folder))))
-                files = [file for at in matches for file in self._at(system, at, wanted, "")]
-                if implied:
+                files = []
+                for at in system.matches(self.absolute(each, glob.escape(str(folder)))):
+                    files += self._at(system, at, wanted, "") if isinstance(at, str) else [at]
+                if implied and not each.endswith("*"):
                     longer = self.absolute(with_suffix(each, implied), glob.escape(str(folder)))
-                    files += [file for at in system.glob(longer) if (file := system.file(at))]
+                    more = (
+                        system.file(at) if isinstance(at, str) else at
+                        for at in system.matches(longer)
+                    )
+                    files += filter(None, more)
                 files = [file for file in files if wanted(file)] or files
             else:
                 files = self._at(system, path, wanted, implied)
@@ -162,8 +200,7 @@ def _finished(system: FileSystem, files: list[File]) -> list[File]:
 
 
 def is_glob(path: str) -> bool:
-    url = Url.parse(path)
-    return bool(re.search(r"[*?\[]", url.public.removeprefix(url.origin if url.is_web else "")))
+    return Url.parse(path).is_glob
 
 
 def _missing(system: FileSystem, path: str, implied: str) -> str:

@@ -12,6 +12,9 @@ SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 # The second form is a password with a slash in it, as opposed to a port and a path with an @.
 _LOGIN = re.compile(r"[^/?]*@|[^/:@\[]*:(?!\d*(?:[/?]|$))[^@]*@")
+# In these schemes, a name before an @ is a container or a repository.
+_NAMED = re.compile(r"(abfss?|adl|az|wasbs?|oci|hf)://[^/:@]*@", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?\[]")
 _SIGNING = re.compile(
     r"(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
     r"|sig|se|st|sp|spr|sv|sr|sk[a-z]+)=.*",
@@ -33,7 +36,7 @@ class Url:
         if not (scheme := SCHEME.match(text)):
             return cls(text)
         rest = text[scheme.end() :]
-        login = match[0] if (match := _LOGIN.match(rest)) else ""
+        login = match[0] if (match := _LOGIN.match(rest)) and not _NAMED.match(text) else ""
         url = cls(scheme[0].lower() + rest[len(login) :], login)
         if not url.is_web:
             return url
@@ -53,6 +56,16 @@ class Url:
         return "/".join(self.public.split("/", 3)[:3])
 
     @property
+    def fixed(self) -> int:
+        """The number of characters before the first wildcard."""
+        match = _WILDCARD.search(self.public, len(self.origin) if self.is_web else 0)
+        return match.start() if match else len(self.public)
+
+    @property
+    def is_glob(self) -> bool:
+        return self.fixed < len(self.public)
+
+    @property
     def selector(self) -> list[str]:
         """The parts of the query that may choose the file, as a signature does not."""
         return [part for part in self.query[1:].split("&") if not _SIGNING.fullmatch(part)]
@@ -64,6 +77,10 @@ class Url:
 def public(path: str) -> str:
     """Return a path as it may be shown."""
     return str(Url.parse(path))
+
+
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
 def with_suffix(path: str, suffix: str) -> str:

@@ -6,6 +6,8 @@ import hashlib
 import json
 from typing import Any
 
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
 
 def random_key(*parts: int | str) -> int:
     """Return a 63-bit key that depends on all the parts, and on nothing else."""
@@ -15,8 +17,7 @@ def random_key(*parts: int | str) -> int:
 
 def digest(value: Any) -> str:
     """Return 32 hexadecimal digits that stand for a JSON-safe value."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(_canonical(value).encode(), digest_size=16).hexdigest()
 
 
 def without_args(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from feedline.data.offsets import Ints
 from feedline.errors import DataError
 from feedline.formats.arrays import npy
+from feedline.formats.compressed import DAMAGE, codec_of, unpacker
 from feedline.storage.files import File
 
 _LLM_C = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
@@ -29,6 +31,7 @@ def find_tokens(file: File, dtype: str | None) -> Tokens:
     head = file.read(0, npy.HEAD)
     found = _npy(file, head) if head.startswith(npy.MAGIC) else _llm_c(head)
     if found is None:
+        refuse_compressed(file, head)
         if dtype is None:
             raise DataError(
                 f"{file} has no header that tells the type of its tokens. Set dtype: uint16 suits "
@@ -51,6 +54,18 @@ def find_tokens(file: File, dtype: str | None) -> Tokens:
             "It is cut short or damaged. Copy it again."
         )
     return found
+
+
+def refuse_compressed(file: File, head: bytes) -> None:
+    """Bare ids may begin like a compressed file by chance, so only one that unpacks is refused."""
+    if not (codec := codec_of(head)):
+        return
+    with suppress(*DAMAGE), file.open() as raw, unpacker(file, raw, codec) as stream:
+        stream.read(1 << 12)
+        raise DataError(
+            f"{file} is compressed with {codec}, and its bytes are not token ids. Unpack it; on a "
+            "server, store it with no Content-Encoding."
+        )
 
 
 def document_ends(file: File, tokens: Tokens, eos: int) -> Iterator[Ints]:

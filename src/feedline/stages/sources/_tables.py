@@ -14,7 +14,7 @@ from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.formats.compressed import SUFFIXES
 from feedline.formats.tables.rows import MOST_FIELDS, Rows
-from feedline.storage.files import File
+from feedline.storage.files import File, Forbidden
 from feedline.storage.index.file import Unit
 from feedline.storage.index.writer import IndexWriter
 
@@ -101,11 +101,16 @@ class TableSource(FileSource):
 
     def beside(self, listing: File, names: Sequence[str]) -> File:
         """Return the first of these files that is there, named by a list in the same folder."""
+        refusal = None
         for name in names:
             if ".." in name.split("/"):
                 raise DataError(f"{listing} lists {name}, which is outside its folder")
-            if file := self.finder.file(f"{listing.folder}/{name}"):
-                return file
-        raise DataError(
+            try:
+                if file := self.finder.file(f"{listing.folder}/{name}"):
+                    return file
+            except Forbidden as error:
+                # A store that may not be listed refuses to say that a file is missing.
+                refusal = error
+        raise refusal or DataError(
             f"{listing} lists {' or '.join(names)}, which is missing. Copy the dataset again."
         )

@@ -122,7 +122,9 @@ def build_index(key: str, scan: Callable[[IndexWriter], None]) -> Index:
         _stamp(path, writer.crc)
     if index := open_index(key):
         return index
-    raise DataError(f"the index {path} does not read back as written. Check that disk.")
+    raise DataError(
+        f"the index {path} does not read back as written. Check that disk.", transient=True
+    )
 
 
 def _seal(crc: int) -> int:

@@ -6,7 +6,7 @@ import io
 import logging
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache as once
@@ -16,16 +16,16 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline.data import offsets
-from feedline.data.deferred import Read
+from feedline.data.deferred import Read, Shared, finish
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.storage import cache
 from feedline.storage.files import File
 from feedline.storage.remote.cache import SEGMENT, Holding, RemoteCache
-from feedline.storage.remote.clients import Info
+from feedline.storage.remote.clients import Info, version_of
 from feedline.storage.remote.retries import Link
+from feedline.storage.remote.volley import FEWEST, LONGEST, Ask, volley
 from feedline.storage.urls import Url
-from feedline.util.threads import in_parallel
 
 log = logging.getLogger("feedline")
 
@@ -89,7 +89,7 @@ class RemoteFile(File):
 
     def ranges(self, starts: Ints, sizes: Ints) -> Array:
         data, tasks = self.request(starts, sizes)
-        in_parallel(tasks)
+        finish(tasks)
         return data
 
     def request(self, starts: Ints, sizes: Ints) -> Read:
@@ -102,7 +102,7 @@ class RemoteFile(File):
             list(self.link.pieces(self.url, self.info, 0, 1))
         if client.ranges is False:
             return out, [partial(self._from_whole, wanted, out)]
-        return out, [partial(self._from_server, group, out) for group in _grouped(wanted)]
+        return out, [_Range(self, group, out) for group in _grouped(wanted)]
 
     def segments(self, first: int) -> Generator[tuple[bytes, bool], None, None]:
         """Yield whole segments from one on, each with whether it is on this machine now."""
@@ -158,14 +158,6 @@ class RemoteFile(File):
                     _fill([want], want[0], data, out)
         return missing
 
-    def _from_server(self, wanted: list[_Want], out: Array) -> None:
-        start, end = wanted[0][0], max(high for _, high, _ in wanted)
-        data = memoryview(b"".join(self.link.pieces(self.url, self.info, start, end)))
-        _fill(wanted, start, data, out)
-        for base in range(start - start % SEGMENT, end, SEGMENT):
-            part = data[max(base - start, 0) : base + SEGMENT - start]
-            self.cache.put(self.holding, base // SEGMENT, max(start - base, 0), part)
-
     def _from_whole(self, wanted: list[_Want], out: Array) -> None:
         """Read from a server that ignores ranges: once for the machine, if the cache has room."""
         with ExitStack() as stack:
@@ -184,6 +176,50 @@ class RemoteFile(File):
 
 _Want = tuple[int, int, int]
 """A start and an end within one segment of the file, and where the bytes go in the result."""
+
+
+class _Range(Shared):
+    """What one request fetches."""
+
+    def __init__(self, file: RemoteFile, wanted: list[_Want], out: Array) -> None:
+        self._file, self._wanted, self._out = file, wanted, out
+        self._start, self._end = wanted[0][0], max(high for _, high, _ in wanted)
+
+    def __call__(self) -> None:
+        file = self._file
+        self._take(b"".join(file.link.pieces(file.url, file.info, self._start, self._end)))
+
+    @classmethod
+    def together(cls, tasks: Sequence[_Range]) -> Sequence[_Range]:
+        if len(tasks) <= FEWEST:
+            return tasks
+        files = {id(task._file): task._file for task in tasks}
+        targets = {key: file.link.client(file.url).target(file.url) for key, file in files.items()}
+        asks = {
+            task: Ask(target, task._start, task._end)
+            for task in tasks
+            if (target := targets[id(task._file)]) and task._end - task._start <= LONGEST
+        }
+        done = set()
+        with ExitStack() as stack:
+            for task, answer in zip(asks, volley(list(asks.values())), strict=True):
+                if answer and not task._is_changed(answer[0]):
+                    if not done:
+                        stack.enter_context(task._file.cache.writing())
+                    task._take(answer[1])
+                    done.add(task)
+        return [task for task in tasks if task not in done]
+
+    def _is_changed(self, headers: dict[str, str]) -> bool:
+        size = headers["content-range"].rpartition("/")[2]
+        return self._file.info.differs(int(size) if size.isdecimal() else None, version_of(headers))
+
+    def _take(self, data: bytes) -> None:
+        file, start, view = self._file, self._start, memoryview(data)
+        _fill(self._wanted, start, view, self._out)
+        for base in range(start - start % SEGMENT, self._end, SEGMENT):
+            part = view[max(base - start, 0) : base + SEGMENT - start]
+            file.cache.put(file.holding, base // SEGMENT, max(start - base, 0), part)
 
 
 def _split(starts: Ints, sizes: Ints) -> list[_Want]:
@@ -205,6 +241,8 @@ def _by_segment(wanted: list[_Want]) -> dict[int, list[_Want]]:
 
 def _grouped(wanted: list[_Want]) -> list[list[_Want]]:
     """Return what to ask for in each request. The narrowest gaps are bridged first."""
+    if len(wanted) == 1:
+        return [wanted]
     starts, ends, _ = np.array(wanted).T
     ends = np.maximum.accumulate(ends)
     gaps = np.maximum(starts[1:] - ends[:-1], 0)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from feedline.errors import DataError
 from feedline.storage.cache import cache_folder
@@ -19,18 +18,11 @@ from feedline.util.keys import digest
 from feedline.util.threads import in_parallel
 
 
-def connect(url: str, storage_options: Mapping[str, Any], cache_limit: int | None) -> FileSystem:
-    """Return the file system of URLs that have this one's scheme."""
-    system = RemoteSystem(storage_options, cache_limit)
-    system.link.client(Url.parse(url))
-    return system
-
-
 class RemoteSystem(FileSystem):
     """Looks each URL up once. A file's neighbours are reached with its login and its query."""
 
-    def __init__(self, options: Mapping[str, Any], cache_limit: int | None) -> None:
-        self.link = Link(options)
+    def __init__(self, link: Link, cache_limit: int | None) -> None:
+        self.link = link
         self._cache = cache.shared(cache_folder(), cache_limit)
         self._cache.trim()
         self._known: dict[Url, Info | None] = {}
@@ -39,11 +31,7 @@ class RemoteSystem(FileSystem):
 
     def file(self, path: str) -> File | None:
         url, info = self._find(path)
-        if info is None or info.folder:
-            return None
-        stamp = digest([info.stamp, url.selector])
-        holding = cache.Holding(digest([url.public, info.size, stamp]), info.size)
-        return RemoteFile(url.public, info.size, stamp, url, info, self.link, self._cache, holding)
+        return None if info is None or info.folder else self._file(url.public, url, info)
 
     def is_folder(self, path: str) -> bool:
         info = self._find(path)[1]
@@ -52,14 +40,17 @@ class RemoteSystem(FileSystem):
     def walk(self, folder: str) -> list[File]:
         url = self._url(folder)
         found = self.link.ask(url, lambda client, url: client.walk(url)) or {}
-        paths = self._noted(url, found, len(url.public.rstrip("/")))
-        return [file for path in paths if (file := self.file(path))]
+        listed = self._noted(url, found, len(url.public.rstrip("/")))
+        files = (self.file(each) if isinstance(each, str) else each for each in listed)
+        return [file for file in files if file]
 
-    def glob(self, pattern: str) -> list[str]:
+    def matches(self, pattern: str) -> Sequence[File | str]:
         url = self._url(pattern)
         found = self.link.ask(url, lambda client, url: client.glob(url)) or {}
-        fixed = min(at for mark in "*?[" if (at := f"{url.public}{mark}".find(mark)) >= 0)
-        return self._noted(url, found, fixed)
+        return self._noted(url, found, url.public.rfind("/", 0, url.fixed))
+
+    def glob(self, pattern: str) -> list[str]:
+        return [each if isinstance(each, str) else each.path for each in self.matches(pattern)]
 
     def expect(self, paths: Sequence[str]) -> None:
         # The error comes again when that file is asked for, unless another name serves instead.
@@ -67,16 +58,28 @@ class RemoteSystem(FileSystem):
             new = [path for path in paths if self._url(path) not in self._known]
             in_parallel([partial(self._find, path) for path in new])
 
-    def _noted(self, url: Url, found: Mapping[str, Info | None], fixed: int) -> list[str]:
-        """Take in a listing, apart from names that are hidden after the `fixed` characters."""
-        paths = []
-        for name, info in found.items():
-            if not any(map(is_hidden, name.split("/")[url.public.count("/", 0, fixed + 1) :])):
-                paths.append((each := Url(name, url.login, url.query)).whole())
-                if info:
-                    self._known[each] = info
-        self.expect(paths)
-        return paths
+    def _file(self, path: str, url: Url, info: Info) -> File:
+        stamp = digest([info.stamp, url.selector])
+        holding = cache.Holding(digest([path, info.size, stamp]), info.size)
+        return RemoteFile(path, info.size, stamp, url, info, self.link, self._cache, holding)
+
+    def _noted(self, url: Url, found: Mapping[str, Info | None], fixed: int) -> list[File | str]:
+        """Take in a listing. Give its files, and the paths of folders and of what is not known."""
+        listed: list[File | str] = []
+        for name in self._shown(found, fixed):
+            each = Url(name, url.login, url.query)
+            if info := found[name]:
+                self._known[each] = info
+            listed.append(
+                self._file(name, each, info) if info and not info.folder else each.whole()
+            )
+        self.expect([each for each in listed if isinstance(each, str)])
+        return listed
+
+    @staticmethod
+    def _shown(names: Iterable[str], fixed: int) -> list[str]:
+        """Leave out the names that are hidden after their first `fixed` characters."""
+        return [name for name in names if not any(map(is_hidden, name[fixed:].split("/")))]
 
     def _url(self, path: str) -> Url:
         url = Url.parse(path)

@@ -6,14 +6,21 @@ import atexit
 import logging
 import os
 import random
+import re
 import ssl
 import threading
+import time
 from collections.abc import Callable, Generator, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 from typing import Any, TypeVar
 
 from feedline.errors import DataError
-from feedline.storage.remote.clients import S3, Client, Http, Info, Refused, Reply, cancel_requests
+from feedline.storage.files import Forbidden
+from feedline.storage.remote.clients import Client, Info, Refused, Reply
+from feedline.storage.remote.http import Http
+from feedline.storage.remote.loop import cancel_requests
+from feedline.storage.remote.s3 import S3
 from feedline.storage.urls import Url, scrub
 from feedline.util.keys import digest
 
@@ -21,7 +28,10 @@ log = logging.getLogger("feedline")
 T = TypeVar("T")
 
 TIMEOUT, RETRIES = 30, 8
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED = 0.1, 10, 60
+_FIRST_WAIT, _LONGEST_WAIT = 0.1, 10
+# The Hub counts requests in windows of five minutes.
+_LONGEST_ASKED = 600
+_EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
 # A server that has never answered is more likely misspelt than busy.
 _RETRIES_UNHEARD = 3
 
@@ -41,37 +51,42 @@ def _end() -> None:
 class Link:
     """The way to the servers of one source."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = dict(options)
+    def __init__(self, options: Mapping[str, Any], kind: type[Client] | None = None) -> None:
+        self._options, self._kind = dict(options), kind
         self._timeout = self._options.pop("timeout", TIMEOUT)
         self._retries = self._options.pop("retries", RETRIES)
         if type(self._timeout) not in (int, float) or not self._timeout > 0:
             raise DataError("storage_options.timeout must be a number of seconds, above 0")
         if type(self._retries) is not int or self._retries < 0:
             raise DataError("storage_options.retries must be a whole number, 0 or more")
-        environment = sorted(each for each in os.environ.items() if each[0].startswith("AWS_"))
+        environment = sorted(
+            each for each in os.environ.items() if each[0].startswith(("AWS_", "HF_"))
+        )
         self._key = digest([repr(self._options), self._timeout, environment])
         self._given_up: set[str] = set()
 
     def client(self, url: Url) -> Client:
         if _ending.is_set() and threading.current_thread().daemon:
-            raise DataError(f"{url} is not read, since the program is ending")
-        key = os.getpid(), self._key, url.origin, url.login
-        if key not in _clients:
-            kind = Http if url.is_web else S3 if url.public.startswith("s3") else Client
-            try:
-                _clients.setdefault(key, kind(url, self._options, self._timeout))
-            except Exception as error:
-                cause = scrub(str(error), url, self._options)
-            else:
-                return _clients[key]
-            raise DataError(f"{url.origin} cannot be opened: {cause}")
-        return _clients[key]
+            raise DataError(f"{url} is not read, since the program is ending", transient=True)
+        key = self._client_key(url)
+        return _clients.get(key) or _clients.setdefault(key, self._new_client(url))
 
-    def ask(self, url: Url, request: Callable[[Client, Url], T]) -> T | None:
+    def _client_key(self, url: Url) -> tuple[Any, ...]:
+        return os.getpid(), self._key, url.origin, url.login
+
+    def _new_client(self, url: Url) -> Client:
+        kind = self._kind or (Http if url.is_web else S3 if url.public[:2] == "s3" else Client)
+        try:
+            return kind(url, self._options, self._timeout)
+        except Exception as error:
+            cause = scrub(str(error), url, self._options)
+        raise DataError(f"{url.origin} cannot be opened: {cause}")
+
+    def ask(self, url: Url, request: Callable[[Any, Url], T]) -> T | None:
         """Return what a request gives, or None if there is no such file."""
-        client, failures = self.client(url), 0
+        failures = 0
         while True:
+            client = self.client(url)
             try:
                 found = request(client, url)
             except Exception as error:
@@ -91,9 +106,9 @@ class Link:
 
         With `or_more`, go on to the end of the file if the server sends it all anyway.
         """
-        client, failures = self.client(url), 0
+        failures = 0
         while start < end:
-            before, reply = start, None
+            client, before, reply = self.client(url), start, None
             try:
                 reply = client.get(url, start, end)
                 self._check(client, reply, info, start, end)
@@ -120,8 +135,7 @@ class Link:
 
     @staticmethod
     def _check(client: Client, reply: Reply, info: Info, start: int, end: int) -> None:
-        comparable = reply.stamp.split()[:1] == info.stamp.split()[:1]
-        if reply.size not in (None, info.size) or (comparable and reply.stamp != info.stamp):
+        if info.differs(reply.size, reply.stamp):
             raise Refused(412)
         if (reply.start or 0) > start:
             raise ConnectionError("the reply holds another range than was asked for")
@@ -134,10 +148,19 @@ class Link:
 
     def _wait_or_raise(self, client: Client, url: Url, error: Exception, failures: int) -> None:
         """Called outside `except`, so that no error with a URL in it is chained to ours."""
-        status, cause = _status(error), self._cause(url, error)
-        if _ending.is_set() or not _may_pass(error):
-            raise DataError(f"{url} {cause}", transient=True)
+        status, cause = _status(error), self._cause(client, url, error)
         allowed = self._retries
+        if client.answered and not url.is_web and _has_expired(error):
+            # A new client reads the keys again. One that was made meanwhile has done so.
+            if _clients.get(key := self._client_key(url)) is client:
+                _clients[key] = self._new_client(url)
+                _clients[key].answered = True
+            # Only S3's own word for it shows that new keys may be on their way.
+            if failures > 1 and _reply_of(error).get("Error", {}).get("Code") != "ExpiredToken":
+                raise DataError(f"{url} {cause}", transient=True)
+        elif _ending.is_set() or not _may_pass(error):
+            kind = Forbidden if status in (401, 403) else DataError
+            raise kind(f"{url} {cause}", transient=True)
         if not (client.answered or status):
             allowed = min(allowed, _RETRIES_UNHEARD)
         # A failed batch is read again row by row, which must not take the whole wait each time.
@@ -151,14 +174,13 @@ class Link:
         wait = min(_FIRST_WAIT * 2 ** min(failures - 1, 20), _LONGEST_WAIT) * _jitter.uniform(
             0.7, 1.3
         )
-        if isinstance(error, Refused) and error.retry_after.isdecimal():
-            wait = max(wait, min(int(error.retry_after[:9]), _LONGEST_ASKED))
+        wait += min(_asked_wait(error), _LONGEST_ASKED)
         level = logging.WARNING if wait > 2 else logging.INFO
         log.log(level, "%s %s; trying again in %.1f s", url, cause, wait)
         if _ending.wait(wait):
             raise DataError(f"{url} {cause}", transient=True)
 
-    def _cause(self, url: Url, error: Exception) -> str:
+    def _cause(self, client: Client, url: Url, error: Exception) -> str:
         status = _status(error)
         if status in (412, 416):
             return "changed on the server while in use. Start again once it is complete."
@@ -171,16 +193,41 @@ class Link:
         elif isinstance(error, TimeoutError) or "Timeout" in type(error).__name__:
             said = "the server did not answer in time"
         if status in (401, 403) or "Credential" in type(error).__name__:
-            said += ". Check the credentials in storage_options"
-            said += "." if url.is_web else "; a public bucket takes anon: true."
+            said += f". {client.advice}"
         return f"cannot be read: {said or type(error).__name__}"
+
+
+def _reply_of(error: BaseException) -> dict[str, Any]:
+    """Return what botocore tells of a failed request."""
+    reply = getattr(error.__cause__ or error, "response", None)
+    return reply if type(reply) is dict else {}
 
 
 def _status(error: BaseException) -> int | None:
     if isinstance(error, Refused):
         return error.status
-    reply = getattr(error.__cause__ or error, "response", None)
-    return reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if type(reply) is dict else None
+    return _reply_of(error).get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
+
+
+def _has_expired(error: Exception) -> bool:
+    """The reply to a HEAD has no body, so there a bare 400 is all that tells of old keys."""
+    code = _reply_of(error).get("Error", {}).get("Code")
+    return code in _EXPIRED or code == "400" or _status(error) == 401
+
+
+def _asked_wait(error: Exception) -> float:
+    """Return the seconds that the server asks for, in any of the ways to do so."""
+    headers = _reply_of(error).get("ResponseMetadata", {}).get("HTTPHeaders", {})
+    headers = error.headers if isinstance(error, Refused) else headers
+    after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return float(after)
+    if date := parsedate_tz(after):
+        # By the server's clock, since this machine's may differ.
+        now = parsedate_tz(headers.get("date", ""))
+        return max(mktime_tz(date) - (mktime_tz(now) if now else time.time()), 0)
+    spent = re.findall(r";\s*r=0\s*;\s*t=([0-9]+)", headers.get("ratelimit", ""))
+    return max(map(float, spent), default=0)
 
 
 def _is_missing(error: Exception) -> bool:
