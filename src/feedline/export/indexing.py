@@ -11,9 +11,9 @@ from pathlib import Path
 
 from feedline.builder import Graph
 from feedline.builder.jobs import run_jobs
+from feedline.builder.portable import portable, rebuilt
 from feedline.contract.hooks import Job
 from feedline.errors import DataError
-from feedline.runner.transfer import portable, rebuilt
 from feedline.storage import cache
 
 

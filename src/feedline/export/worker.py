@@ -14,6 +14,7 @@ import numpy as np
 
 from feedline.batching.filler import with_filler
 from feedline.builder import Graph
+from feedline.builder.portable import portable, rebuilt
 from feedline.contract import registry
 from feedline.contract.bad_samples import blamed, check_allowed, where
 from feedline.contract.writer import Part, Receipt, Settings, Unfit, Writer
@@ -24,7 +25,6 @@ from feedline.errors import DataError, FeedlineError
 from feedline.export import ledger, manifest
 from feedline.export.folder import Folder
 from feedline.runner.tally import by_branch
-from feedline.runner.transfer import portable, rebuilt
 from feedline.util.code import plugin_digest
 
 _PROBE = 16

@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any, NoReturn, Self
 
 from feedline.builder import Graph, build
+from feedline.builder.portable import portable, rebuilt
 from feedline.contract.bad_samples import skip
 from feedline.data.chunk import Chunk
 from feedline.errors import DataError, Diagnostic, FeedlineWarning, SpecError
@@ -224,9 +225,7 @@ class Loader:
         return f'<Loader of "{name}", rank {ranks.rank} of {ranks.size}, epoch {self.epoch}>'
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from feedline.runner.transfer import pack_up
-
-        return pack_up(self._graph, self._ranks, self.state_dict(), self._chosen)
+        return _unpack, (portable(self._graph), self._ranks, self.state_dict(), self._chosen)
 
     def _bookmark(self) -> Callable[[], dict[str, Any]]:
         """Note the position at almost no cost. Calling the result gives its state, at any time."""
@@ -324,6 +323,16 @@ class Loader:
         dropped = add_drops(schedule.end.drops(), left_over(graph, schedule.left_over))
         self._stats.dropped = add_drops(self._stats.dropped, dropped)
         self._go(start_of(graph, self.epoch + 1))
+
+
+def _unpack(recipe: tuple[Any, ...], ranks: Ranks, state: Any, chosen: bool) -> Loader:
+    """Open the data again in another process, and go on from the same place."""
+    graph = rebuilt(*recipe)
+    graph.open()
+    loader = Loader(graph, ranks.rank, ranks.size, ranks.assumed)
+    loader.load_state_dict(state)
+    loader._chosen = chosen
+    return loader
 
 
 def workers_for(graph: Graph) -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from feedline.spec import yaml_file
-from feedline.spec.interpolate import Context, Resolver
-from feedline.spec.overrides import Override
+from feedline.spec.choices import Entry, Override
+from feedline.spec.interpolate import Resolver
+from feedline.spec.resolving import Context
 from feedline.spec.source import Mark
 from feedline.spec.tree import MAX_EXPANSION, Fault, Node, merge, nest, too_large
 
@@ -18,25 +19,6 @@ SUFFIXES = (".yaml", ".yml")
 LEVELS = 4
 """How far above a file the top of its tree is looked for."""
 _SPEC_VALUES = ("version", "seed", "output", "root", "plugins")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One item of a defaults list: a config's name, or a group with its choice."""
-
-    name: str
-    at: Mark | None
-    package: str | None = None
-    is_group: bool = False
-    options: str | list[str] | None = None
-    optional: bool = False
-    override: bool = False
-
-    def configs(self) -> list[str]:
-        if not self.is_group:
-            return [] if self.name == "_self_" else [self.name]
-        options = [self.options] if isinstance(self.options, str) else self.options or []
-        return [f"{self.name}/{option}" for option in options]
 
 
 def entries(tree: Node) -> list[Entry]:

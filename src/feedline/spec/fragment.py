@@ -13,10 +13,11 @@ from typing import Any
 
 from feedline.errors import Diagnostic, KeyPath, SpecError
 from feedline.spec import yaml_file
-from feedline.spec.config_tree import LEVELS, ConfigTree, Entry, config_file, entries, yaml_files
+from feedline.spec.choices import Entry
+from feedline.spec.config_tree import LEVELS, ConfigTree, config_file, entries, yaml_files
 from feedline.spec.document import Document
-from feedline.spec.interpolate import Context
 from feedline.spec.read import locate
+from feedline.spec.resolving import Context
 from feedline.spec.tree import Fault, Node, nest, split
 
 

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from feedline.errors import KeyPath, suggest
+from feedline.spec.resolving import Context, sound, whole
 from feedline.spec.source import mask
 from feedline.spec.tree import (
     MAX_EXPANSION,
@@ -29,19 +26,6 @@ _KEY = r"\.*[\w-]+(?:\.[\w-]+)*"
 _VARIABLE = r"[A-Z_][A-Z0-9_]*(?:, ?(?!(?i:null)\})[\w./:-]+)?"
 # The common forms, which need no parser and so no import of OmegaConf.
 _SIMPLE = re.compile(rf"\$\{{(?:({_KEY})|oc\.env:({_VARIABLE}))\}}")
-
-
-@dataclass
-class Context:
-    """What resolvers may need, besides the tree."""
-
-    launch: Path
-    host: Any = None
-    """The root of the caller's `DictConfig`, which holds the answers of cached resolvers."""
-    casts: dict[KeyPath, Callable[[Any], Any]] = field(default_factory=dict)
-    """The conversions of a structured config's typed fields."""
-    choices: dict[str, Any] = field(default_factory=dict)
-    now: datetime = field(default_factory=datetime.now)
 
 
 class Resolver:
@@ -194,7 +178,7 @@ class Resolver:
         elif name == "oc.select" and first and len(args) <= 2:
             try:
                 return (
-                    self._refer(first, path) if len(args) == 1 else _sound(self._refer(first, path))
+                    self._refer(first, path) if len(args) == 1 else sound(self._refer(first, path))
                 )
             except Fault as fault:
                 if fault.code != "missing-value" and (
@@ -203,7 +187,7 @@ class Resolver:
                     raise
                 value = args[1] if len(args) == 2 else None
         elif name in ("oc.dict.keys", "oc.dict.values") and first and len(args) == 1:
-            target = _sound(self._refer(first, path))
+            target = sound(self._refer(first, path))
             if not isinstance(target.value, dict):
                 raise Fault("bad-interpolation", f"{name} needs a mapping", "name a mapping")
             if name == "oc.dict.values":
@@ -212,8 +196,8 @@ class Resolver:
         elif name == "oc.decode" and first and len(args) == 1:
             value = self._adapter().evaluate(
                 first,
-                lambda key: _sound(self._refer(key, path)),
-                lambda name, args, texts: _sound(self._call(name, args, texts, node, path)),
+                lambda key: sound(self._refer(key, path)),
+                lambda name, args, texts: sound(self._call(name, args, texts, node, path)),
                 element=True,
             )
             if isinstance(value, Node):
@@ -228,27 +212,6 @@ class Resolver:
 
             self._omegaconf = Interpolation(self.root, self.context)
         return self._omegaconf
-
-
-def _sound(node: Node) -> Node:
-    if node.fault:
-        raise node.fault
-    return node
-
-
-def whole(node: Node) -> Any:
-    """A resolved value as plain data, or the fault of any part of it."""
-    for _, failed in failures(node):
-        _sound(failed)
-    return node.plain()
-
-
-def failures(node: Node, path: KeyPath = ()) -> list[tuple[KeyPath, Node]]:
-    """The values in a resolved tree that could not be resolved."""
-    if node.fault:
-        return [(path, node)]
-    pending = (item for item in node.items() if item[1].pending)
-    return [found for key, child in pending for found in failures(child, (*path, key))]
 
 
 def _joined(text: str, node: Node, used: list[Node]) -> Node:

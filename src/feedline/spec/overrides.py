@@ -4,31 +4,15 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from feedline.errors import KeyPath, suggest
+from feedline.spec.choices import Override
 from feedline.spec.source import Mark, Source
 from feedline.spec.tree import Fault, Node, Opener, build, dotted, merge, nest, split, typed
 
 _SHAPE = re.compile(r"(~|\+\+|\+|)([\w$/@][\w$/@.\[\]-]*)(?:=(.*))?", re.DOTALL)
 # Values that mean the same with or without Hydra's parser, which is slow to import.
 _WORD = re.compile(r"[\w./*:@+-]*")
-
-
-@dataclass(frozen=True)
-class Override:
-    sign: str
-    key: str
-    text: str | None
-    """What follows the `=`, if there is one."""
-    value: Any
-    at: Mark
-
-    def options(self) -> str | list[str] | None:
-        """The value as a choice from a config group."""
-        if isinstance(self.value, list):
-            return [str(option) for option in self.value]
-        return self.value if isinstance(self.value, str | None) else str(self.text).strip()
 
 
 def parse(text: str) -> Override:

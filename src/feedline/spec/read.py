@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import KeyPath, Location, SpecError
+from feedline.spec.choices import Override
 from feedline.spec.config_tree import ConfigTree
 from feedline.spec.document import Document
-from feedline.spec.interpolate import Context, Resolver, failures
+from feedline.spec.interpolate import Resolver
 from feedline.spec.launch import launch_folder
-from feedline.spec.overrides import Edit, Override, parse
+from feedline.spec.overrides import Edit, parse
+from feedline.spec.resolving import Context, failures
 from feedline.spec.tree import Fault, Node, TooBig, build, dotted, split, too_deep
 
 SpecLike = str | os.PathLike[str] | Mapping[Any, Any]

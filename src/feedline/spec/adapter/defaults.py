@@ -12,7 +12,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra import version
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
@@ -24,12 +24,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline.errors import suggest
+from feedline.spec.choices import Entry, Override
 from feedline.spec.source import Mark
 from feedline.spec.tree import Fault, TooBig
-
-if TYPE_CHECKING:
-    from feedline.spec.config_tree import ConfigTree, Entry
-    from feedline.spec.overrides import Override
 
 _MAX_LOADS = 2000
 _MAX_FAULTS = 20
@@ -38,7 +35,7 @@ _KINDS = {"": "CHANGE", "+": "ADD", "++": "FORCE_ADD", "~": "DEL"}
 
 
 def expand(
-    tree: ConfigTree, choices: list[Override], faults: list[Fault]
+    tree: Any, choices: list[Override], faults: list[Fault]
 ) -> tuple[list[tuple[str, str]], dict[str, Any]]:
     """Return each config's name and package, in merging order, and every group's choice.
 
@@ -116,7 +113,7 @@ def _default(entry: Entry) -> InputDefault:
 
 
 class _Repository:
-    def __init__(self, tree: ConfigTree) -> None:
+    def __init__(self, tree: Any) -> None:
         self.tree = tree
         self.loads: Counter[str] = Counter()
         self.skipped: set[str] = set()

@@ -16,8 +16,8 @@ from omegaconf.grammar_parser import parse
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from feedline.errors import KeyPath, suggest
-from feedline.spec.interpolate import Context, whole
 from feedline.spec.launch import hydra_run
+from feedline.spec.resolving import Context, whole
 from feedline.spec.tree import MAX_DEPTH, Fault, Node, build, dotted, too_deep
 
 ANTLR = threading.RLock()
