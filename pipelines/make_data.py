@@ -16,9 +16,12 @@ NOUNS = ["river", "garden", "engine", "letter", "window", "market", "bridge", "t
 VERBS = ["follows", "hides", "finds", "carries", "crosses", "watches"]
 COLOURS = ["red", "green", "blue", "yellow"]
 SHAPES = ["circle", "square", "triangle"]
-SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|call|>"]
 TEMPLATE = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if tools %}<|system|>Tools: {{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+    "{% for call in m.tool_calls %}<|call|>{{ call.function | tojson }}{% endfor %}"
+    "<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 rng = random.Random(0)
@@ -60,7 +63,7 @@ def picture(shape, colour):
 
 
 def tokenizer():
-    """A Hugging Face tokenizer in which each byte is a token, with four special ones after."""
+    """A Hugging Face tokenizer in which each byte is a token, with six special ones after."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [{"id": n, "content": s, "special": True, **flags} for n, s in enumerate(SPECIAL, 256)]
     vocabulary = {f"<0x{n:02X}>": n for n in range(256)}
@@ -68,6 +71,7 @@ def tokenizer():
     content = {"added_tokens": added, "model": model, "decoder": {"type": "ByteFallback"}}
     write("tokenizer/tokenizer.json", json.dumps(content))
     write("tokenizer/chat_template.jinja", TEMPLATE)
+    write("tokenizer/tokenizer_config.json", json.dumps({"eos_token": SPECIAL[0]}))
 
 
 def corpora():
@@ -147,7 +151,25 @@ def tars():
             write(f"tars/{name}-{shard:03}.tar", stream.getvalue())
 
 
+def tool_calls():
+    """Conversations as OpenAI's API spells them, with each call's arguments as JSON text."""
+    numbers = {"type": "object", "properties": {"terms": {"type": "array"}}}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": numbers}}]
+    rows = []
+    for _ in range(200):
+        terms = [rng.randrange(1000) for _ in range(rng.randint(2, 8))]
+        call = {"name": "add", "arguments": json.dumps({"terms": terms})}
+        messages = [
+            {"role": "user", "content": f"What is {' + '.join(map(str, terms))}?"},
+            {"role": "assistant", "content": None, "tool_calls": [{"function": call}]},
+            {"role": "tool", "content": str(sum(terms))},
+            {"role": "assistant", "content": f"It is {sum(terms)}."},
+        ]
+        rows.append({"system": "Use a tool for sums.", "tools": tools, "messages": messages})
+    write_jsonl("calls.jsonl", rows)
+
+
 if __name__ == "__main__":
-    for make in (tokenizer, corpora, conversations, speech, images, tasks, tars):
+    for make in (tokenizer, corpora, conversations, speech, images, tasks, tars, tool_calls):
         make()
     print(f"Wrote {DATA}")

@@ -25,7 +25,8 @@ MODULES = {
 }
 # The files that may import an extra's libraries.
 USERS = {
-    "text": {"tokenize.py", "_tokenizer.py", "_chat.py"},
+    "text": {"engines.py", "tokenizer_files.py", "template.py"},
+    "gigatoken": {"engines.py"},
     "audio": {"audio.py", "kaldi.py"},
     "s3": {"clients.py"},
     "ray": {"cluster.py"},
@@ -35,7 +36,7 @@ USERS = {
 
 
 def modules(requirements):
-    names = [re.split("[<>=]", each)[0] for each in requirements]
+    names = [re.split("[<>=]", each)[0] for each in requirements if "feedline[" not in each]
     return {module for name in names for module in MODULES.get(name, [name.replace("-", "_")])}
 
 
@@ -83,6 +84,11 @@ TEXT, RUN = {"type": "text", "path": "text"}, ["run"]
 FEATURES = {
     "tokenizer": ("text", RUN, [TEXT, {"type": "tokenize", "tokenizer": "tokenizer.json"}]),
     "hub": ("text", RUN, [TEXT, {"type": "tokenize", "tokenizer": "some/name"}]),
+    "engine": (
+        "gigatoken",
+        RUN,
+        [TEXT, {"type": "tokenize", "tokenizer": "tokenizer.json", "engine": "gigatoken"}],
+    ),
     "decode": ("audio", RUN, [TEXT, {"type": "decode", "field": "text", "as": "audio"}]),
     "duration": (
         "audio",

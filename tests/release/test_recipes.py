@@ -167,6 +167,31 @@ def test_chat_rows_hold_each_conversation_once_with_labels_on_the_answers(folder
     assert sorted(found) == sorted(expected)
 
 
+def test_tool_calls_have_labels_and_schemas_and_results_have_none(folder):
+    marks = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|call|>"]
+
+    def spelt(ids):
+        return "".join(marks[n - END] if n >= END else chr(n) for n in ids if n >= 0)
+
+    found = [
+        (spelt(batch["input_ids"][0][start:end]), spelt(batch["labels"][0][start:end]))
+        for batch in run(folder / "tools.yaml")
+        for start, end in pairwise(batch["cu_seq_lens_q"])
+    ]
+    expected = []
+    for row in lines(folder / "data/calls.jsonl"):
+        asked, calling, result, answer = row["messages"]
+        arguments = calling["tool_calls"][0]["function"]["arguments"]
+        call = f'<|call|>{{"name": "add", "arguments": {arguments}}}<|end|>'
+        text = (
+            f"<|system|>Tools: {json.dumps(row['tools'])}<|end|><|system|>{row['system']}<|end|>"
+            f"<|user|>{asked['content']}<|end|><|assistant|>{call}"
+            f"<|tool|>{result['content']}<|end|><|assistant|>{answer['content']}<|end|>"
+        )
+        expected.append((text, f"{call}{answer['content']}<|end|>"))
+    assert sorted(found) == sorted(expected)
+
+
 @pytest.mark.parametrize("name", ["chat", "preferences"])
 def test_one_override_swaps_the_tokenizer(folder, tmp_path, name):
     other = shutil.copytree(folder / "data/tokenizer", tmp_path / "other")

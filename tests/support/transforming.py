@@ -6,6 +6,7 @@ import json
 import sys
 import textwrap
 
+import pytest
 from support.helpers import json_lines
 
 _modules = itertools.count()
@@ -60,6 +61,15 @@ def tiny_tokenizer(folder, first=0, template=None):
     config = {"chat_template": template, "bos_token": "<s>", "eos_token": {"content": "</s>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return {"type": "tokenize", "tokenizer": str(folder)}
+
+
+def from_hub(name):
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.hf_hub_download(name, "tokenizer.json")
+    except Exception:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 def spelt(ids):

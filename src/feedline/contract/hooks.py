@@ -6,7 +6,7 @@ Each is a mixin, so that a plugin's own method of the same name is never taken f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
@@ -42,6 +42,12 @@ class Regroups(Stage):
 
         The result must not depend on editable options.
         """
+        raise NotImplementedError
+
+
+class Counts(Stage):
+    def counts(self) -> Mapping[str, int]:
+        """Return figures of this rank's work, for `stats` to give under the stage's name."""
         raise NotImplementedError
 
 

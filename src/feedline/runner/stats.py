@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from feedline.builder import Graph
+from feedline.contract.hooks import Counts
 from feedline.data.chunk import Chunk
 from feedline.plan.order import Drops, add_drops
 from feedline.runner.tally import Tally
@@ -42,6 +43,8 @@ class Stats:
             out[f"sources/{source.name}/tokens"] = int(tally.tokens[source.id])
         for each in graph.stages:
             out[f"stages/{each.name}/seconds"] = each.clock.seconds
+            if isinstance(each, Counts):
+                out |= {f"stages/{each.name}/{key}": n for key, n in each.counts().items()}
         return out
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from support.helpers import chain, run
-from support.transforming import batch, column, jsonl, spelt, tiny_tokenizer
+from support.transforming import batch, column, from_hub, jsonl, spelt, tiny_tokenizer
 
 import feedline
 from feedline.testing import check_stage
@@ -29,15 +29,6 @@ MARKED = (
 )
 # Its end differs once other turns follow, as in templates that keep only the last reasoning.
 CLOSED = PLAIN + "{% if not add_generation_prompt %}.{% endif %}"
-
-
-def from_hub(name):
-    import huggingface_hub
-
-    try:
-        return huggingface_hub.hf_hub_download(name, "tokenizer.json")
-    except Exception:
-        pytest.skip(f"{name} cannot be downloaded")
 
 
 def texts(tmp_path, *values, **options):
@@ -139,6 +130,7 @@ def test_a_conversation_that_cannot_be_rendered_is_named(tmp_path, value, templa
         run(chain(source, {**tiny_tokenizer(tmp_path / "t", template=template), "chat": True}))
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*(unknown-role|no-labels)")
 def test_a_message_is_never_read_as_a_template(tmp_path):
     source = jsonl(tmp_path / "a.jsonl", [{"messages": [{"role": "u", "content": "{{ 6*7 }}"}]}])
     stage = {**tiny_tokenizer(tmp_path / "t", template=PLAIN), "chat": True}

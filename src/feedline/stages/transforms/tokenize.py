@@ -3,83 +3,54 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
-import numpy as np
-import pydantic
-
-from feedline.contract import Chunk, Count, Stream, Transform, register
-from feedline.data import offsets
+from feedline.contract import Chunk, Stage, Stream, Transform, register
+from feedline.contract.hooks import Counts
 from feedline.data.columns import Spans, Table, to_list
-from feedline.data.fields import TOKENS, Fields, find, prefix_of
-from feedline.errors import DataError
-from feedline.formats.tables import blobs
-from feedline.stages.transforms._tokenizer import MAIN, TokenizerFiles
+from feedline.data.fields import ANY, TOKENS, Field, Fields, find, prefix_of
+from feedline.errors import DataError, SpecError
+from feedline.stages.transforms._tokenizing import findings
+from feedline.stages.transforms._tokenizing.encoder import Encoded, Encoder
+from feedline.stages.transforms._tokenizing.engines import Mismatch
+from feedline.stages.transforms._tokenizing.messages import holds_messages
+from feedline.stages.transforms._tokenizing.options import TokenizeOptions
+from feedline.stages.transforms._tokenizing.tokenizer_files import TokenizerFiles
+from feedline.stages.transforms._tokenizing.watch import FIRST_ROWS, Watch
 from feedline.util.keys import digest
-from feedline.util.text import decoded, encoding_of
+from feedline.util.text import encoding_of
 from feedline.util.threads import new_lock
-
-if TYPE_CHECKING:
-    from feedline.stages.transforms._chat import Chat, Span
 
 _VERSION = 1
 _CHAT_FIELDS = ("messages", "conversation", "conversations")
+_ARROW = ("parquet", "arrow")
+_CORRECTED = "corrected"
 
 
 @register("tokenize")
-class Tokenize(Transform):
+class Tokenize(Transform, Counts):
     """Replace text by `input_ids`, with a Hugging Face tokenizer.
 
     A list of messages goes through the chat template, and also gives `labels`, which are -100
-    outside the assistant's turns. Put a `cache` after it if `pack` or `bucketize` follows.
+    outside the assistant's turns. So does a text with a `prompt`, which has no labels itself. Put a
+    `cache` after it if `pack` or `bucketize` follows.
     """
 
-    class Config(Transform.Config):
-        tokenizer: str = pydantic.Field(
-            min_length=1, description="A tokenizer.json, a folder with one, or a name on the hub."
-        )
-        revision: str | None = pydantic.Field(
-            None, description="The branch, tag or commit on the hub."
-        )
-        field: str | None = pydantic.Field(
-            None, description="The field to replace. Default: text, or messages with chat."
-        )
-        to: str = pydantic.Field("input_ids", min_length=1, description="The name of the ids.")
-        prefix: str | None = pydantic.Field(
-            None,
-            min_length=1,
-            description="Put before the results' names: chosen gives chosen_input_ids.",
-        )
-        chat: bool | None = pydantic.Field(
-            None, description="Whether the field holds messages. Default: as its values show."
-        )
-        chat_template: str | None = pydantic.Field(
-            None, description="A Jinja template, or its file, in place of the tokenizer's own."
-        )
-        add_special_tokens: bool | None = pydantic.Field(
-            None,
-            description="Let the tokenizer add its first and last tokens. Default: for plain "
-            "text, but not after a chat template.",
-        )
-        max_length: Count | None = pydantic.Field(
-            None, description="Cut each sample to this many tokens, keeping its special ones."
-        )
+    class Config(TokenizeOptions):
+        pass
 
-        @pydantic.model_validator(mode="after")
-        def _check_chat(self) -> Self:
-            if self.chat is False and self.chat_template:
-                raise ValueError("chat_template would do nothing with chat: false")
-            return self
+    config: Config
 
-    # Their content stands for them, so the files may move.
-    incidental = frozenset({"tokenizer", "revision", "chat_template"})
+    # The content of the files stands for them, so they may move.
+    incidental = frozenset({"tokenizer", "revision", "chat_template", "engine"})
 
     _seen_chat: bool | None = None
-    _loaded: tuple[Any, Chat | None] | None = None
+    _loaded: Encoder | None = None
+    _unlabelled = 0
+    _tokenized_later: frozenset[str] = frozenset()
 
     def reads(self) -> Collection[str]:
-        return [self._field]
+        return list(dict.fromkeys([self._field, *self.config.beside]))
 
     def removes(self) -> Collection[str]:
         return [self._field]
@@ -88,18 +59,29 @@ class Tokenize(Transform):
         (ids, labels), chat = self._names, self._is_chat
         # Until the data tells, later stages may name labels, but the input's own must not vanish.
         unsure = chat is None and find(self.inputs[0].stream.fields, labels) is None
-        return dict.fromkeys([ids, labels] if chat or unsure else [ids], TOKENS)
+        labelled = chat or unsure or self.config.prompt
+        return dict.fromkeys([ids, labels] if labelled else [ids], TOKENS)
 
     def fingerprint(self) -> Any:
         return digest([_VERSION, self._files.digest, self._is_chat, self._template])
 
     def describe(self) -> Stream:
-        field = self.need(self._field, *["field"][: self.config.field is not None])
-        if field.kind == "array":
-            message = f'cannot tokenize "{self._field}", which is {field} and not text'
-            raise self.fault("bad-field", message, "set field to the one with the text", "field")
-        if field.kind in ("text", "bytes"):
-            self._seen_chat = False
+        config = self.config
+        options = {self._field: "field", config.system: "system", config.tools: "tools"}
+        for name in self.reads():
+            option = options.get(name, "prompt")
+            field = self.need(name, *[option][: getattr(config, option) is not None])
+            # A column in which every list is empty has no type of its own.
+            if field.kind == "array" and (option == "field" or field.is_number):
+                message = f'cannot tokenize "{name}", which is {field} and not text'
+                raise self.fault(
+                    "bad-field", message, f"set {option} to the one with the text", option
+                )
+            if field.kind in ("text", "bytes") and option == "field" and not config.prompt:
+                self._seen_chat = False
+        for earlier in _before(self):
+            if isinstance(earlier, Tokenize):
+                earlier._tokenized_later |= {self._field}
         return super().describe()
 
     def open(self) -> None:
@@ -114,38 +96,35 @@ class Tokenize(Transform):
                 self._template = path.read_text(encoding_of(path.read_bytes()))
         with self._setting_up("tokenizer"):
             folder = self.context.folder(("stages", self.name, "tokenizer"))
-            chat = bool(self._is_chat)
-            self._files = TokenizerFiles(config.tokenizer, config.revision, folder, chat)
+            chat, tools = bool(self._is_chat or config.prompt), bool(config.tools)
+            self._files = TokenizerFiles(config.tokenizer, config.revision, folder, chat, tools)
+        self._watch = Watch(self)
+        self._watch.look(self._look)
 
     def compute(self, table: Table, chunk: Chunk) -> Table:
-        tokenizer, chat = self._load()
-        values, special = to_list(table[self._field]), self.config.add_special_tokens
-        if chat is None:
-            texts = [each if type(each) is str else self._text(each) for each in values]
-            found = _encode(tokenizer.encode_batch_fast, texts, special is not False)
-        else:
-            rendered = [chat.render(each) for each in values]
-            found = _encode(tokenizer.encode_batch, [text for text, _ in rendered], bool(special))
-        lengths = np.fromiter(map(len, found), np.int64, len(found))
-        ids = np.fromiter(chain.from_iterable(each.ids for each in found), np.int64, lengths.sum())
-        made: Table = {self._names[0]: Spans.of(ids, lengths)}
-        if chat is not None:
-            labels, starts = np.full(len(ids), -100), offsets.from_sizes(lengths).tolist()
-            for start, encoding, (_, turns) in zip(starts, found, rendered, strict=False):
-                learnt = _within(encoding, turns) + start
-                labels[learnt] = ids[learnt]
-            made[self._names[1]] = Spans.of(labels, lengths)
-        return made
+        made = self._encode(table, chunk)
+        # Reading a computed field again would run its transform twice.
+        fields = self.inputs[0].stream.fields
+        stored = [n for n in self._suspects if n in fields and not fields[n].computed_by]
+        if names := findings.worth_reading(stored, made.conversations):
+            with suppress(DataError):
+                self._check_unused(self.upstream.read(chunk, names), made, chunk)
+        with self._lock:
+            self._unlabelled += made.unlabelled
+        columns = zip(self._names, (made.ids, made.labels), strict=True)
+        return {name: Spans.of(each, made.lengths) for name, each in columns if each is not None}
+
+    def counts(self) -> dict[str, int]:
+        return {"no_labels": self._unlabelled} if self._unlabelled else {}
 
     @cached_property
     def vocabulary(self) -> int:
         """How many different ids the tokenizer can give."""
-        return int(self._load()[0].get_vocab_size())
+        return int(self._load().exact.tokenizer.get_vocab_size())
 
     @property
     def _field(self) -> str:
-        config = self.config
-        return str(config.field or ("messages" if config.chat or config.chat_template else "text"))
+        return self.config.field or ("messages" if self.config.says_chat else "text")
 
     @property
     def _names(self) -> list[str]:
@@ -157,52 +136,75 @@ class Tokenize(Transform):
     @property
     def _is_chat(self) -> bool | None:
         """None until the data has told."""
-        if self.config.chat is not None or self.config.chat_template:
-            return self.config.chat is not False
-        if self._seen_chat is None and self._field in ("text", *_CHAT_FIELDS):
-            return self._field != "text"
-        return self._seen_chat
+        if self.config.says_chat is not None:
+            return self.config.says_chat
+        named = self._field in ("text", *_CHAT_FIELDS) and not self.config.prompt
+        return self._field != "text" if named and self._seen_chat is None else self._seen_chat
+
+    @property
+    def _suspects(self) -> list[str]:
+        """The fields that may be left out by mistake, for as long as that has not been said."""
+        if "unused-field" in self._watch.seen:
+            return []
+        fields = self.inputs[0].stream.fields
+        names = findings.suspects(self.config, self._field, bool(self._is_chat))
+        found = {name: find(fields, name) for name in names if name not in self._tokenized_later}
+        return [name for name, field in found.items() if field and not field.clash]
 
     def _holds_lists(self) -> bool:
-        first = next(self.upstream.candidates(), Chunk.empty())
-        for at in range(min(len(first), 32)):
+        first, prompts = next(self.upstream.candidates(), Chunk.empty()), self.config.prompts
+        names, fields = [self._field, *prompts], self.inputs[0].stream.fields
+        for at in range(min(len(first), FIRST_ROWS)):
             with suppress(DataError):
-                table = self.upstream.read(first[at : at + 1], [self._field])
-                if isinstance(value := to_list(table[self._field])[0], list | str | bytes):
+                table = self.upstream.read(first[at : at + 1], names)
+                value, *others = (to_list(table[name])[0] for name in names)
+                if prompts and value is not None:
+                    return any(map(holds_messages, [value, *others]))
+                if isinstance(value, list | str | bytes):
                     return isinstance(value, list)
-        return False
+        kinds = {fields.get(name, Field()).kind for name in names}
+        return bool(prompts) and ("object" in kinds or self._field in _CHAT_FIELDS)
 
-    def _text(self, value: Any) -> str:
-        if isinstance(value, str):
-            return str(value)
-        if isinstance(value, bytes):
-            try:
-                return blobs.text(value)
-            except DataError as error:
-                raise DataError(f'cannot read "{self._field}": {error}') from None
-        got = "null" if value is None else f"of type {type(value).__name__}"
-        hint = ". For messages, set chat: true" if isinstance(value, list) else ""
-        raise DataError(f'"{self._field}" must be text, but is {got}{hint}')
+    def _look(self, chunk: Chunk) -> None:
+        if not self._files.at_hand:
+            raise DataError("a run whose tokens are cached must not wait for the hub")
+        suspects, unknown = self._suspects, ANY in self.inputs[0].stream.fields
+        table = self.upstream.read(chunk, None if unknown else [*self.reads(), *suspects])
+        made = self._encode({name: table[name] for name in self.reads()}, chunk)
+        self._check_unused({name: table[name] for name in suspects if name in table}, made, chunk)
 
-    def _load(self) -> tuple[Any, Chat | None]:
+    def _encode(self, table: Table, chunk: Chunk) -> Encoded:
+        columns = {name: to_list(column) for name, column in table.items()}
+        padded, watch = [], self._watch
+        if self._is_chat:
+            rows, sources = chunk.lowered("rows"), self.context.sources
+            padded = [sources[at].type_name in _ARROW for at in rows.firsts(rows.source).tolist()]
+        try:
+            made = self._load().encode(columns, self._field, padded, _CORRECTED not in watch.seen)
+        except Mismatch as error:
+            raise self._refusal(error) from None
+        for at, finding in made.findings:
+            watch.tell(chunk, at, finding)
+        if made.corrected is not None:
+            watch.saw(_CORRECTED, chunk, made.corrected)
+        return made
+
+    def _check_unused(self, table: Table, made: Encoded, chunk: Chunk) -> None:
+        writes_tools = self._load().writes_tools
+        for at, row in enumerate(zip(*map(to_list, table.values()), strict=True)):
+            others = dict(zip(table, row, strict=True))
+            conversation = made.conversations[at] if made.conversations else None
+            for each in findings.unused(
+                others, conversation, made.texts[at], self.config, writes_tools
+            ):
+                self._watch.tell(chunk, at, each)
+
+    def _load(self) -> Encoder:
         """Load on first use, which never comes once a cache holds the tokens."""
         with self._lock, self._setting_up("tokenizer"):
             if self._loaded is None:
-                from tokenizers import Tokenizer
-
-                files, chat = self._files.read(), None
-                tokenizer = Tokenizer.from_str(decoded(files[MAIN]))
-                # Some files ask for both, and would cut documents short without a word.
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
-                if self.config.max_length:
-                    tokenizer.enable_truncation(self.config.max_length)
-                if self._is_chat:
-                    from feedline.stages.transforms._chat import Chat
-
-                    added = tokenizer.get_added_tokens_decoder().values()
-                    chat = Chat(files, self._template, [t.content for t in added if t.special])
-                self._loaded = tokenizer, chat
+                chat = bool(self._is_chat)
+                self._loaded = Encoder(self._files.read(), self._template, self.config, chat)
             return self._loaded
 
     @contextmanager
@@ -211,31 +213,21 @@ class Tokenize(Transform):
         try:
             yield
         except ImportError as error:
-            help = 'pip install "feedline[text]"'
+            extra = "gigatoken" if error.name in ("gigatoken", "awkward") else "text"
+            help = f'pip install "feedline[{extra}]"'
             raise self.fault("missing-extra", f"needs {error.name}", help) from error
+        except Mismatch as error:
+            raise self._refusal(error) from None
         except Exception as error:
             message = f"cannot use its {option}: {error}"
             raise self.fault("bad-tokenizer", message, "", option) from error.__cause__
 
-
-def _encode(encode: Any, texts: list[str], special: bool) -> list[Any]:
-    try:
-        return list(encode(texts, add_special_tokens=special))
-    except (TypeError, UnicodeError):
-        try:
-            "".join(texts).encode()
-        except UnicodeEncodeError:
-            raise DataError("the text has a lone surrogate, so it is not valid Unicode") from None
-        raise
+    def _refusal(self, error: Mismatch) -> SpecError:
+        message = f"cannot use this engine with its tokenizer: {error}"
+        return self.fault("bad-tokenizer", message, "remove engine", "engine")
 
 
-def _within(encoding: Any, turns: list[Span]) -> offsets.Ints:
-    """Return the positions of the tokens that overlap some turn's characters."""
-    count = len(encoding)
-    places = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * count)
-    starts, ends = places[::2], places[1::2]
-    inside = np.zeros(count, bool)
-    for start, end in turns:
-        # A tokenizer that trims offsets gives a token of spaces no width, at their end.
-        inside |= (ends > start) & ((starts < end) | (ends == end))
-    return inside.nonzero()[0]
+def _before(stage: Stage) -> Iterator[Stage]:
+    for each in stage.inputs:
+        yield each
+        yield from _before(each)

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from feedline.errors import DataError
 from feedline.storage import cache
 from feedline.util.keys import digest
+from feedline.util.text import decoded
 
 MAIN = "tokenizer.json"
 CHAT = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
+# GPT-2's and RoBERTa's files name no tokens: `transformers` has these as its classes' defaults.
+_FAMILIES = (
+    dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+    | {f"{name}_token": f"<{name}>" for name in ("unk", "pad", "mask")},
+)
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONVERT = "Save one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
 
@@ -26,11 +36,16 @@ class TokenizerFiles:
     cached needs neither the files nor the network.
     """
 
-    def __init__(self, name: str, revision: str | None, folder: Path, chat: bool) -> None:
+    def __init__(
+        self, name: str, revision: str | None, folder: Path, chat: bool, tools: bool
+    ) -> None:
         self._name, self._revision = name, revision
-        self._wanted = (MAIN, *CHAT) if chat else (MAIN,)
+        self._wanted = (MAIN, *CHAT * chat, *[TOOL_USE] * tools)
         self._files: Mapping[str, bytes] | None = None
-        path, key = folder / Path(name).expanduser(), digest([name, revision, chat])
+        path, key = (
+            folder / Path(name).expanduser(),
+            digest([name, revision, chat, *["tools"] * tools]),
+        )
         if path.exists():
             self._files = _read(_beside(path, self._wanted))
         elif not _REPOSITORY.fullmatch(name) or name.lower().endswith(".json"):
@@ -45,6 +60,10 @@ class TokenizerFiles:
         self.digest = _digest(self._files)
         if not path.exists() and cache.recall("tokenizers", key) != self.digest:
             cache.note("tokenizers", key, self.digest)
+
+    @property
+    def at_hand(self) -> bool:
+        return self._files is not None
 
     def read(self) -> Mapping[str, bytes]:
         if self._files is None:
@@ -90,6 +109,39 @@ class TokenizerFiles:
                         "and log in if the repository is private or gated."
                     ) from None
         return _read(found)
+
+
+def templates(files: Mapping[str, bytes], tools: bool) -> list[str]:
+    """Return the chat template, and then any other that is meant for samples with tools."""
+    listed = _config(files).get("chat_template")
+    named = {"default": listed}
+    if isinstance(listed, list):
+        named = {each["name"]: each["template"] for each in listed}
+    default = decoded(files.get("chat_template.jinja", b"")) or named.get("default")
+    if not isinstance(default, str):
+        raise DataError("it has no chat template. Give one in chat_template.")
+    other = tools and (decoded(files.get(TOOL_USE, b"")) or named.get("tool_use"))
+    return [default, other] if other else [default]
+
+
+def named_tokens(
+    files: Mapping[str, bytes], specials: Collection[str]
+) -> tuple[dict[str, str | None], dict[str, str]]:
+    """Return `eos_token` and its like as the files name them, and the others that are known."""
+    named = {}
+    for name, token in _config(files).items():
+        token = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(token, str | None):
+            named[name] = token
+    family = next((each for each in _FAMILIES if set(each.values()) == set(specials)), {})
+    return named, {name: token for name, token in family.items() if name not in named}
+
+
+def _config(files: Mapping[str, bytes]) -> dict[str, Any]:
+    return {
+        **json.loads(files.get("special_tokens_map.json", "{}")),
+        **json.loads(files.get("tokenizer_config.json", "{}")),
+    }
 
 
 def _beside(path: Path, names: Sequence[str]) -> dict[str, Path]:
