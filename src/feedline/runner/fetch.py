@@ -52,6 +52,10 @@ class Fetcher:
             stage.delivery() for stage in reversed(graph.stages) if isinstance(stage, Delivers)
         )
         self.delivery = next(filter(None, chosen), None) or Delivery()
+        # Then a batch may be far larger than what was read for it.
+        self._grows = type(self.delivery) is not Delivery or any(
+            branch.layout.function for branch in graph.branches
+        )
         self.clock = Clock()
         runner = graph.context.runner
         self._flagged = runner.on_error == "skip" or runner.uneven == "pad"
@@ -75,6 +79,8 @@ class Fetcher:
                 out.batches = []
                 for at in range(len(chunk)):
                     self._alone(out, chunk[at : at + 1], stretch.repeat and at == len(chunk) - 1)
+            if self._grows:
+                out.size = max(out.size, self.delivery.weigh(out.batches))
             out.tally = Tally.of(self.graph, chunk[:-1] if stretch.repeat else chunk)
         except BaseException as error:
             out.error = error

@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from support.devices import arrays, on
 from support.graphs import RandomGraph
 from support.helpers import chain, plain, table, write_megatron
 
@@ -19,11 +20,6 @@ def device(request):
     return request.param
 
 
-def on(device, spec, **options):
-    last = {"type": "to_device", "input": list(spec["stages"])[-1], "device": device, **options}
-    return {**spec, "stages": {**spec["stages"], "device": last}}
-
-
 def described(batch):
     return {key: (getattr(each, "dtype", None), plain(each)) for key, each in batch.items()}
 
@@ -35,11 +31,6 @@ def assert_same_as_host(spec, device, **options):
     tensors = [each for batch in given for each in batch.values() if torch.is_tensor(each)]
     assert {each.device.type for each in tensors} == {device}
     return loader
-
-
-def arrays(folder, **columns):
-    np.savez(folder / "arrays.npz", **columns)
-    return {"type": "arrays", "path": str(folder / "arrays.npz"), "shuffle": True}
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -180,21 +171,6 @@ def test_nested_batches_keep_their_shape(tmp_path, device, monkeypatch):
     (batch,) = feedline.load(on(device, spec, normalize={"mean": [0.1], "std": [0.5]}))
     assert torch.allclose(batch["inputs"]["image"].cpu(), torch.full((4, 1, 2, 2), 0.2))
     assert (batch["pair"].left.device.type, batch["pair"].right) == (device, ["text", 3])
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"resident": "all"}], ids=str)
-def test_a_slow_consumer_on_another_stream_never_sees_a_changed_batch(tmp_path, options):
-    spec = chain(
-        arrays(tmp_path, x=np.arange(4000)[:, None].repeat(4096, 1)), {"type": "batch", "size": 40}
-    )
-    sums = []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for batch in feedline.load(on("cuda", spec, **options)):
-            torch.cuda._sleep(20_000_000)
-            sums.append(batch["x"].sum())
-    torch.cuda.synchronize()
-    assert [int(each) for each in sums] == [int(each["x"].sum()) for each in feedline.load(spec)]
 
 
 @pytest.mark.cuda

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from feedline.batching.delivery import Block, Delivery, Slab
 from feedline.contract import Stage
 from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, CONSTANT, DTYPES, RAMP, Spans
 from feedline.errors import DataError
+from feedline.stages.loaders._nested import Names, mapped, moves_itself
 
 if TYPE_CHECKING:
     from feedline.stages.loaders._resident import Resident
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 # Values travel as the signed integer of their width, on which torch can do everything.
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STREAMS = 4
+_LOCAL_RANKS = (
+    *("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
+    *("MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
+)
 
 
 def find_device(stage: Stage) -> torch.device:
@@ -35,7 +40,7 @@ def find_device(stage: Stage) -> torch.device:
     if (index := torch.device(wanted.replace("auto", "cuda")).index) is None and count:
         # Asking torch before the program has chosen would open a context on GPU 0.
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        local = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
+        local = next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "0")
         index = chosen or int(local) % count
     if index is None or index >= count:
         found = f"{count} CUDA device{'s' * (count > 1)}" if count else "no CUDA device"
@@ -62,27 +67,40 @@ def widened(words: torch.Tensor, dtype: str) -> torch.Tensor:
     return wide.bitwise_and_((1 << 8 * size) - 1) if dtype.startswith("u") and size < 8 else wide
 
 
+@cache
+def _streams_of(device: torch.device) -> list[Any]:
+    """A fixed set for all loaders, since memory that is cached for one stream serves no other.
+
+    Torch also deals streams from a small pool, so more of them could include one of the caller's.
+    """
+    count = _STREAMS * (device.type == "cuda")
+    return [torch.cuda.Stream(device) for _ in range(count)]  # type: ignore[no-untyped-call]
+
+
 @dataclass
 class _Sent:
     """The memory of one block, which must outlast the work that the caller queues on it."""
 
+    made_on: Any
+    """The stream on which the user's functions ran, on the fetching thread."""
     tensors: list[torch.Tensor] = field(default_factory=list)
     stream: int | None = None
     """The handle of the caller's stream that they were last tied to."""
+    late: bool = False
+    """Whether something is left for the caller's thread to move."""
+    normalized: bool = False
 
 
 class DeviceDelivery(Delivery):
     block_bytes = 16 << 20
 
-    def __init__(
-        self, device: torch.device, normalize: Normalize | None, resident: Resident | None
-    ) -> None:
+    def __init__(self, stage: Stage, device: torch.device, resident: Resident | None) -> None:
         super().__init__()
-        self._device, self._normalize, self._resident = device, normalize, resident
-        # A fixed set, since memory that is cached for one stream serves no other.
-        count = _STREAMS * (device.type == "cuda")
-        self._streams = [torch.cuda.Stream(device) for _ in range(count)]  # type: ignore[no-untyped-call]
-        self._turns = itertools.count()
+        self._stage, self._device, self._resident = stage, device, resident
+        self._normalize: Normalize | None = stage.config.normalize
+        self._streams, self._turns = _streams_of(device), itertools.count()
+        if resident:
+            self.block_bytes = min(self.block_bytes, resident.block_bytes)
 
     def enter_thread(self) -> None:
         # A new thread starts on GPU 0, where the user's functions would then open a context.
@@ -90,19 +108,30 @@ class DeviceDelivery(Delivery):
             torch.cuda.set_device(self._device)
 
     def send(self, block: Block, count: int) -> list[Any]:
-        sent, values = _Sent(), {}
-        with self._side_stream():
-            slabs = {name: slab for name, slab in block.items() if isinstance(slab, Slab)}
-            formed = self._resident.form(slabs) if self._resident else {}
-            for name, slab in slabs.items():
-                flat = formed[name] if name in formed else self._copy(slab)
-                values[name] = self._split(name, flat, slab, sent)
-        return [(batch, sent) for batch in super().send({**block, **values}, count)]
+        values = {}
+        with self._sending() as sent:
+            formed = self._resident.form(block) if self._resident else {}
+            for name, value in block.items():
+                if isinstance(value, Slab):
+                    flat = formed.pop(name) if name in formed else self._copy(value)
+                    values[name] = self._split(name, flat, value, sent)
+                else:
+                    values[name] = mapped(value, partial(self._moved, sent), (name,))
+        return [(batch, sent) for batch in super().send(values, count)]
 
     def move(self, batch: Any) -> Any:
-        sent = _Sent()
-        with self._side_stream():
-            return self._moved(batch, None, sent), sent
+        with self._sending() as sent:
+            batch = mapped(batch, partial(self._moved, sent))
+        if self._normalize and not sent.normalized:
+            self._not_normalized(self._normalize.field)
+        return batch, sent
+
+    def weigh(self, batches: Sequence[Any]) -> int:
+        blocks = {id(sent): sent for _, sent in batches}.values()
+        sizes = [each.nbytes for sent in blocks for each in sent.tensors]
+        # A collate function's batch, which is a block of its own, may have parts on the host.
+        whole = super().weigh([batch for batch, _ in batches]) if len(blocks) == len(batches) else 0
+        return max(sum(sizes), whole)
 
     def receive(self, batch: Any) -> Any:
         batch, sent = batch
@@ -112,21 +141,24 @@ class DeviceDelivery(Delivery):
             sent.stream = stream.cuda_stream
             for tensor in sent.tensors:
                 tensor.record_stream(stream)
-        return batch
+            if sent.late:
+                stream.wait_stream(sent.made_on)
+        return mapped(batch, self._moved_late) if sent.late else batch
 
     def close(self) -> None:
         if self._resident:
             self._resident.release()
 
     @contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        """Queue work on this rank's device alone, and leave only when it is done."""
+    def _sending(self) -> Iterator[_Sent]:
+        """Queue work on a side stream of this rank's device, and leave only when it is done."""
         if not self._streams:
-            yield
+            yield _Sent(None)
             return
+        sent = _Sent(torch.cuda.current_stream(self._device))
         stream = self._streams[next(self._turns) % len(self._streams)]
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
-            yield
+            yield sent
             done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             done.record(stream)
             done.synchronize()
@@ -164,39 +196,42 @@ class DeviceDelivery(Delivery):
                 f'to_device cannot normalize "{options.field}": it takes uint8 images with '
                 f"{len(options.mean)} channels first, not {images.dtype} {list(images.shape)}"
             )
-        mean, std = torch.tensor([options.mean, options.std], device=self._device)[..., None, None]
-        return torch.addcmul(-mean / std, images, 1 / (255 * std)).to(getattr(torch, options.dtype))
+        mean, std = torch.tensor([options.mean, options.std], device="cpu")[..., None, None]
+        shift, scale = self._on_device(torch.stack([-mean / std, 1 / (255 * std)]))
+        # Straight into the result's type, with no copy in float32.
+        result = torch.empty_like(images, dtype=getattr(torch, options.dtype))
+        return torch.addcmul(shift, images, scale, out=result)
 
-    def _moved(self, value: Any, name: Any, sent: _Sent) -> Any:
-        """Move the tensors of whatever a collate function made, keeping its containers' types."""
-        if isinstance(value, torch.Tensor):
-            if self._streams and value.is_cpu:
-                value = value.pin_memory()
-            value = value.to(self._device, non_blocking=True)
-            if self._normalize and name == self._normalize.field:
-                value = self._normalized(value)
+    def _moved(self, sent: _Sent, value: Any, names: Names) -> Any:
+        if moves_itself(value):
+            # Its memory is out of reach, so it could not be tied to the caller's stream.
+            sent.late = True
+        elif isinstance(value, torch.Tensor):
+            if self._streams and value.is_cuda:  # The user's kernels may still be writing it.
+                torch.cuda.current_stream(self._device).wait_stream(sent.made_on)
+            value = self._on_device(value)
+            if self._normalize and self._normalize.field in names:
+                value, sent.normalized = self._normalized(value), True
             sent.tensors.append(value)
-            return value
-        if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-            # Its batch sizes must stay on the host.
-            keys = ("data", "sorted_indices", "unsorted_indices")
-            return value._replace(**self._moved({k: getattr(value, k) for k in keys}, name, sent))
-        if isinstance(value, Mapping):
-            moved = {key: self._moved(each, key, sent) for key, each in value.items()}
-            if not isinstance(value, MutableMapping):
-                return moved
-            same = copy.copy(value)
-            same.update(moved)
-            return same
-        if isinstance(value, list | tuple):
-            items: Sequence[Any] = [self._moved(each, name, sent) for each in value]
-            return getattr(type(value), "_make", type(value))(items)
-        if hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
-            same = copy.copy(value)
-            for key in value.__dataclass_fields__:
-                object.__setattr__(same, key, self._moved(getattr(value, key), key, sent))
-            return same
+        elif self._normalize and self._normalize.field in names and value is not None:
+            self._not_normalized(self._normalize.field)
         return value
+
+    def _not_normalized(self, name: str) -> None:
+        message = f'finds no tensor named "{name}" in a batch, so normalizes nothing'
+        help = "give the images as arrays; a collate function must return them under that key"
+        self._stage.warn("not-normalized", message, help, "normalize")
+
+    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._streams and tensor.is_cpu:
+            # Pinning keeps the strides, and so cannot write an expanded tensor.
+            tensor = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
+        # A copy to the host that does not block could be read before it has arrived.
+        return tensor.to(self._device, non_blocking=bool(self._streams))
+
+    def _moved_late(self, value: Any, names: Names) -> Any:
+        moved = value.to(self._device) if moves_itself(value) else None
+        return value if moved is None else moved  # Some move in place.
 
 
 def _narrowed(slab: Slab) -> Slab:

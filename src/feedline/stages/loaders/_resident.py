@@ -7,13 +7,13 @@ device, so that forming a batch there is only a change of addresses, whichever s
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.batching.delivery import Slab
+from feedline.batching.delivery import Block, Slab
 from feedline.contract import Chunk, Stage
 from feedline.data import offsets
 from feedline.data.columns import (
@@ -28,13 +28,16 @@ from feedline.data.columns import (
     bits,
 )
 from feedline.data.fields import Field
-from feedline.data.offsets import Ints
+from feedline.data.offsets import Ints, Mask
 from feedline.errors import DataError
 from feedline.stages.loaders._device import WORDS, upload, widened
 from feedline.stages.loaders._runs import Runs
+from feedline.stages.loaders._shards import Shards, file_keys
 from feedline.util.threads import new_lock
 
 _UPLOAD_BYTES = 64 << 20
+# Forming a value takes about this much working memory, whatever its type.
+_SCRATCH = 40
 
 
 class Resident:
@@ -43,59 +46,51 @@ class Resident:
         self._runs = Runs.of(_stored(stage))
         self._lock = new_lock()
         self._mirror: _Mirror | None = None
-        self._whole = stage.config.resident == "all"
+        self._shards = Shards(stage, self._runs) if stage.config.resident == "shard" else None
         self._limit = min(int(stage.config.memory_limit or 2**62), _free_memory(device))
-        self._check_fit(int(self._runs.bytes.sum()) if self._whole else self._least_bytes())
-        # For shards: the block that last read each run, and how long an unread one is kept.
-        self._last = np.full(len(self._runs.bytes), -(2**40))
-        self._blocks, self._patience = 0, 2
+        self._check_fit(self._shards.least_bytes if self._shards else int(self._runs.bytes.sum()))
+        self.block_bytes = self._shards.block_bytes if self._shards else 2**62
 
-    def form(self, slabs: Mapping[str, Slab]) -> dict[str, torch.Tensor]:
+    def form(self, block: Block) -> dict[str, torch.Tensor]:
         """Return the slabs that are made of stored values and constants alone, gathered."""
+        slabs = {name: slab for name, slab in block.items() if isinstance(slab, Slab)}
         found = {name: self._runs.find(slab.spans) for name, slab in slabs.items()}
         runs = {name: each for name, each in found.items() if each is not None}
+
+        def gathered(mirror: _Mirror | None) -> dict[str, torch.Tensor]:
+            return {name: mirror.gather(slabs[name], runs[name]) for name in runs} if mirror else {}
+
         if not runs:
             return {}
-        mirror = self._holding(list(runs.values()))
-        return {name: mirror.gather(slabs[name], each) for name, each in runs.items()}
+        with self._lock:
+            if self._shards:
+                # Under the lock, so that no thread keeps a mirror that has been replaced.
+                return gathered(self._holding(*self._shards.choose(block, list(runs.values()))))
+            if self._mirror is None:
+                every = np.full(len(self._runs.bytes), True)
+                self._mirror = _Mirror(self._runs, every, None, self._device)
+            mirror = self._mirror
+        return gathered(mirror)
 
     def release(self) -> None:
         with self._lock:
             self._mirror = None
 
-    def _holding(self, wanted: list[Ints]) -> _Mirror:
-        with self._lock:
-            held = np.full(len(self._last), self._whole)
-            if self._mirror is not None and self._whole:
-                return self._mirror
-            if not self._whole:
-                for runs in wanted:
-                    held[runs[runs >= 0]] = True
-                missing = held & (self._mirror.places < 0) if self._mirror else held
-                self._blocks += 1
-                if (self._blocks - self._last[missing] < 8 * self._patience).any():
-                    # Groups that take turns come back to their files.
-                    self._patience = min(2 * self._patience, 1024)
-                self._last[held] = self._blocks
-                if self._mirror is not None and not missing.any():
-                    return self._mirror
-                recent = self._blocks - self._last <= self._patience
-                held = recent if 2 * self._runs.bytes[recent].sum() <= self._limit else held
-                self._check_fit(needed := int(self._runs.bytes[held].sum()))
-                if self._mirror and needed + self._mirror.bytes > self._limit:
-                    self._mirror = None
+    def _holding(self, *choices: Mask) -> _Mirror | None:
+        """Keep the first of these sets of runs that fits. With None, the block is copied."""
+        held = next((each for each in choices if self._runs.bytes[each].sum() <= self._limit), None)
+        if held is None:
+            return None
+        if self._mirror is None or (held != (self._mirror.places >= 0)).any():
+            if self._mirror and self._runs.bytes[held].sum() + self._mirror.bytes > self._limit:
+                self._mirror = None
             self._mirror = _Mirror(self._runs, held, self._mirror, self._device)
-            return self._mirror
-
-    def _least_bytes(self) -> int:
-        shuffles = [self._stage.context.sources[at].config.shuffle for at in self._stage.source_ids]
-        files = max(getattr(each, "blocks", 1) for each in shuffles)
-        return int(np.sort(self._runs.bytes)[-files:].sum())
+        return self._mirror
 
     def _check_fit(self, needed: int) -> None:
         if needed > self._limit:
             help = (
-                "Use resident: shard, or no resident." if self._whole else "Shuffle fewer blocks."
+                "Shuffle fewer blocks." if self._shards else "Use resident: shard, or no resident."
             )
             raise DataError(
                 f"{self._stage} needs {needed:,} bytes on {self._device}, but has room for "
@@ -159,19 +154,26 @@ class _Mirror:
     def _by_element(self, table: Ints, dtype: str) -> torch.Tensor:
         total, ends = int(table[1].sum()), offsets.from_sizes(table[1])
         steps = table[2] != CONSTANT
-        bases, counts, codes = self._sent(np.stack([table[0] - ends[:-1] * steps, *table[1:]]))
-        piece = torch.repeat_interleave(counts, output_size=total)
-        codes = codes[piece]
-        values: torch.Tensor
-        values = places = bases[piece] + torch.arange(total, device=self._device) * (
-            codes != CONSTANT
+        bases, stops, codes = self._sent(
+            np.stack([table[0] - ends[:-1] * steps, ends[1:], table[2]])
         )
-        for code in np.unique(table[2][table[2] < CONSTANT]).tolist():
-            stored = codes == code
-            values = torch.where(
-                stored, widened(self._for_use(code)[places * stored], DTYPES[code]), values
-            )
-        return values.to(WORDS[CARRIERS[dtype].itemsize])
+        codes, size = codes.to(torch.int8), CARRIERS[dtype].itemsize
+        stores = {
+            code: self._for_use(code) for code in np.unique(table[2]).tolist() if code < CONSTANT
+        }
+        result = torch.empty(total, dtype=WORDS[size], device=self._device)
+        # A part at a time, so that the working memory is no larger than the result.
+        step = max(total * size // _SCRATCH, 1 << 14)
+        for start in range(0, total, step):
+            values = torch.arange(start, min(start + step, total), device=self._device)
+            piece = torch.searchsorted(stops, values, right=True, out_int32=True)
+            kinds = codes.index_select(0, piece)
+            values.mul_(kinds != CONSTANT).add_(bases.index_select(0, piece))
+            for code, words in stores.items():
+                stored = kinds == code
+                values = torch.where(stored, widened(words[values * stored], DTYPES[code]), values)
+            result[start : start + step] = values
+        return result
 
     def _sent(self, array: Ints) -> torch.Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
@@ -201,7 +203,7 @@ def _with_padding(table: Ints, slab: Slab) -> Ints:
 
 
 def _stored(stage: Stage) -> Iterator[tuple[Spans, Ints]]:
-    """Yield each numeric column of all the samples that feed a stage, with their files' numbers."""
+    """Yield each numeric column of all the samples that feed a stage, with their files' keys."""
     if stage.stream.level != "samples":
         for each in stage.inputs:
             yield from _stored(each)
@@ -214,7 +216,7 @@ def _stored(stage: Stage) -> Iterator[tuple[Spans, Ints]]:
             rows = np.arange(start, min(start + (1 << 20), source.rows))
             for column in stage.read(Chunk.of(source.id, rows), names).values():
                 if isinstance(column, Spans) and column.rows is None:
-                    yield column, source.files_of(rows)
+                    yield column, file_keys(source.id, source.files_of(rows))
 
 
 def _free_memory(device: torch.device) -> int:

@@ -26,31 +26,30 @@ class Runs:
     shifts: Ints
     """The base-2 logarithm of the size of a value."""
     bytes: Ints
+    files: Ints
     owners: list[Any]
 
     @classmethod
     def of(cls, columns: Iterable[tuple[Spans, Ints]]) -> Runs:
-        found, owners = [np.empty((3, 0), np.int64)], []
+        found, owners = [np.empty((4, 0), np.int64)], []
         for column, files in columns:
             owners.append(column.owners)
             stored = (column.pieces[:, CODE] < CONSTANT) & (
                 column.pieces[:, COUNT] * column.inner > 0
             )
             starts, counts, codes = column.pieces[stored].T
-            lines = np.stack([codes, starts, starts + (counts * column.inner << _SHIFTS[codes])])
+            ends = starts + (counts * column.inner << _SHIFTS[codes])
+            lines = np.stack([codes, starts, ends, files[stored]])
             gaps = starts[1:] - lines[2, :-1]
-            found.append(
-                _joined(lines, (gaps >= 0) & (gaps < _GAP) & (np.diff(files[stored]) == 0))
-            )
+            found.append(_joined(lines, (gaps >= 0) & (gaps < _GAP) & (np.diff(lines[3]) == 0)))
         lines = np.concatenate(found, axis=1)
         lines = lines[:, np.lexsort((lines[1], lines[0]))]
         for code in np.unique(lines[0]).tolist():
             lines[2, lines[0] == code] = np.maximum.accumulate(lines[2, lines[0] == code])
         # The columns of one matrix overlap, and are kept once.
-        codes, starts, ends = _joined(lines, lines[1, 1:] < lines[2, :-1])
-        return cls(
-            codes, starts, ends - starts >> _SHIFTS[codes], _SHIFTS[codes], ends - starts, owners
-        )
+        codes, starts, ends, files = _joined(lines, lines[1, 1:] < lines[2, :-1])
+        shifts = _SHIFTS[codes]
+        return cls(codes, starts, ends - starts >> shifts, shifts, ends - starts, files, owners)
 
     def find(self, spans: Spans) -> Ints | None:
         """Return each piece's run, or -1 if it reads no memory; None if any lies elsewhere."""
@@ -72,10 +71,12 @@ class Runs:
 
 
 def _joined(lines: Ints, near: Any) -> Ints:
-    """Join each run, a column of type, start and end, to the one before where `near` allows."""
+    """Join each run, a column of type, start, end and file, to the last where `near` allows."""
     if not lines.shape[1]:
         return lines
-    codes, starts, ends = lines
+    codes, starts, ends, files = lines
     aligned = np.diff(starts) & (1 << _SHIFTS[codes[1:]]) - 1 == 0
     firsts = np.append(True, ~(near & aligned & (np.diff(codes) == 0))).nonzero()[0]
-    return np.stack([codes[firsts], starts[firsts], np.maximum.reduceat(ends, firsts)])
+    return np.stack(
+        [codes[firsts], starts[firsts], np.maximum.reduceat(ends, firsts), files[firsts]]
+    )

@@ -1,12 +1,12 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Literal, Self
 
 import pydantic
 
 from feedline.batching.delivery import Delivers, Delivery
 from feedline.contract import InputConfig, Options, Size, Stage, Stream, register
+from feedline.stages.loaders._shards import group_keys, upstream
 
 
 class Normalize(Options):
@@ -72,7 +72,7 @@ class ToDevice(Delivers, Stage):
                 fits and len(normalize.mean) in (1, field.shape[0])
             ):
                 message = f'cannot normalize "{normalize.field}", which is {field}'
-                help = "it takes uint8 images of one size, with a mean for each channel"
+                help = "it takes uint8 images, channels first, with a mean for each channel"
                 raise self.fault("bad-field", message, help, "normalize")
         if self.config.resident:
             self._check_resident()
@@ -86,12 +86,12 @@ class ToDevice(Delivers, Stage):
         device = find_device(self)
         if device.type == "cpu" and not (config.resident or config.normalize):
             return None
-        return DeviceDelivery(device, config.normalize, config.resident and Resident(self, device))
+        return DeviceDelivery(self, device, config.resident and Resident(self, device))
 
     def _check_resident(self) -> None:
-        stages = list(_upstream(self))
+        stages = list(upstream(self))
         # A group's name is one value for a whole batch, and stays on the host.
-        singles = {stage.config.key for stage in stages if stage.type_name == "group_batch"}
+        singles = group_keys(self)
         for name, field in self.inputs[0].stream.fields.items():
             if field.computed_by:
                 message = f'cannot keep on the device what "{field.computed_by}" computes at fetch'
@@ -100,7 +100,7 @@ class ToDevice(Delivers, Stage):
                 message = f'cannot keep "{name}" on the device, since it is {field}'
                 help = "leave it out, with `fields` on the source or `keep` on a collate stage"
                 raise self.fault("not-resident", message, help, "resident")
-        cached = {one for each in stages if each.type_name == "cache" for one in _upstream(each)}
+        cached = {one for each in stages if each.type_name == "cache" for one in upstream(each)}
         for stage in stages:
             if stage.type_name == "python" and stage not in cached:
                 message = f'cannot keep on the device what "{stage.name}" computes at fetch'
@@ -114,9 +114,3 @@ class ToDevice(Delivers, Stage):
                 )
                 help = "use shuffle: {blocks: N} and windows of a set size; or resident: all"
                 raise self.fault("not-resident", message, help, "resident")
-
-
-def _upstream(stage: Stage) -> Iterator[Stage]:
-    for each in stage.inputs:
-        yield each
-        yield from _upstream(each)
