@@ -123,6 +123,23 @@ def test_later_values_take_the_first_type_or_are_bad(tmp_path, first, later, kep
         assert all('field "x" is' in cause for cause in stream.bad().values())
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "kept"),
+    [
+        (1, [2.0, None, 2.5, "3", 4], [2, None, 4]),
+        (0.5, [2, None, 2**53 + 1, 3], [2.0, None, 3.0]),
+        ([1], [[2.0], None, [3, None], [0.5], 4, []], [[2], None, [3, None], []]),
+    ],
+)
+def test_numbers_that_start_with_a_null_among_them_may_have_more(tmp_path, first, later, kept):
+    paths = [write(tmp_path / "a", json_lines([{"x": None}, {"x": first}]))]
+    paths.append(write(tmp_path / "b", json_lines({"x": each} for each in later)))
+    for size in (13, 25, 10**6):
+        stream = Streamed("jsonl", paths, size)
+        assert repr(stream.column("x")) == repr([None, first, *kept])
+        assert len(stream.bad()) == len(later) - len(kept)
+
+
 def test_later_keys_are_passed_over_and_a_missing_field_shows_the_others(tmp_path):
     path = write(tmp_path / "a", json_lines([{"a": "x", "n": [1]}, {"b": 1, "n": [1, 2]}]))
     stream = Streamed("jsonl", path, 1)

@@ -23,7 +23,10 @@ def make(kind, path, runner=None, **options):
 def values(table):
     """Return rows in a form in which 1, 1.0 and True differ, and so do arrays and lists."""
     columns = {
-        name: [(isinstance(column, Spans), repr(plain(each))) for each in to_list(column)]
+        name: [
+            (isinstance(column, Spans) and not column.field.plain, repr(plain(each)))
+            for each in to_list(column)
+        ]
         for name, column in sorted(table.items())
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -89,7 +89,7 @@ class Block:
                     f'{self._unit} has no field "{name}", which the first file has. Leave it out '
                     "with the option fields, or read the files without stream: true."
                 )
-            if have.get(name) == field or field.kind == "object":
+            if have.get(name) == field or _takes_anything(field):
                 continue
             if name in have or field.kind == "array":
                 for row, cause in self._convert(name, have.get(name), typed).items():
@@ -97,10 +97,11 @@ class Block:
         self.bad = dict(sorted(bad.items()))
 
     def _convert(self, name: str, have: Field | None, typed: bool) -> dict[int, str]:
-        field = self.fields[name]
         column, causes = self._all_of(name)
-        found = converted(column, field)
+        found = converted(column, field := self.fields[name])
+        field = field.filled or field
         if typed and found.foreign:
+            have = have and (have.filled or have)
             raise DataError(
                 f'{self._unit}: field "{name}" is {have} here, but {field} in the first file. Give '
                 "the files one type, or leave the field out with the option fields."
@@ -139,7 +140,11 @@ class Block:
         if name not in self._store.columns:
             return [None] * len(rows)
         found = self._store.columns[name].read(rows)
-        return as_python(found) if self.fields[name].kind == "object" else found
+        return as_python(found) if _takes_anything(self.fields[name]) else found
+
+
+def _takes_anything(field: Field) -> bool:
+    return field.kind == "object" and not field.filled
 
 
 def _shown(value: Any) -> str:

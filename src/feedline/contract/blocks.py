@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline.contract import sample_files
 from feedline.contract.block import Block
+from feedline.contract.stage import Context
 from feedline.data.fields import Field, Fields
 from feedline.data.offsets import Ints
 from feedline.errors import DataError
@@ -19,11 +21,6 @@ from feedline.formats.streamed.cuts import Cut, Request, Section
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit
 from feedline.storage.passing import MOST_AHEAD, Passing
-
-if TYPE_CHECKING:
-    from feedline.contract.file_source import FileSource as _Base
-else:
-    _Base = object
 
 __all__ = ["Block", "BlockSource", "Section"]
 
@@ -34,7 +31,7 @@ _SLACK = 1 << 16
 _lock = threading.Lock()
 
 
-class BlockSource(_Base):
+class BlockSource:
     """For a `FileSource` that can be streamed. Write `cuts`, unless it has `samples`.
 
     A block ends at the first row border at or after `block_bytes` of content, or with its section.
@@ -46,6 +43,15 @@ class BlockSource(_Base):
     type_advice: ClassVar[str] = (
         "Fix the value, leave the field out with the option fields, or do without stream: true"
     )
+
+    # From the source.
+    config: Any
+    context: Context
+    fields: Fields
+    suffixes: ClassVar[tuple[str, ...]]
+    units: Callable[..., list[Unit]]
+    samples: Callable[..., Any]
+    decode: Callable[..., Any]
 
     _block_fields: Fields | None = None
     _streamed = False
@@ -90,7 +96,9 @@ class BlockSource(_Base):
     def sections(self, unit: Unit) -> list[Section]:
         """Return the sections, which tile a unit's bytes."""
         with closing(self.passing(unit)) as file:
-            return [Section(0, 0, file.size, 0, self.is_by_line(file))]
+            if file.path not in self._by_line:
+                self._by_line[file.path] = self.is_by_line(file)
+        return [Section(0, 0, file.size, 0, self._by_line[file.path])]
 
     def blocks_of(
         self,
@@ -115,6 +123,7 @@ class BlockSource(_Base):
                 if types is not None:
                     block.conform(types, self.typed_files, self.type_advice)
                 yield block
+                del block
 
     def line_numbers(self, unit: Unit, starts: Ints) -> Ints:
         """Return the numbers of the rows that start at these bytes, by reading up to there."""
@@ -146,6 +155,10 @@ class BlockSource(_Base):
             if self._streamed and not self._keeps
             else file.read()
         )
+
+    @cached_property
+    def _by_line(self) -> dict[str, bool]:
+        return {}
 
     @property
     def _keeps(self) -> bool:

@@ -68,8 +68,10 @@ class Window:
         """Yield all from `start` on, in the pieces in which it is fetched."""
         while start < self.file.size:
             self.read(start, 1)
-            yield (data := self._data[start - self._start :])
-            self.reached = start = start + len(data)
+            found = [self._data[start - self._start :]]
+            self.reached = self._start = start = start + len(found[0])
+            self._data = b""
+            yield found.pop()
 
     def exactly(self, start: int, size: int) -> bytes:
         """Fetch a range and no more. Several threads may do so at once."""
@@ -86,7 +88,7 @@ class Window:
 
     def _move(self, start: int, size: int) -> None:
         ahead = min(max(self._ahead, _LEAST_AHEAD), self._most)
-        if start == self._start + len(self._data) and self._data:
+        if start == self._start + len(self._data) > 0:
             self._ahead = ahead = min(4 * ahead, self._most)
         if self.stop is not None and self.stop - start < ahead:
             ahead = max(self.stop - start, 0) + _LEAST_AHEAD

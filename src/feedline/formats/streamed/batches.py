@@ -106,8 +106,7 @@ def _content(values: Any) -> Iterator[Any]:
     elif listed := _listed(values):
         yield listed[0]
         yield from _content(listed[1])
-    elif arrow.is_bytes(values.type):
-        _, data, counts = arrow.flatten(values) or ()
-        yield from (counts, data)
+    elif arrow.is_bytes(values.type) and (flat := arrow.flatten(values)):
+        yield from flat[1:]
     elif _is_number(values.type) or pa.types.is_boolean(values.type):
         yield (values.drop_null() if values.null_count else values).to_numpy(zero_copy_only=False)

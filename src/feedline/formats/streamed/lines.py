@@ -146,7 +146,10 @@ def cuts(
             starts = None if text else offset + (starts_of(data) if data else np.zeros(1, np.int64))
             after = None if source.offset >= stop else [source.offset, first + count]
             digest = digest_of([data or b""])
-            yield Cut([rows], first, digest, after, source.reached, starts, data or b"")
+            found = [Cut([rows], first, digest, after, source.reached, starts, data or b"")]
+            # An open file may wait here for long, and the block has its own copy.
+            del rows, data
+            yield found.pop()
             first += count
 
 

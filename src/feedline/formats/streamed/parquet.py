@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import io
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from feedline.data import offsets
@@ -24,9 +24,9 @@ from feedline.util.threads import in_parallel
 Pieces = list[tuple[int, bytes]]
 """Bytes of the file, each with its offset."""
 
-_MOST_FOOTERS, _SMALL_FOOTER = 512, 1 << 16
+_MOST_FOOTERS, _MOST_WITH_DATA, _SMALL_FOOTER = 512, 32, 1 << 16
 _WIDEST_GAP, _MOST_REQUESTS, _MOST_FETCHED = 1 << 10, 16, 32 << 20
-_BATCH = 1 << 20
+_BATCH, _SMALL_GROUP = 1 << 20, 8 << 20
 
 
 class Footer:
@@ -42,8 +42,10 @@ class Footer:
             tail = read(size - length, length - len(tail)) + tail
         self.length = length
         self.plan = columnar.ParquetPlan(file, io.BytesIO(tail), fields)
-        self._ahead: dict[int, Pieces] = {}
+        self.ahead: dict[int, Pieces] = {}
+        """What was fetched for row groups that are yet to be read."""
 
+    @cached_property
     def sections(self) -> list[Section]:
         groups = self.plan.groups
         stored = [
@@ -53,13 +55,18 @@ class Footer:
         ends = offsets.from_sizes(stored).tolist()
         rows = offsets.from_sizes([group.num_rows for group in groups]).tolist()
         bounds = [end * self.size // max(ends[-1], 1) for end in ends]
-        found = [Section(at, *bounds[at : at + 2], rows[at], False) for at in range(len(groups))]
+        found = [Section(n, bounds[n], bounds[n + 1], rows[n], False) for n in range(len(groups))]
         return found or [Section(0, 0, self.size, 0, False)]
 
     def batches(self, number: int, skip: int, size: int) -> Iterator[tuple[int, Any]]:
         """Yield a group's rows from `skip` on, each batch with the number there of its first."""
         stream, at = self._stream(self._fetched(number, size)), 0
-        for batch in self.plan.batches(stream, number, max(size, _BATCH), MOST_AHEAD // 2):
+        found = self.plan.batches(stream, number, max(size, _BATCH), MOST_AHEAD // 2)
+        del stream
+        if self.plan.sizes[number] <= _SMALL_GROUP:
+            # Its values take less memory than its reader does, with pages and buffers.
+            found = _handed_out(deque(found))
+        for batch in found:
             if at + len(batch) > skip:
                 yield max(at, skip), batch.slice(max(skip - at, 0))
             at += len(batch)
@@ -75,7 +82,7 @@ class Footer:
 
     def _fetched(self, number: int, size: int) -> Pieces:
         """Fetch a group's short columns at once. Those of small groups after it come along."""
-        if (found := self._ahead.pop(number, None)) is not None:
+        if (found := self.ahead.pop(number, None)) is not None:
             return found
         wanted = {number: self._ranges(number)}
         runs = _merged(wanted[number])
@@ -92,9 +99,9 @@ class Footer:
 
         in_parallel([partial(fetch, *run) for run in runs])
         # A few readers may be in one file at once. What those that have gone left must not pile up.
-        if len(self._ahead) > 1024:
-            self._ahead.clear()
-        self._ahead.update(dict.fromkeys(list(wanted)[1:], pieces))
+        if len(self.ahead) > 1024:
+            self.ahead.clear()
+        self.ahead.update(dict.fromkeys(list(wanted)[1:], pieces))
         return pieces
 
     def _ranges(self, number: int) -> list[tuple[int, int]]:
@@ -107,6 +114,11 @@ class Footer:
                 ranges.append((start, start + size))
                 room -= size
         return ranges
+
+
+def _handed_out(items: deque[Any]) -> Iterator[Any]:
+    while items:
+        yield items.popleft()
 
 
 def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -130,7 +142,7 @@ class Footers:
     def sections(self, file: Passing) -> list[Section]:
         with columnar.blamed(file, "Parquet"):
             footer = self._footer(file)
-            return footer.sections() if footer else [Section(0, 0, file.size, 0, False)]
+            return list(footer.sections) if footer else [Section(0, 0, file.size, 0, False)]
 
     def cuts(self, request: Request) -> Iterator[Cut]:
         file, section = request.file, request.section
@@ -138,10 +150,10 @@ class Footers:
             if not (footer := self._footer(file)):
                 yield from self._packed(request)
             elif footer.plan.groups:
-                yield from _cuts(request, footer, section, last=True)
                 if section.index + 1 == len(footer.plan.groups) and footer.length > _SMALL_FOOTER:
                     with self._lock:
                         self._kept.pop(file.path, None)
+                yield from _cuts(request, footer, section, last=True)
 
     def _packed(self, request: Request) -> Iterator[Cut]:
         """Read a file that was compressed as a whole. Its footer comes last, so all is unpacked."""
@@ -149,7 +161,7 @@ class Footers:
         footer = Footer(
             request.file, lambda at, count: data[at : at + count], len(data), data, self._fields
         )
-        for group in footer.sections()[: len(footer.plan.groups)]:
+        for group in footer.sections[: len(footer.plan.groups)]:
             start, stop = (each * size // len(data) for each in (group.start, group.stop))
             section = Section(group.index, start, stop, group.first_row, False)
             yield from _cuts(request, footer, section, last=stop == size)
@@ -168,6 +180,8 @@ class Footers:
             self._kept[file.path] = footer
             if len(self._kept) > _MOST_FOOTERS:
                 self._kept.popitem(last=False)
+            for idle in filter(None, list(self._kept.values())[:-_MOST_WITH_DATA]):
+                idle.ahead.clear()
         return footer
 
 

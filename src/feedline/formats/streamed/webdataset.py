@@ -35,7 +35,7 @@ class _Cutter:
     def __init__(self, request: Request, archive: Archive, columns: Mapping[str, str]) -> None:
         self._request, self._archive, self._columns = request, archive, columns
         self._shard = webdataset.Shard(archive, list(columns.values()), self._keep, forward=True)
-        self._offset, self._first = request.bookmark or (0, 0)
+        self._offset, self._first = map(int, request.bookmark or (0, 0))
         self._data = io.BytesIO()
         self._seen: dict[str, tuple[str, ...]] = {}
 
@@ -48,17 +48,17 @@ class _Cutter:
             end = shard.end + -shard.end % 512
             border = shard.runs and shard.runs[-1].key != named[0]
             if border and end - self._offset >= self._request.size:
-                yield self._cut(end)
+                yield self._cut(end, last=False)
             shard.add(member)
         if shard.runs:
-            yield self._cut(None)
+            yield self._cut(shard.end, last=True)
 
     def _keep(self, pieces: Iterable[bytes]) -> int:
         start = self._data.tell()
         self._data.writelines(pieces)
         return start
 
-    def _cut(self, end: int | None) -> Cut:
+    def _cut(self, end: int, last: bool) -> Cut:
         file, fields = self._request.file, self._request.fields
         samples, self._shard.runs = self._shard.runs, []
         data, self._data = self._data.getvalue(), io.BytesIO()
@@ -75,8 +75,8 @@ class _Cutter:
             [Rows(len(good), kept, list(table), bad)],
             first,
             digest_of([keys, data]),
-            None if end is None else [end, self._first],
-            file.size if end is None else file.window.reached,
+            None if last else [end, self._first],
+            file.size if last else file.window.reached,
             data=data,
         )
 

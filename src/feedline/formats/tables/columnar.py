@@ -36,8 +36,8 @@ class ParquetPlan:
         self._paths = reader.reader.column_paths
         self.leaves = [at for at, path in enumerate(self._paths) if path[0] in self.kept]
         self.groups = [self._meta.row_group(at) for at in range(self._meta.num_row_groups)]
-        self._sizes = [sum(_size(group.column(at)) for at in self.leaves) for group in self.groups]
-        _check_size(file, max(sum(self._sizes), self._meta.num_rows))
+        self.sizes = [sum(_size(group.column(at)) for at in self.leaves) for group in self.groups]
+        _check_size(file, max(sum(self.sizes), self._meta.num_rows))
 
     def batches(self, stream: Any, number: int, size: int, buffer: int) -> Iterator[Any]:
         """Yield a row group in batches of about `size` bytes, reading `buffer` bytes at a time."""
@@ -48,7 +48,7 @@ class ParquetPlan:
             stream, metadata=self._meta, read_dictionary=repeated, buffer_size=buffer,
             pre_buffer=False, page_checksum_verification=True,
         )  # fmt: skip
-        step = min(max(size * group.num_rows // max(self._sizes[number], 1), 1), 1 << 20)
+        step = min(max(size * group.num_rows // max(self.sizes[number], 1), 1), 1 << 20)
         count = 0
         for batch in source.reader.iter_batches(step, [number], leaves, use_threads=False):
             batch.validate(full=True)

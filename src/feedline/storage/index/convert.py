@@ -24,6 +24,8 @@ class Converted:
 
 
 def converted(column: Column, field: Field) -> Converted:
+    if field.filled:
+        return _among_nulls(column, field.filled)
     if field.kind == "array":
         return _numbers(column, field) if isinstance(column, Spans) else _values(column, field)
     values = as_python(column)
@@ -37,14 +39,25 @@ def as_python(column: Column) -> list[Any]:
     return column.as_plain().tolist() if isinstance(column, Spans) else column
 
 
+def _among_nulls(column: Column, field: Field) -> Converted:
+    found = converted(column, field)
+    assert isinstance(found.column, Spans)
+    if not found.failed:
+        return replace(found, column=found.column.as_plain())
+    good = iter(as_python(found.column.take(np.delete(np.arange(len(column)), list(found.failed)))))
+    values = [found.failed[at] if at in found.failed else next(good) for at in range(len(column))]
+    failed = {at: value for at, value in found.failed.items() if not _has_null(value)}
+    return Converted(values, failed, found.foreign)
+
+
 def _numbers(column: Spans, field: Field) -> Converted:
     have, lengths = column.field, column.lengths
     alike = len(have.shape) == len(field.shape) and have.shape[1:] == field.shape[1:]
     if not alike or (have.dtype == "bool") != (field.dtype == "bool"):
         return _values(as_python(column), field)
     values, changed = _cast(column.flat(), field.dtype)
-    counts = offsets.from_sizes(changed.any(axis=tuple(range(1, changed.ndim))).astype(np.int64))
-    wrong = np.diff(counts[offsets.from_sizes(lengths)]) > 0
+    wrong = np.zeros(len(lengths), bool)
+    wrong[np.searchsorted(offsets.from_sizes(lengths), changed.nonzero()[0], "right") - 1] = True
     if field.shape and not field.is_ragged:
         wrong |= lengths != field.shape[0]
     rows = np.flatnonzero(wrong)
@@ -56,6 +69,8 @@ def _values(column: list[Any], field: Field) -> Converted:
     inner = tuple(size or 0 for size in field.shape[1:])
     arrays, failed, foreign = [], {}, False
     filler = np.empty((0, *inner), CARRIERS[field.dtype])
+    if not field.shape and (whole := _all_of_a_kind(column, field)):
+        return whole
     for at, value in enumerate(column):
         array = _array(value)
         if array is not None and field.shape and array.shape == (0,):
@@ -76,6 +91,18 @@ def _values(column: list[Any], field: Field) -> Converted:
     lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
     spans = Spans.of(np.concatenate([filler, *arrays]), lengths)
     return Converted(replace(spans, field=field), failed, foreign)
+
+
+def _all_of_a_kind(column: list[Any], field: Field) -> Converted | None:
+    """Convert numbers of one Python type at once, where only nulls lie among them."""
+    kinds = set(map(type, column)) - {type(None)}
+    if kinds not in ({int}, {float}) or field.dtype == "bool":
+        return None
+    if (array := _array([0 if each is None else each for each in column])) is None:
+        return None
+    found = _numbers(Spans.of(array), field)
+    nulls = {at: None for at, each in enumerate(column) if each is None}
+    return replace(found, failed=found.failed | nulls)
 
 
 def _has_null(value: Any) -> bool:
