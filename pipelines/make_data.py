@@ -169,7 +169,34 @@ def tool_calls():
     write_jsonl("calls.jsonl", rows)
 
 
+def scenes():
+    """Images with palette masks: 0 is the background, 1 to 3 are shapes, and 255 their outlines."""
+    rows = []
+    for number in range(48):
+        size, label = (rng.randint(48, 64), rng.randint(48, 64)), rng.randint(1, 3)
+        image, mask = Image.new("RGB", size, "black"), Image.new("P", size, 0)
+        mask.putpalette([shade for level in range(256) for shade in (level * 80 % 256, 0, level)])
+        shape = (rng.randint(16, 32), rng.randint(16, 32), 14), label + 2, rng.randrange(360)
+        ImageDraw.Draw(image).regular_polygon(*shape, fill=COLOURS[label - 1])
+        ImageDraw.Draw(mask).regular_polygon(*shape, fill=label, outline=255)
+        rows.append({"image": f"images/{number}.jpg", "mask": f"masks/{number}.png"})
+        for name, content, kind in (("image", image, "JPEG"), ("mask", mask, "PNG")):
+            content.save(stream := io.BytesIO(), kind)
+            write(f"scenes/{rows[-1][name]}", stream.getvalue())
+    write_jsonl("scenes/train.jsonl", rows)
+
+
 if __name__ == "__main__":
-    for make in (tokenizer, corpora, conversations, speech, images, tasks, tars, tool_calls):
+    for make in (
+        tokenizer,
+        corpora,
+        conversations,
+        speech,
+        images,
+        tasks,
+        tars,
+        tool_calls,
+        scenes,
+    ):
         make()
     print(f"Wrote {DATA}")

@@ -280,3 +280,14 @@ def test_tars_keep_their_shares_and_read_the_same_from_a_server(folder, web):
     shutil.copytree(folder / "data/tars", web.folder / "tars")
     assert run(folder / "tars.yaml", [f"vars.base={web.url}/tars"]) == local
     assert web.gets
+
+
+def test_each_class_of_a_segmentation_mask_lies_on_its_shapes_colour(folder):
+    batches = list(feedline.load(folder / "segmentation.yaml", output="batches"))
+    images, masks = (torch.cat([batch[key] for batch in batches]) for key in ("image", "mask"))
+    assert masks.shape == (48, 32, 32) and masks.unique().tolist() == [0, 1, 2, 3, 255]
+    colours = images.permute(0, 2, 3, 1).float()
+    assert colours[masks == 0].mean() < 5
+    for label in (1, 2, 3):
+        assert (colours[masks == label].argmax(1) == label - 1).float().mean() > 0.99
+    assert next(iter(feedline.load(folder / "segmentation.yaml")))["mask"].dtype == torch.int64

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from feedline.batching import pictures
 from feedline.contract.stage import Stage
 from feedline.data.fields import ANY, Fields
 from feedline.data.stream import Layout
@@ -56,7 +57,7 @@ def _branches(stage: Stage) -> list[Branch]:
             if name != ANY or ANY in branch.fields or ANY not in before
         }
 
-    return [Branch(each.sources, stage.layout(each.layout), known(each)) for each in found]
+    return [Branch(each.sources, pictures.after(stage, each.layout), known(each)) for each in found]
 
 
 def _merged(stage: Stage, found: list[Branch]) -> Layout:

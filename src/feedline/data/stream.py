@@ -54,3 +54,5 @@ class Layout:
     source_ids: bool = False
     function: Callable[[list[dict[str, Any]]], Any] | None = None
     """Makes the batch from a list of samples, in place of all the above."""
+    pictures: tuple[str, ...] = ()
+    """Decoded fields that are stacked where their shapes agree, and never padded unasked."""

@@ -13,6 +13,7 @@ from feedline.batching.branches import Branch
 from feedline.batching.collate import collate
 from feedline.batching.delivery import Block, Delivers, Delivery, Slab
 from feedline.batching.filler import sound_rows, with_filler
+from feedline.batching.pictures import is_picture, stacked
 from feedline.builder import Graph
 from feedline.contract.bad_samples import where
 from feedline.contract.upstream import read
@@ -128,7 +129,8 @@ class Fetcher:
         loose = [
             name
             for name, column in table.items()
-            if isinstance(column, list) and _field(branch, name).kind in ("array", "unknown")
+            if (isinstance(column, list) and _field(branch, name).kind in ("array", "unknown"))
+            or (is_picture(name, branch.layout) and _field(branch, name).is_ragged)
         ]
         if len(chunk) > 1 and (loose or branch.layout.function):
             # Typed batch by batch, so that no batch depends on which were fetched beside it.
@@ -137,7 +139,9 @@ class Fetcher:
                 for each in _apart(table, chunk, filler)
                 for batch in self._batches(out, branch, *each)
             ]
-        table = {**table, **{name: numeric(table[name]) or table[name] for name in loose}}  # type: ignore[arg-type]
+        for name in loose:
+            typed: Any = stacked if is_picture(name, branch.layout) else numeric
+            table = {**table, name: typed(table[name]) or table[name]}
         if branch.layout.function:
             return [self.delivery.move(_call(branch.layout, table, chunk, filler))]
         block = collate(table, chunk, branch.layout, partial(self._is_variable, branch), filler)
@@ -146,6 +150,8 @@ class Fetcher:
 
     def _is_variable(self, branch: Branch, name: str) -> bool:
         layout, known = branch.layout, _field(branch, name)
+        if is_picture(name, layout):
+            return False
         if known.is_ragged or name in (*layout.lengths, *layout.aligned, *layout.variable):
             return True
         if known.kind != "unknown" or holds_ids(name):

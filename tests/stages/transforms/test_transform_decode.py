@@ -5,8 +5,6 @@ import os
 import struct
 import subprocess
 import sys
-import tarfile
-import wave
 import zlib
 
 import numpy as np
@@ -15,59 +13,10 @@ import torch
 from PIL import Image, ImageOps
 from support.damage import capped, mutations
 from support.helpers import chain, plain, run
+from support.media import decode, distance, npy, one, photo, pixels, saved, tar, wav
 from support.transforming import batch, column, jsonl, tiny_tokenizer
 
 import feedline
-
-
-def decode(field, **options):
-    return {"type": "decode", "field": field, **options}
-
-
-def tar(folder, name, *values, **options):
-    with tarfile.open(folder / "a.tar", "w") as archive:
-        for at, value in enumerate(values):
-            member = tarfile.TarInfo(f"{at}.{name}")
-            member.size = len(value)
-            archive.addfile(member, io.BytesIO(value))
-    return {"type": "webdataset", "path": str(folder / "a.tar"), **options}
-
-
-def one(folder, name, value, **options):
-    (sample,) = feedline.load(chain(tar(folder, name, value), decode(name, **options)))
-    return sample[name]
-
-
-def photo(width, height):
-    """A smooth picture in which red tells the column, and green the line."""
-    x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
-    return Image.fromarray(np.dstack([x, y, 128 + 100 * np.sin(x / 20)]).astype(np.uint8))
-
-
-def saved(image, kind="PNG", **options):
-    image.save(out := io.BytesIO(), kind, **options)
-    return out.getvalue()
-
-
-def pixels(image):
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
-
-
-def distance(one, other):
-    assert one.shape == other.shape and one.dtype == torch.uint8
-    return (one.float() - other.float()).abs()
-
-
-def npy(value):
-    np.save(out := io.BytesIO(), value)
-    return out.getvalue()
-
-
-def wav(frames, rate=8000):
-    with wave.open(out := io.BytesIO(), "wb") as sound:
-        sound.setparams((frames.shape[1], 2, rate, 0, "NONE", ""))
-        sound.writeframes(frames.astype("<i2").tobytes())
-    return out.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -391,7 +340,7 @@ def test_a_damaged_image_is_replaced_by_filler(tmp_path):
         ({"field": "data"}, 'say what "data" holds'),
         ({"field": "jpg", "sample_rate": 8000}, "sample_rate is for as: audio"),
         ({"field": "jpg", "resize": 8, "random_resized_crop": 8}, "takes the place"),
-        ({"field": "jpg", "as": "video"}, "audio"),
+        ({"field": "jpg", "as": "smell"}, "audio"),
         ({"field": "jpeg"}, 'did you mean "jpg"'),
     ],
 )

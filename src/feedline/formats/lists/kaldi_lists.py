@@ -35,8 +35,9 @@ _SECONDS = r"\+?(?:\d{1,15}(?:\.\d*)?|\.\d+)(?:[eE][-+]?0?\d)?"
 _SIZE = (r"(?P<first>\d{1,18})(?:, ?\d+)*", "a whole number", "int64")
 _FORMS = {
     "segments": (
-        rf"(?P<recording>\S+)\s+(?P<start>{_SECONDS})\s+(?P<end>{_SECONDS}|-1(?:\.0*)?)",
-        "a recording, then its start and end in seconds",
+        rf"(?P<recording>\S+)\s+(?P<start>{_SECONDS})\s+(?P<end>{_SECONDS}|-1(?:\.0*)?)"
+        r"(?:\s+(?P<channel>\d{1,4}))?",
+        "a recording, its start and end in seconds, and perhaps a channel's number",
         "",
     ),
     **dict.fromkeys(
@@ -97,6 +98,7 @@ def write_table(files: Mapping[str, File], encoding: str | None, out: IndexWrite
             bad(own, extra, f'"%s" is not in {leader}', own.keys)
             spoiled.append(own.keys.filter(extra))
         columns[role] = own.values.take(places)
+    out.meta["channels"] = False
     whole = columns.pop("recording_duration", None)
     if (segments := columns.pop("segments", None)) is not None:
         start, end = (_floats(segments.field(name)) for name in ("start", "end"))
@@ -110,6 +112,9 @@ def write_table(files: Mapping[str, File], encoding: str | None, out: IndexWrite
         keep &= end > start
         durations = pa.array(np.round(end - start, 9))
         columns.update(recording=recordings, offset=pa.array(start), duration=durations)
+        if pc.any(named := pc.not_equal(channels := segments.field("channel"), "")).as_py():
+            columns["channel"] = pc.if_else(named, channels, "-1").cast("int64")
+            out.meta["channels"] = True
     elif whole is not None and not whole.null_count:
         columns.setdefault("duration", whole)
     columns = {name: values.filter(keep) for name, values in columns.items()}

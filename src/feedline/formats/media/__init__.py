@@ -1,1 +1,1 @@
-"""Images and sound."""
+"""Images, sound and video."""

@@ -3,85 +3,71 @@
 from __future__ import annotations
 
 import io
-import math
+import struct
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from feedline.data.offsets import Array
 from feedline.errors import DataError
+from feedline.formats.media.geometry import TURNS, Cut, Recipe, Size
+from feedline.formats.media.metadata import without_metadata
 
-Size = tuple[int, int]
-"""Height and width."""
-Box = tuple[int, int, int, int]
-"""Left, top, right and bottom."""
+T = TypeVar("T")
 
 # Not all that Pillow knows: for EPS, for one, it would start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "ICO")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ORIENTATION = 0x0112
-_TURNS: dict[int, Callable[[Array], Array]] = {
-    2: lambda pixels: pixels[:, ::-1],
-    3: lambda pixels: pixels[::-1, ::-1],
-    4: lambda pixels: pixels[::-1],
-    5: lambda pixels: pixels.swapaxes(0, 1),
-    6: lambda pixels: pixels[::-1].swapaxes(0, 1),
-    7: lambda pixels: pixels[::-1, ::-1].swapaxes(0, 1),
-    8: lambda pixels: pixels[:, ::-1].swapaxes(0, 1),
-}
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
 
-@dataclass(frozen=True)
-class Recipe:
-    channels: int
-    max_pixels: int
-    resize: int | Size | None
-    center_crop: Size | None
-    random_crop: Size | None
-    scale: tuple[float, float]
-    ratio: tuple[float, float]
-    flip: float
+class Picture(NamedTuple):
+    pixels: Array
+    """A view, as uint8 and channels first."""
+    cut: Cut
+    turn: int | None
+    lost: str
+    """The range of stored values, if little is left of them in 8 bits."""
 
 
-def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Array:
-    """Return a view of the pixels as uint8, channels first, from a file's bytes or from pixels."""
-    try:
-        image = opened(value)
-        _check_size(image.height, image.width, recipe)
-        turn = _turn(image)
-        sideways = turn is not None and turn >= 5
-        whole = image.size if sideways else image.size[::-1]
-        box = _random_box(whole, recipe, rng) if recipe.random_crop and rng else None
-        size = recipe.random_crop or _resized(whole, recipe.resize)
-        _check_size(*size, recipe)
+def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Picture:
+    """Decode a file's bytes, or take pixels."""
+
+    def picture(image: Image.Image, value: Any) -> Picture:
+        recipe.check(image.height, image.width)
+        turn = turn_of(image)
+        cut = recipe.cut(upright(image, turn), rng)
         # Averaging CMYK before it is converted would darken the picture.
         if image is not value and image.mode != "CMYK":
-            _draft(image, whole, box, size, sideways)
+            _draft(image, cut, (turn or 0) >= 5)
         pixels = _pixels(image, value, recipe.channels)
-        if turn:
-            pixels = _TURNS[turn](pixels)
-        if box:
-            down, across = (have / was for have, was in zip(pixels.shape, whole, strict=False))
-            pixels = pixels[
-                round(box[1] * down) : round(box[3] * down),
-                round(box[0] * across) : round(box[2] * across),
-            ]
-        pixels = _scaled(pixels, size, recipe.channels)
+        pixels = TURNS[turn](pixels) if turn else pixels
+        pixels = cut.apply(pixels, partial(scaled, channels=recipe.channels))
+        return Picture(pixels, cut, turn, _lost(image) if image.mode[0] in "IF" else "")
+
+    return using(value, picture)
+
+
+def using(value: Any, use: Callable[[Image.Image, Any], T]) -> T:
+    """Call `use` with the opened image and its value. Any damage is a `DataError`."""
+    try:
+        try:
+            return use(opened(value), value)
+        except _DAMAGE:
+            # Pillow refuses a whole image for a large colour profile, or for one damaged note.
+            if not isinstance(value, bytes) or len(bare := without_metadata(value)) == len(value):
+                raise
+            return use(opened(bare), bare)
     except UnidentifiedImageError:
         raise DataError(f"it is not an image of a known format; it starts {value[:12]!r}") from None
     except Image.DecompressionBombError:
         raise DataError("the image has more pixels than max_pixels allows") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise DataError(f"the image is damaged: {error}") from error
-    if recipe.center_crop:
-        pixels = _centre(pixels, recipe.center_crop)
-    if rng and recipe.flip and rng.random() < recipe.flip:
-        pixels = pixels[:, ::-1]
-    return pixels.transpose(2, 0, 1)
+    except _DAMAGE as error:
+        raise DataError(f"the image is damaged: {error}") from None
 
 
 @cache
@@ -105,50 +91,26 @@ def opened(value: Any) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _check_size(height: int, width: int, recipe: Recipe) -> None:
-    if height * width > recipe.max_pixels:
-        raise DataError(
-            f"an image of {width} x {height} has more than max_pixels ({recipe.max_pixels:,})"
-        )
-
-
-def _turn(image: Image.Image) -> int | None:
+def turn_of(image: Image.Image) -> int | None:
     if image.format == "JPEG" and not image.info.keys() & {"exif", "xmp"}:
         return None
-    if image.format == "TIFF":
-        # Pillow turns these itself, as it loads them.
+    # Pillow turns a TIFF file itself, as it loads it. A PNG file's tag may follow its pixels.
+    if image.format in ("TIFF", "PNG"):
         image.load()
     try:
         turn = image.getexif().get(_ORIENTATION)
-    except (SyntaxError, ValueError, TypeError):
+    except (*_DAMAGE, TypeError):
         return None
-    return turn if turn in _TURNS else None
+    return turn if turn in TURNS else None
 
 
-def _resized(whole: Size, resize: int | Size | None) -> Size:
-    if not isinstance(resize, int):
-        return resize or whole
-    return resize * whole[0] // min(whole), resize * whole[1] // min(whole)
+def upright(image: Image.Image, turn: int | None) -> Size:
+    return image.size if (turn or 0) >= 5 else (image.height, image.width)
 
 
-def _random_box(whole: Size, recipe: Recipe, rng: np.random.Generator) -> Box:
-    """Draw an area and an aspect ratio until they fit; failing that, take the centre."""
-    height, width = whole
-    (least, most), (narrow, wide) = recipe.scale, recipe.ratio
-    for area, aspect, across, down in rng.random((10, 4)).tolist():
-        area = height * width * (least + (most - least) * area)
-        aspect = narrow * (wide / narrow) ** aspect
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < w <= width and 0 < h <= height:
-            left, top = int(across * (width - w + 1)), int(down * (height - h + 1))
-            return left, top, left + w, top + h
-    w, h = min(width, max(round(height * wide), 1)), min(height, max(round(width / narrow), 1))
-    left, top = (width - w) // 2, (height - h) // 2
-    return left, top, left + w, top + h
-
-
-def _draft(image: Image.Image, whole: Size, box: Box | None, size: Size, sideways: bool) -> None:
+def _draft(image: Image.Image, cut: Cut, sideways: bool) -> None:
     """Let the JPEG decoder scale down, as far as leaves at least the pixels that are wanted."""
+    whole, box, size = cut.whole, cut.box, cut.size
     used = (box[3] - box[1], box[2] - box[0]) if box else whole
     if used[0] >= 2 * size[0] and used[1] >= 2 * size[1]:
         height, width = (-(-whole[at] * size[at] // used[at]) for at in (0, 1))
@@ -183,6 +145,17 @@ def converted(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
+def _lost(image: Image.Image) -> str:
+    """Describe values that are much smaller or larger than `converted` takes them to be."""
+    values = np.nan_to_num(np.asarray(image))
+    low, high = values.min(), values.max()
+    white = 65535 if image.mode != "F" else 1 if high <= 1 else 255
+    # Twelve bits, stored in sixteen, keep 17 of their 4,096 levels.
+    dim = image.mode != "F" and 0 < high < 4096
+    gone = np.count_nonzero((values != 0) & ((values < white / 510) | (values > white)))
+    return f"{low:g} to {high:g}" if dim or 2 * gone > np.count_nonzero(values) else ""
+
+
 @cache
 def _torch() -> Any:
     """Return torch where its uint8 resize is vectorised. That one uses only the calling thread."""
@@ -191,7 +164,7 @@ def _torch() -> Any:
     return torch if torch.backends.cpu.get_cpu_capability().startswith("AVX") else None
 
 
-def _scaled(pixels: Array, size: Size, channels: int) -> Array:
+def scaled(pixels: Array, size: Size, channels: int) -> Array:
     """Resize with bilinear antialiasing."""
     if pixels.shape[:2] == size:
         return pixels[..., :channels]
@@ -206,11 +179,3 @@ def _scaled(pixels: Array, size: Size, channels: int) -> Array:
     image = Image.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
     image = image.resize(size[::-1], Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(*size, -1)[..., :channels]
-
-
-def _centre(pixels: Array, size: Size) -> Array:
-    short = [max(want - have, 0) for want, have in zip(size, pixels.shape, strict=False)]
-    if any(short):
-        pixels = np.pad(pixels, [*((each // 2, each - each // 2) for each in short), (0, 0)])
-    top, left = (round((have - want) / 2) for want, have in zip(size, pixels.shape, strict=False))
-    return pixels[top : top + size[0], left : left + size[1]]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import decimal
 import io
+import itertools
 import json
 import math
 import struct
@@ -34,6 +35,8 @@ _DTYPES = {
     np.dtype(name).itemsize * 8 + "uif".index(np.dtype(name).kind): name
     for name in _NUMBERS.values()
 }
+# Lists of images, and where in the value their count stands.
+_LISTS = {"jpeg_array": 0, "jpegarray": 0, "list[jpeg]": 4, "list[png]": 4, "list[pil]": 4}
 _PART = 32 << 20
 _MOST_HEADER = 256 << 20
 
@@ -200,6 +203,9 @@ def decode(encoding: str, data: bytes) -> Any:
             return kind(data.decode())
         if encoding == "pil":
             return _image(data)
+        if encoding in _LISTS:
+            files = _listed(data, _LISTS[encoding])
+            return list(map(_image, files)) if encoding == "list[pil]" else files
         if encoding.startswith("ndarray"):
             dtype, shape, at = _array_layout(encoding, data)
             return np.frombuffer(data, dtype, offset=at).reshape(shape).copy()
@@ -212,6 +218,16 @@ def decode(encoding: str, data: bytes) -> Any:
         f"a column has the encoding {encoding}, which {cause}. Leave the column out with the "
         "option fields, or write it as json, ndarray or bytes."
     )
+
+
+def _listed(data: bytes, at: int) -> list[bytes]:
+    """Split a count, as many sizes, and then the items."""
+    (count,) = struct.unpack_from("<I", data, at)
+    sizes = struct.unpack_from(f"<{count}I", data, at + 4)
+    ends = list(itertools.accumulate(sizes, initial=at + 4 + 4 * count))
+    if ends[-1] != len(data):
+        raise ValueError(f"its {count:,} images take {ends[-1]:,} bytes, and it has {len(data):,}")
+    return [data[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def _image(data: bytes) -> bytes:

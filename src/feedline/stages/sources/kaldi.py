@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -77,11 +78,20 @@ class Kaldi(Demands, FileSource):
         write_table(dict(zip(unit.tag, unit.files, strict=True)), self.config.encoding, out)
 
     def open(self) -> None:
+        for at, index in enumerate(self._indexes):
+            # An older index holds a segment with a channel as a bad row. Others stay valid.
+            if index and index.bad_count and "channels" not in index.meta:
+                scan = partial(self._scan, self._units[at])
+                self._indexes[at] = build_index(digest([index.key, "channels"]), scan)
         super().open()
         store, wanted = self.store, self.config.fields or self.store.columns
         fields = {name: column.field for name, column in store.columns.items()}
+        self._channels = np.array([index.meta.get("channels", False) for index in store.indexes])
+        if any(self._channels):
+            fields["channel"] = Field("array", "int64")
         for unit, index in zip(store.units, store.indexes, strict=True):
-            if lacking := (fields.keys() & set(wanted)) - index.parts[0]["columns"].keys():
+            has = {*index.parts[0]["columns"], *["channel"] * any(self._channels)}
+            if lacking := (fields.keys() & set(wanted)) - has:
                 raise DataError(
                     f'{unit} has no list that gives "{min(lacking)}", as the others do. Name the '
                     "fields that all have in `fields`."
@@ -100,8 +110,15 @@ class Kaldi(Demands, FileSource):
                 fields["feats"] = Field("array", dtype, (None, *kinds[0][1]))
         self.fields = fields
         if "audio" in fields and "duration" in {*wanted, *self._asked} - fields.keys():
-            self._measure("duration", lambda at: self._anchor("audio", at).folder, self._seconds)
+            self._measure("duration", self._sound_key, self._seconds)
             fields["duration"] = Field("array", "float64")
+
+    def signature(self) -> dict[str, Any]:
+        measured = getattr(self, "_measured", {}).get("duration")
+        # Durations that differ from the headers' give another order than those did.
+        if measured and any(index.meta.get("corrected") for index in measured.indexes):
+            return {**super().signature(), "durations": "counted, since some headers are wrong"}
+        return super().signature()
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         return {name: self._read(rows, name) for name in (self.fields if names is None else names)}
@@ -128,6 +145,10 @@ class Kaldi(Demands, FileSource):
             return self._matrices(rows)
         if name in self._measured:
             return Spans.of(self.row_sizes(rows, name))
+        if name == "channel" and any(self._channels):
+            channels, named = np.full(len(rows), -1), self._channels[self.files_of(rows)]
+            channels[named] = to_list(self.store.columns[name].read(rows[named]))
+            return Spans.of(channels)
         return self.store.columns[name].read(rows)
 
     def _entries(self, rows: Ints, name: str) -> Iterator[tuple[str, Anchor]]:
@@ -218,16 +239,22 @@ class Kaldi(Demands, FileSource):
                         out.meta.setdefault("kind", [False, found.shape[1:]])[0] |= found.is_double
         return frames
 
+    def _sound_key(self, at: int) -> Any:
+        """Durations that were taken from the headers of WAV or FLAC files stay in use."""
+        folder, entries = self._anchor("audio", at).folder, some_values(self.store, at, "audio")
+        plain = all(re.search(r"(?i)\.(wav|flac|ark:\d+)$", entry) for entry in entries)
+        return folder if plain else [folder, "counted"]
+
     def _seconds(self, rows: Ints, out: IndexWriter) -> Array:
         seconds = np.full(len(rows), -1.0)
         for at in range(len(rows)):
             with suppress(DataError):
-                seconds[at] = self._time(rows[at : at + 1])
+                seconds[at] = self._time(rows[at : at + 1], out.meta)
         return seconds
 
-    def _time(self, row: Ints) -> float:
+    def _time(self, row: Ints, meta: dict[str, Any] | None = None) -> float:
         try:
-            import soundfile
+            from feedline.formats.media import audio
         except (ImportError, OSError):
             message = 'has no utt2dur, and needs the soundfile package to measure "duration"'
             raise self.fault("missing-extra", message, 'pip install "feedline[audio]"') from None
@@ -240,6 +267,10 @@ class Kaldi(Demands, FileSource):
         )
         with opened as stream:
             try:
-                return float(soundfile.info(stream).duration)
-            except soundfile.SoundFileError:
-                raise DataError('"audio" is damaged, or of a format that is not read') from None
+                seconds, claimed = audio.seconds(stream)
+            except DataError as error:
+                message = f'"audio" is damaged, or of a format that is not read: {error}'
+                raise error.reworded(message) from error.__cause__
+        if meta is not None and seconds != claimed:
+            meta["corrected"] = True
+        return seconds

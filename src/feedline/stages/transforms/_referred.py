@@ -1,17 +1,85 @@
-"""Find the files that samples name by path."""
+"""Find what a media field holds: bytes, or a file that it names by path."""
 
 from __future__ import annotations
 
+import io
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO, Any, TypeVar
 
-from feedline.contract import FileSource, Source
+from feedline.contract import FileSource, Source, Stage
 from feedline.errors import DataError
+from feedline.formats.tables import blobs
 from feedline.storage.files import File
 from feedline.storage.paths import Finder
 from feedline.storage.urls import public
 
+T = TypeVar("T")
 
-def referred(path: str, source: Source, row: int, base: str | None, root: Path) -> File:
+
+class Referrer:
+    """Follows the paths in a stage's input, from its option `base`."""
+
+    def __init__(self, stage: Stage) -> None:
+        context, base = stage.context, stage.config.base
+        folder = context.folder(("stages", stage.name, "base"))
+        self._base = base and Finder({}, None).absolute(base, folder)
+        self._root = context.folder(("stages", stage.name))
+
+    def use(
+        self, value: Any, origin: tuple[Source, int], subject: str, use: Callable[[Any], T],
+        paths: bool = True,
+    ) -> T:  # fmt: skip
+        """Call `use` with a value's content or its file. An error starts with `subject`."""
+        try:
+            wrapped = isinstance(value, dict) and value.keys() & {"bytes", "path"}
+            if wrapped and (value.get("bytes") or value.get("array") is None):
+                value, paths = value.get("bytes") or value.get("path"), True
+            if isinstance(value, bytearray | memoryview):
+                value = bytes(value)
+            if value is None:
+                raise DataError("it is null, and not bytes or a path")
+            if isinstance(value, str) and paths:
+                value = _referred(value, *origin, self._base, self._root)
+                subject += f" ({value})"
+            return use(value)
+        except DataError as error:
+            raise error.reworded(f"{subject}: {error}") from error.__cause__
+
+
+def is_null(value: Any) -> bool:
+    if isinstance(value, dict) and value.keys() & {"bytes", "path", "array"}:
+        return all(value.get(key) is None for key in ("bytes", "path", "array"))
+    return value is None
+
+
+def content(value: Any) -> Any:
+    """Return a file's bytes, unpacked if they are gzipped. Any other value stays as it is."""
+    if isinstance(value, File):
+        if value.size > blobs.MOST_BYTES:
+            raise DataError(f"it is larger than {blobs.MOST_BYTES >> 20} MiB, the limit")
+        value = value.read()
+    return blobs.unpacked(value) if isinstance(value, bytes) else value
+
+
+def encoded(value: Any) -> Any:
+    """As `content`, where nothing but a file or text will do."""
+    if not isinstance(value, bytes | str | File):
+        raise DataError(f"it is of type {type(value).__name__}, and not bytes or a path")
+    return content(value)
+
+
+def streamed(value: Any) -> IO[bytes]:
+    """Open a value. Of a local file, only what is wanted is then read."""
+    if type(value) is not File or value.name.lower().endswith(".gz"):
+        return io.BytesIO(encoded(value))
+    try:
+        return io.FileIO(value.path)
+    except OSError as error:
+        raise DataError(f"it cannot be read: {error.strerror}", transient=True) from None
+
+
+def _referred(path: str, source: Source, row: int, base: str | None, root: Path) -> File:
     """Look in `base`, or else beside the row's own file and then in `root`.
 
     Data never chooses a server: the only URLs that are opened lie in folders that the spec names.

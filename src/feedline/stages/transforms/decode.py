@@ -1,309 +1,286 @@
 from __future__ import annotations
 
-import io
-import re
+import importlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-import pydantic
 
-from feedline.contract import Chunk, Count, Layout, Stream, Transform, register
-from feedline.data.columns import Spans, Table, to_list
-from feedline.data.fields import ANY, Field, Fields
+from feedline.contract import Chunk, Layout, Source, Stage, Stream, Transform, register
+from feedline.data.columns import CODES, Column, Spans, Table, to_list
+from feedline.data.fields import Field, Fields, find
 from feedline.data.samples import generator
 from feedline.errors import DataError
+from feedline.formats.media.geometry import Recipe
 from feedline.formats.tables import blobs
-from feedline.stages.transforms._referred import referred
-from feedline.storage.files import File
-from feedline.storage.paths import Finder
-
-if TYPE_CHECKING:
-    from feedline.formats.media.images import Recipe
-
-Side = Annotated[Count, pydantic.Field(le=1 << 15)]
-Sides = Side | Annotated[list[Side], pydantic.Field(min_length=2, max_length=2)] | None
-Range = Annotated[
-    list[Annotated[float, pydantic.Field(gt=0)]], pydantic.Field(min_length=2, max_length=2)
-]
+from feedline.stages.transforms._decode_options import DecodeConfig
+from feedline.stages.transforms._referred import Referrer, content, encoded, is_null, streamed
+from feedline.stages.transforms._segments import segment_fields, segments, warn_of_lost_fields
 
 _VERSION = 1
-_KINDS = {
-    "image": "image images img jpg jpeg png webp gif bmp tif tiff ppm pgm avif",
-    "audio": "audio wav flac mp3 ogg opus",
-    "json": "json jsn cls",
-    "text": "text txt transcript",
-    "npy": "npy",
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "text": blobs.text,
+    "json": blobs.from_json,
+    "npy": blobs.from_npy,
 }
-_OPTIONS = {
-    "image": {
-        *("resize", "center_crop", "random_resized_crop", "scale", "ratio", "flip"),
-        *("channels", "max_pixels"),
-    },
-    "audio": {"sample_rate", "mono", "offset", "duration"},
-}
-# Made by a call, since Python keeps the option's name for itself.
-_As: Any = pydantic.create_model(  # type: ignore[call-overload]
-    "_As",
-    __base__=Transform.Config,
-    **{
-        "as": (
-            Literal["image", "audio", "json", "text", "npy"] | None,
-            pydantic.Field(None, description="What it holds. Default: as its name says."),
-        )
-    },
-)
+
+
+@dataclass(slots=True)
+class _Row:
+    name: str
+    value: Any
+    origin: tuple[Source, int]
+
+    def __str__(self) -> str:
+        return f'"{self.name}" in {self.origin[0].at(self.origin[1])}'
 
 
 @register("decode")
 class Decode(Transform):
-    """Decode a field as an image, audio, JSON, text or a NumPy array.
+    """Decode a field as an image, a mask, audio, JSON, text or a NumPy array.
 
-    Images are uint8, channels first and upright; audio is float32, time first. The field holds a
-    file's bytes, which may be gzipped, its path, or Hugging Face's struct of the two.
+    Images are uint8, channels first and upright; masks are int64; audio is float32, time first.
+    The field holds a file's bytes, which may be gzipped, its path, Hugging Face's struct of the
+    two, or a list of any of those.
     """
 
-    class Config(_As):
-        field: str = pydantic.Field(description="The field with the bytes, or a file's path.")
-        to: str | None = pydantic.Field(None, description="The result's name. Default: the same.")
-        base: str | None = pydantic.Field(
-            None, description="Where paths in the field start. Default: beside the row's file."
-        )
-        resize: Sides = pydantic.Field(
-            None, description="Images: the shorter side, or [height, width]."
-        )
-        center_crop: Sides = pydantic.Field(
-            None, description="Images: the side, or [height, width], to keep after resizing."
-        )
-        random_resized_crop: Sides = pydantic.Field(
-            None, description="Images: resize a random part to this side, or [height, width]."
-        )
-        scale: Range = pydantic.Field(
-            [0.08, 1.0], description="The least and greatest share of the area in that part."
-        )
-        ratio: Range = pydantic.Field(
-            [3 / 4, 4 / 3], description="The least and greatest width / height of that part."
-        )
-        flip: bool | Annotated[float, pydantic.Field(ge=0, le=1)] = pydantic.Field(
-            False, description="Images: the chance of a left-right flip; true is 0.5."
-        )
-        channels: Literal[1, 3, 4] = pydantic.Field(3, description="Images: grey, RGB or RGBA.")
-        max_pixels: Count = pydantic.Field(
-            1 << 27, le=178_000_000, description="Images: a larger one is a bad sample."
-        )
-        sample_rate: Count | None = pydantic.Field(
-            None,
-            le=1_000_000,
-            description="Audio: resample to this. Default: keep each file's rate, and give it in "
-            "FIELD_sample_rate.",
-        )
-        mono: bool = pydantic.Field(True, description="Audio: average the channels.")
-        offset: str | None = pydantic.Field(
-            None, description="Audio: the field with the start in seconds. Default: offset, if any."
-        )
-        duration: str | None = pydantic.Field(
-            None,
-            description="Audio: the field with the length in seconds. Default: duration, for a "
-            "sample with an offset.",
-        )
-
-        @property
-        def kind(self) -> str | None:
-            # The last word decides, as in seg.png and json.gz, unless it says nothing.
-            words = reversed(re.split(r"[\W_]+", self.field.lower()))
-            named = (kind for word in words for kind in _KINDS if word in _KINDS[kind].split())
-            return getattr(self, "as") or next(named, None)
-
-        @pydantic.model_validator(mode="after")
-        def _check_kind(self) -> Self:
-            if self.kind is None:
-                raise ValueError(f'say what "{self.field}" holds with as: {", ".join(_KINDS)}')
-            for kind, options in _OPTIONS.items():
-                if kind != self.kind and (odd := options & self.model_fields_set):
-                    raise ValueError(f"{min(odd)} is for as: {kind}, but this is {self.kind}")
-            if self.random_resized_crop and (self.resize or self.center_crop):
-                raise ValueError("random_resized_crop takes the place of resize and center_crop")
-            if {"scale", "ratio"} & self.model_fields_set and not self.random_resized_crop:
-                raise ValueError("scale and ratio need random_resized_crop")
-            if not self.scale[0] <= self.scale[1] <= 1 or self.ratio[0] > self.ratio[1]:
-                raise ValueError("scale and ratio are [least, greatest], and scale is at most 1")
-            return self
+    class Config(DecodeConfig):
+        pass
 
     incidental = frozenset({"base"})
     examples = ({"field": "text", "as": "text", "to": "words"},)
 
     def reads(self) -> Collection[str] | None:
-        config, known = self.config, self.inputs[0].stream.fields
-        if config.kind != "audio":
-            return [config.field]
-        if ANY in known and not (config.offset and config.duration):
-            return None
-        offset = config.offset or ("offset" if "offset" in known else None)
-        duration = config.duration or ("duration" if offset and "duration" in known else None)
-        return [name for name in (config.field, offset, duration) if name]
+        extra = segment_fields(self) if self.config.kind == "audio" else self.config.masks
+        return None if extra is None else [*self._names, *extra]
 
     def removes(self) -> Collection[str]:
-        return [self.config.field]
+        return self._names
 
     def writes(self) -> Fields:
         config, field = self.config, Field()
-        if config.kind == "text":
+        kind, size, channels = config.kind, config.size, config.recipe().channels
+        if kind == "text":
             field = Field("text")
-        elif config.kind == "audio" and config.mono:
+        elif kind == "audio" and config.mono:
             field = Field("array", "float32", (None,))
-        elif config.kind == "image" and (size := self._size):
-            field = Field("array", "uint8", (config.channels, *size))
-        if config.kind == "audio" and not config.sample_rate:
-            return {self._to: field, f"{self._to}_sample_rate": Field("array", "int64")}
-        return {self._to: field}
+        elif kind == "image" and size:
+            field = Field("array", "uint8", (channels, *size))
+        elif kind == "mask" and size:
+            field = Field("array", "int64", (channels, *size) if channels > 1 else size)
+        made = {config.result: field}
+        made |= dict.fromkeys(config.masks, Field("array", "int64", size) if size else Field())
+        if kind == "audio" and not config.sample_rate:
+            made[f"{config.result}_sample_rate"] = Field("array", "int64")
+        # Or a batch would be a tensor whenever it happened to hold no null.
+        return dict.fromkeys(made, Field("object")) if config.optional else made
 
     @property
     def random(self) -> bool:
-        return bool(self.config.random_resized_crop or 0 < self._flip < 1)
+        return bool(self.config.random_resized_crop or 0 < self.config.chance < 1)
 
     def fingerprint(self) -> Any:
         return _VERSION
 
     def describe(self) -> Stream:
-        config, field = self.config, self.need(self.config.field, "field")
-        if field.kind == "array" and not (config.kind == "image" and len(field.shape) > 1):
-            message = f'cannot decode "{config.field}", which is {field} already'
-            raise self.fault("bad-field", message, "name a field of bytes or paths", "field")
+        config = self.config
+        named = [(name, ("field",)) for name in self._names]
+        for name, option in (*named, *((n, ("masks", at)) for at, n in enumerate(config.masks))):
+            field = self.need(name, *option)
+            pixels = config.kind in ("image", "mask") and len(field.shape) > 1
+            if field.kind == "array" and not pixels:
+                message = f'cannot decode "{name}", which is {field} already'
+                raise self.fault("bad-field", message, "name a field of bytes or paths", *option)
+        if other := self._drawn_apart():
+            image, mask = (self, other) if config.kind == "image" else (other, self)
+            message = f'makes other random draws than "{other.name}", so masks miss their images'
+            help = f'put masks: [{mask.config.names[0]}] on "{image.name}", in place of the other'
+            self.warn("unpaired-mask", message, help)
         return super().describe()
 
     def open(self) -> None:
-        folder = self.context.folder(("stages", self.name, "base"))
-        self._base = self.config.base and Finder({}, None).absolute(self.config.base, folder)
-        self._root = self.context.folder(("stages", self.name))
+        self._referrer = Referrer(self)
         if self.config.kind == "audio":
             try:
-                import feedline.formats.media.audio  # noqa: F401
+                importlib.import_module("feedline.formats.media.audio")
             except (ImportError, OSError) as error:
                 message, help = f"cannot decode audio: {error}", 'pip install "feedline[audio]"'
                 raise self.fault("missing-extra", message, help) from error
+            warn_of_lost_fields(self)
 
     def layout(self, layout: Layout) -> Layout:
-        if self.config.mono:
-            return layout
-        return replace(layout, variable=(*layout.variable, self._to))
+        config = self.config
+        if not config.mono:
+            return replace(layout, variable=(*layout.variable, config.result))
+        pictures = [config.result, *config.masks] if config.kind in ("image", "mask") else []
+        return replace(layout, pictures=(*layout.pictures, *pictures))
 
     def compute(self, table: Table, chunk: Chunk) -> Table:
-        if self.config.field not in table:
-            raise DataError(f'the sample has no field "{self.config.field}"')
-        kind = self.config.kind
-        if kind == "image":
-            return self._images(table, chunk)
-        if kind == "audio":
-            return self._sounds(table, chunk)
-        parsers: Any = {"text": blobs.text, "json": blobs.from_json, "npy": blobs.from_npy}
-        return {self._to: list(self._each(table, chunk, lambda _, v: parsers[kind](_bytes(v))))}
-
-    def _images(self, table: Table, chunk: Chunk) -> Table:
-        from feedline.formats.media import images
-
-        recipe, size = self._recipe(), self._size
+        config, rows = self.config, self._rows(table, chunk, self._names)
+        if config.kind == "audio":
+            return self._sounds(table, rows)
+        if parse := _PARSERS.get(config.kind):
+            found = [self._each(row, lambda value: parse(encoded(value))) for row in rows]
+            return {
+                config.result: list(map(_delivered, found)) if parse is blobs.from_npy else found
+            }
+        recipe = config.recipe()
         seeds = self.seeds(chunk) if recipe.random_crop or recipe.flip else []
+        rngs = map(generator, seeds) if seeds else [None] * len(rows)
+        if config.kind == "image":
+            return self._images(table, chunk, list(zip(rows, rngs, strict=True)), recipe)
+        from feedline.formats.media import masks
 
-        def decode(at: int, value: Any) -> Any:
-            return images.decode(_bytes(value), recipe, generator(seeds[at]) if seeds else None)
+        labels = (
+            self._each(row, lambda value, rng=rng: masks.decode(content(value), recipe, rng))
+            for row, rng in zip(rows, rngs, strict=True)
+        )
+        return {config.result: self._column(config.result, labels, len(rows))}
 
-        if size is None:
-            return {self._to: [each.copy() for each in self._each(table, chunk, decode)]}
-        out = np.empty((chunk.row_count, recipe.channels, *size), np.uint8)
-        for at, pixels in enumerate(self._each(table, chunk, decode)):
-            out[at] = pixels
-        return {self._to: Spans.of(out)}
+    def _images(
+        self, table: Table, chunk: Chunk, rows: list[tuple[_Row, Any]], recipe: Recipe
+    ) -> Table:
+        from feedline.formats.media import images, masks
 
-    def _sounds(self, table: Table, chunk: Chunk) -> Table:
+        def decode(row: _Row, rng: Any, value: Any) -> images.Picture:
+            picture = images.decode(content(value), recipe, rng)
+            if picture.lost:
+                message = (
+                    f"keeps almost nothing of {row}, whose values are {picture.lost}, in 8 bits"
+                )
+                self.warn("lost-depth", message, "set as: mask to get the stored integers")
+            return picture
+
+        def beside(row: _Row, picture: Any) -> Any:
+            if type(picture) is type(row.value) is list and len(row.value) == len(picture):
+                pairs = zip(row.value, picture, strict=True)
+                return [beside(replace(row, value=value), each) for value, each in pairs]
+            if is_null(row.value) or isinstance(picture, images.Picture):
+                return self._each(row, lambda value: masks.beside(content(value), recipe, picture))
+            raise DataError(f'"{row.name}" must hold a mask for each image, and no more')
+
+        labels = {name: self._rows(table, chunk, [name]) for name in self.config.masks}
+        found: dict[str, list[Any]] = {name: [] for name in labels}
+
+        def pixels() -> Iterator[Any]:
+            for at, (row, rng) in enumerate(rows):
+                picture = self._each(row, partial(decode, row, rng))
+                for name, own in labels.items():
+                    found[name].append(beside(own[at], picture))
+                yield _part(picture, 0)
+
+        made = {self.config.result: self._column(self.config.result, pixels(), len(rows))}
+        return made | {name: self._column(name, iter(found[name]), len(rows)) for name in found}
+
+    def _sounds(self, table: Table, rows: list[_Row]) -> Table:
         from feedline.formats.media import audio
 
-        config, nothing = self.config, [None] * chunk.row_count
+        def decode(row: _Row, wanted: audio.Wanted, value: Any) -> audio.Sound:
+            if isinstance(value, dict) and "array" in value:
+                return audio.from_array(value, wanted)
+            with streamed(value) as stream:
+                sound = audio.decode(stream, wanted)
+            if sound.unfinished:
+                message = f"read {row}, an Ogg file with no end mark, which may be cut short"
+                self.warn("unfinished-audio", message, "copy it again; if it is whole, remux it")
+            return sound
+
+        config = self.config
         for name in filter(None, (config.offset, config.duration)):
             if name not in table:
                 raise DataError(f'the sample has no field "{name}"')
-        starts = to_list(table.get(config.offset or "offset", nothing))
-        lengths = to_list(table.get(config.duration or "duration", nothing))
-
-        def decode(at: int, value: Any) -> Any:
-            duration = lengths[at] if config.duration or starts[at] is not None else None
-            options = _number(starts[at]), _number(duration), config.mono, config.sample_rate
-            # By path, only the seconds that are wanted are read.
-            if type(value) is File and not value.name.lower().endswith(".gz"):
-                return audio.decode(value.path, *options)
-            return audio.decode(io.BytesIO(_bytes(value)), *options)
-
-        found = list(self._each(table, chunk, decode))
-        made: Table = {self._to: [samples for samples, _ in found]}
+        wanted = zip(rows, segments(self, table, [row.origin[0] for row in rows]), strict=True)
+        found = [self._each(row, partial(decode, row, part)) for row, part in wanted]
+        made: Table = {config.result: [_delivered(_part(each, 0)) for each in found]}
         if not config.sample_rate:
-            rates = np.array([rate for _, rate in found], np.int64)
-            made[f"{self._to}_sample_rate"] = Spans.of(rates)
+            name, rates = f"{config.result}_sample_rate", (_part(each, 1) for each in found)
+            made[name] = self._column(name, rates, len(rows))
         return made
 
-    def _each(self, table: Table, chunk: Chunk, decode: Callable[[int, Any], Any]) -> Iterator[Any]:
-        """Yield what `decode` makes of each row's bytes or file."""
-        name, kind = self.config.field, self.config.kind
-        sources, rows = chunk.source.tolist(), chunk.row.tolist()
-        for at, value in enumerate(to_list(table[name])):
-            subject, is_path = f'"{name}"', kind not in ("text", "json")
-            try:
-                if isinstance(value, dict) and value.keys() & {"bytes", "path"}:
-                    value, is_path = value.get("bytes") or value.get("path"), True
-                if isinstance(value, bytearray | memoryview):
-                    value = bytes(value)
-                if isinstance(value, str) and is_path:
-                    source = self.context.sources[sources[at]]
-                    value = referred(value, source, rows[at], self._base, self._root)
-                    subject += f" ({value})"
-                elif not isinstance(value, bytes | str) and (kind != "image" or value is None):
-                    got = "null" if value is None else f"of type {type(value).__name__}"
-                    raise DataError(f"it is {got}, and not bytes or a path")
-                yield decode(at, value)
-            except DataError as error:
-                raise DataError(f"cannot decode {subject}: {error}") from error.__cause__
+    def _rows(self, table: Table, chunk: Chunk, names: list[str]) -> list[_Row]:
+        """Return each row's first value that is not null."""
+        if not (given := {name: to_list(table[name]) for name in names if name in table}):
+            raise DataError(f'the sample has no field "{names[0]}"')
+        rows, sources, found = chunk.lowered("rows"), self.context.sources, []
+        places = (rows.firsts(each).tolist() for each in (rows.source, rows.row))
+        for at, (source, row) in enumerate(zip(*places, strict=True)):
+            for name, values in given.items():
+                if not is_null(values[at]):
+                    found.append(_Row(name, values[at], (sources[source], row)))
+                    break
+            else:
+                found.append(_Row('" or "'.join(given), None, (sources[source], row)))
+        return found
 
-    def _recipe(self) -> Recipe:
-        from feedline.formats.media.images import Recipe
+    def _each(self, row: _Row, decode: Callable[[Any], Any]) -> Any:
+        """Return what `decode` makes of a value's content or file; of a list, a list."""
+        if _is_several(row.value, self._kind):
+            return [self._each(replace(row, value=value), decode) for value in row.value]
+        if self.config.optional and is_null(row.value):
+            return None
+        subject, paths = f'cannot decode "{row.name}"', self._kind not in ("text", "json")
+        return self._referrer.use(row.value, row.origin, subject, decode, paths)
 
-        config = self.config
-        return Recipe(
-            channels=config.channels,
-            max_pixels=config.max_pixels,
-            resize=config.resize if isinstance(config.resize, int) else _pair(config.resize),
-            center_crop=_pair(config.center_crop),
-            random_crop=_pair(config.random_resized_crop),
-            scale=tuple(config.scale),
-            ratio=tuple(config.ratio),
-            flip=self._flip,
-        )
+    def _column(self, name: str, values: Iterator[Any], count: int) -> Column:
+        """Copy arrays as they come, so that no more than one whole image is alive at a time."""
+        field, at = self._written[name], 0
+        if field.kind != "array":
+            return [_delivered(each, copy=True) for each in values]
+        out = np.empty((count, *(size or 0 for size in field.shape)), field.dtype)
+        for at, value in enumerate(values):
+            if isinstance(value, list):
+                return [*out[:at], *(_delivered(each, copy=True) for each in (value, *values))]
+            out[at] = value
+        return Spans.of(out)
+
+    def _drawn_apart(self) -> Stage | None:
+        """Return the stage that crops or flips this one's images, or masks, by its own draws."""
+        stage: Stage = self
+        while self.random and len(stage.inputs) == 1:
+            stage = stage.inputs[0]
+            drawn = isinstance(stage, Decode) and stage.random
+            if drawn and {stage.config.kind, self.config.kind} == {"image", "mask"}:
+                return stage
+        return None
+
+    @cached_property
+    def _kind(self) -> str:
+        return str(self.config.kind)
 
     @property
-    def _to(self) -> str:
-        return str(self.config.to or self.config.field)
-
-    @property
-    def _flip(self) -> float:
-        return 0.5 if self.config.flip is True else float(self.config.flip)
-
-    @property
-    def _size(self) -> tuple[int, int] | None:
-        """The height and width of every image, if the options settle them."""
-        config = self.config
-        exact = config.resize if isinstance(config.resize, list) else None
-        return _pair(config.center_crop or config.random_resized_crop or exact)
+    def _names(self) -> list[str]:
+        """The fields to decode. Of a list, those that no sample has are passed over."""
+        names: list[str] = self.config.names
+        return [name for name in names if find(self.inputs[0].stream.fields, name)] or names[:1]
 
 
-def _pair(sides: Any) -> tuple[int, int] | None:
-    return (sides, sides) if isinstance(sides, int) else sides and (sides[0], sides[1])
+def _is_several(value: Any, kind: str) -> bool:
+    """Whether a list holds several values, and is not the lines or channels of one picture."""
+    if not isinstance(value, list | tuple):
+        return False
+    first = value[0] if value else None
+    inner = first[0] if isinstance(first, list) and first else first
+    planes = getattr(first, "ndim", 3) < (2 if kind == "mask" else 3)
+    return not (planes or isinstance(inner, int | float))
 
 
-def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+def _part(found: Any, at: int) -> Any:
+    if isinstance(found, list):
+        return [_part(each, at) for each in found]
+    return found and found[at]
 
 
-def _bytes(value: Any) -> Any:
-    if isinstance(value, File):
-        if value.size > blobs.MOST_BYTES:
-            raise DataError(f"it is larger than {blobs.MOST_BYTES >> 20} MiB, the limit")
-        value = value.read()
-    return blobs.unpacked(value) if isinstance(value, bytes) else value
+def _delivered(value: Any, copy: bool = False, inner: bool = False) -> Any:
+    """Batching makes tensors of a column's arrays, but does not look inside a row's own list."""
+    if isinstance(value, list):
+        return [_delivered(each, copy, True) for each in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    value = value.copy() if copy else value
+    if inner and value.dtype.name in CODES:
+        import torch
+
+        return torch.from_numpy(value)
+    return value

@@ -79,6 +79,7 @@ class Rename(Lookups, Demands):
             lengths=tuple(map(self._new, layout.lengths)),
             aligned=tuple(map(self._new, layout.aligned)),
             variable=tuple(map(self._new, layout.variable)),
+            pictures=tuple(map(self._new, layout.pictures)),
             single=layout.single and self._new(layout.single),
             pad_values=self._renamed(layout.pad_values),
             dtypes=self._renamed(layout.dtypes),
