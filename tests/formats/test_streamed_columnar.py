@@ -159,3 +159,21 @@ def test_an_arrow_bookmark_goes_straight_to_its_batch(web, new):
 def test_real_saved_datasets(samples):
     for state in sorted((samples / "hf_disk").rglob("state.json")):
         assert check("arrow", state.parent, sizes=[20_000])
+
+
+def test_a_file_that_is_listed_anew_is_not_read_by_its_old_footer(tmp_path):
+    stream = Streamed("parquet", path := parquet(tmp_path / "a", {"x": [1]}))
+    parquet(path, {"x": [2, 3]})
+    with pytest.raises(DataError, match="changed"):
+        stream.blocks()
+    del stream.source.finder
+    stream.units = stream.source.stream_units()
+    assert stream.column("x") == [2, 3]
+
+
+def test_parquet_from_a_server_without_ranges_is_right_and_warned_of(web, caplog):
+    values = np.random.default_rng(0).integers(0, 2**62, 150_000)
+    parquet(web.folder / "a.parquet", {"x": values}, row_group_size=60_000)
+    web.ranges = False
+    assert Streamed("parquet", f"{web.url}/a.parquet").column("x") == values.tolist()
+    assert "ignores range requests" in caplog.text

@@ -55,7 +55,7 @@ class BlockSource:
 
     _block_fields: Fields | None = None
     _streamed = False
-    _numbered: tuple[tuple[str, Ints], ...] = ()
+    _numbered: tuple[tuple[File, Ints], ...] = ()
 
     # What a format provides.
 
@@ -96,9 +96,9 @@ class BlockSource:
     def sections(self, unit: Unit) -> list[Section]:
         """Return the sections, which tile a unit's bytes."""
         with closing(self.passing(unit)) as file:
-            if file.path not in self._by_line:
-                self._by_line[file.path] = self.is_by_line(file)
-        return [Section(0, 0, file.size, 0, self._by_line[file.path])]
+            if file.listed not in self._by_line:
+                self._by_line[file.listed] = self.is_by_line(file)
+        return [Section(0, 0, file.size, 0, self._by_line[file.listed])]
 
     def blocks_of(
         self,
@@ -127,8 +127,8 @@ class BlockSource:
 
     def line_numbers(self, unit: Unit, starts: Ints) -> Ints:
         """Return the numbers of the rows that start at these bytes, by reading up to there."""
-        path, last = unit.files[0].path, int(starts.max(initial=0))
-        known = dict(self._numbered).get(path, np.empty(0, np.int64))
+        listed, last = unit.files[0], int(starts.max(initial=0))
+        known = dict(self._numbered).get(listed, np.empty(0, np.int64))
         if not len(known) or known[-1] < last:
             found = [known[:0]]
             with closing(self.passing(unit, MOST_AHEAD // 4)) as file:
@@ -139,8 +139,8 @@ class BlockSource:
                         break
             known = np.concatenate(found)
             with _lock:
-                others = [each for each in self._numbered if each[0] != path]
-                self._numbered = (*others[1 - _MOST_NUMBERED :], (path, known))
+                others = [each for each in self._numbered if each[0] != listed]
+                self._numbered = (*others[1 - _MOST_NUMBERED :], (listed, known))
         return np.searchsorted(known, starts)
 
     # For a format to use.
@@ -157,7 +157,7 @@ class BlockSource:
         )
 
     @cached_property
-    def _by_line(self) -> dict[str, bool]:
+    def _by_line(self) -> dict[File, bool]:
         return {}
 
     @property

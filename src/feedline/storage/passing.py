@@ -24,6 +24,10 @@ class Passing(File):
     def of(cls, file: File, keep: bool, ahead: int = 0) -> Passing:
         return cls(file.path, file.size, file.stamp, Window(file, keep, ahead))
 
+    @property
+    def listed(self) -> File:
+        return self.window.file
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         yield cast(BinaryIO, Cursor(self.window.read, self.size))

@@ -18,6 +18,7 @@ from feedline.formats.streamed import batches
 from feedline.formats.streamed.cuts import Cut, Request, Section
 from feedline.formats.streamed.unpacking import whole
 from feedline.formats.tables import columnar
+from feedline.storage.files import File
 from feedline.storage.passing import MOST_AHEAD, Cursor, Passing
 from feedline.util.threads import in_parallel
 
@@ -136,7 +137,7 @@ class Footers:
 
     def __init__(self, fields: Collection[str] | None) -> None:
         self._fields = fields
-        self._kept: OrderedDict[str, Footer | None] = OrderedDict()
+        self._kept: OrderedDict[File, Footer | None] = OrderedDict()
         self._lock = threading.Lock()
 
     def sections(self, file: Passing) -> list[Section]:
@@ -152,7 +153,7 @@ class Footers:
             elif footer.plan.groups:
                 if section.index + 1 == len(footer.plan.groups) and footer.length > _SMALL_FOOTER:
                     with self._lock:
-                        self._kept.pop(file.path, None)
+                        self._kept.pop(file.listed, None)
                 yield from _cuts(request, footer, section, last=True)
 
     def _packed(self, request: Request) -> Iterator[Cut]:
@@ -169,15 +170,15 @@ class Footers:
     def _footer(self, file: Passing) -> Footer | None:
         """Return None for a file that is compressed as a whole."""
         with self._lock:
-            if file.path in self._kept:
-                self._kept.move_to_end(file.path)
-                return self._kept[file.path]
+            if file.listed in self._kept:
+                self._kept.move_to_end(file.listed)
+                return self._kept[file.listed]
         read, count = file.window.exactly, min(max(file.size // 64, 1 << 12), 1 << 16, file.size)
         tail = read(file.size - count, count)
         packed = not tail.endswith(b"PAR1") and compressed.codec_of(read(0, 16))
         footer = None if packed else Footer(file, read, file.size, tail, self._fields)
         with self._lock:
-            self._kept[file.path] = footer
+            self._kept[file.listed] = footer
             if len(self._kept) > _MOST_FOOTERS:
                 self._kept.popitem(last=False)
             for idle in filter(None, list(self._kept.values())[:-_MOST_WITH_DATA]):

@@ -15,7 +15,7 @@ from feedline.formats.archives.tar import Archive, Damage
 from feedline.formats.streamed.cuts import Cut, Request, digest_of
 from feedline.formats.tables.rows import Rows
 
-_MOST_KEYS = 50_000
+_MOST_KEYS = 4096
 
 
 def cuts(request: Request, columns: Mapping[str, str]) -> Iterator[Cut]:

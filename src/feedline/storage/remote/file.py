@@ -85,6 +85,8 @@ class RemoteFile(File):
         return self.ranges(np.array([start]), np.array([size])).tobytes()
 
     def pieces(self, start: int, end: int) -> Generator[bytes, None, None]:
+        if start > SEGMENT and self.link.client(self.url).ranges is False:
+            _warn_of_whole_files(self.url.origin)
         return self.link.pieces(self.url, self.info, start, end, or_more=True)
 
     def ranges(self, starts: Ints, sizes: Ints) -> Array:
