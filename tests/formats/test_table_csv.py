@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.tables import SAVED, SKIP, batch, exactly, refusal, rows, write
 
+from feedline import FeedlineWarning
 from feedline.formats import compressed
 
 TEXT = 'id,name,score\n1,"Zoë, ""Z""",1.5\n2,Bob,-2\n'
@@ -49,9 +50,9 @@ def test_the_separator_and_header_are_found(tmp_path, layout):
     assert exactly(rows("csv", write(tmp_path / "a.csv", LAYOUTS[layout]))) == exactly(ROWS)
 
 
-def test_lines_above_the_header_are_not_passed_over_in_silence(tmp_path, caplog):
-    rows("csv", write(tmp_path / "a.csv", LAYOUTS["title"]))
-    assert "header is taken from line 2" in caplog.text
+def test_lines_above_the_header_are_not_passed_over_in_silence(tmp_path):
+    with pytest.warns(FeedlineWarning, match="header is taken from line 2"):
+        rows("csv", write(tmp_path / "a.csv", LAYOUTS["title"]))
 
 
 @pytest.mark.parametrize(

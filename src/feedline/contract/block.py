@@ -58,8 +58,8 @@ class Block:
         self.names = list({n: None for part in cut.parts for n in (*part.names, *part.columns)})
         index = _in_memory(cut)
         self.nbytes = index.data.nbytes + (0 if cut.starts is None else cut.starts.nbytes)
-        self._unit, self._store = unit, Store([unit], [index], decode)
-        self.fields = {name: column.field for name, column in self._store.columns.items()}
+        self._unit, self.store = unit, Store([unit], [index], decode)
+        self.fields = {name: column.field for name, column in self.store.columns.items()}
         self._unparsed = np.array(sorted(bad), np.int64)
         self._converted: dict[str, Column] = {}
 
@@ -71,7 +71,7 @@ class Block:
         }
 
     def sizes(self, rows: Ints, name: str) -> Array:
-        rows, stored = self._stored(rows), self._store.columns.get(name)
+        rows, stored = self._stored(rows), self.store.columns.get(name)
         if stored and stored.field == self.fields[name]:
             return stored.sizes(rows)
         return sizes_of(self._column(rows, name), name)
@@ -80,7 +80,7 @@ class Block:
         """Take on these fields. Rows that would change are bad. A `typed` file may be refused."""
         self.unknown = [name for name in self.fields if name not in fields]
         have, self.fields = self.fields, fields
-        if not self._store.rows:
+        if not self.store.rows:
             return
         bad = dict(self.bad)
         for name, field in fields.items():
@@ -117,7 +117,7 @@ class Block:
 
     def _all_of(self, name: str) -> tuple[Column, dict[int, str]]:
         """Return a column, and why some of its values, which are then None, cannot be decoded."""
-        rows = np.arange(self._store.rows)
+        rows = np.arange(self.store.rows)
         with suppress(DataError):
             return self._column(rows, name), {}
         values, causes = [], {}
@@ -137,9 +137,9 @@ class Block:
     def _column(self, rows: Ints, name: str) -> Column:
         if name in self._converted:
             return columns.take(self._converted[name], rows)
-        if name not in self._store.columns:
+        if name not in self.store.columns:
             return [None] * len(rows)
-        found = self._store.columns[name].read(rows)
+        found = self.store.columns[name].read(rows)
         return as_python(found) if _takes_anything(self.fields[name]) else found
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from feedline.errors import DataError, suggest
 from feedline.storage.files import File, FileSystem
+from feedline.storage.leftovers import without_leftovers
 from feedline.storage.urls import SCHEME, Url, is_commit, public, with_suffix
 
 MOST_PATHS = 2_000_000
@@ -135,7 +136,7 @@ class Finder:
         # A file's own name may hold braces or brackets.
         literal = not SCHEME.match(whole) and self._at(system, whole, wanted, implied)
         if literal:
-            return _finished(system, sorted(literal, key=lambda file: natural(file.path)))
+            return _finished(system, without_leftovers(literal, whole))
         found: dict[File, None] = {}
         names = expand_braces(pattern)
         for number, each in enumerate(names):
@@ -161,7 +162,7 @@ class Finder:
             if not files:
                 raise DataError(_missing(system, path, implied))
             found.update(dict.fromkeys(files))
-        return _finished(system, sorted(found, key=lambda file: natural(file.path)))
+        return _finished(system, without_leftovers(list(found), whole))
 
     @staticmethod
     def _at(
@@ -181,7 +182,8 @@ class Finder:
 
 
 def _finished(system: FileSystem, files: list[File]) -> list[File]:
-    """Refuse the files of an export that was cut short, which would pass for all of its data."""
+    """Sort the files. Refuse those of an export that was cut short, which would pass for whole."""
+    files = sorted(files, key=lambda file: natural(file.path))
     firsts = {file.folder: file.name for file in reversed(files)}
     folders = [at for at, name in firsts.items() if _EXPORTED.fullmatch(name)]
     # Tensor shards of several outputs lie one folder down.

@@ -39,6 +39,22 @@ class ParquetPlan:
         self.sizes = [sum(_size(group.column(at)) for at in self.leaves) for group in self.groups]
         _check_size(file, max(sum(self.sizes), self._meta.num_rows))
 
+    def far_times(self, stream: Any, number: int) -> str | None:
+        """Name a column of Spark's INT96 times that nanoseconds can't hold, as 9999-12-31."""
+        for at in self.leaves:
+            if self._meta.schema.column(at).physical_type != "INT96":
+                continue
+            coarse, fine = (
+                pq.ParquetFile(stream, metadata=self._meta, coerce_int96_timestamp_unit=unit).reader
+                for unit in ("us", "ns")
+            )
+            times = coarse.read_row_group(number, [at], use_threads=False)
+            try:
+                times.cast(fine.read_row_groups([], [at], use_threads=False).schema)
+            except pa.ArrowInvalid:
+                return str(self._paths[at][0])
+        return None
+
     def batches(self, stream: Any, number: int, size: int, buffer: int) -> Iterator[Any]:
         """Yield a row group in batches of about `size` bytes, reading `buffer` bytes at a time."""
         group, paths, leaves = self.groups[number], self._paths, self.leaves
@@ -47,6 +63,7 @@ class ParquetPlan:
         source = pq.ParquetFile(
             stream, metadata=self._meta, read_dictionary=repeated, buffer_size=buffer,
             pre_buffer=False, page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us" if self.far_times(stream, number) else "ns",
         )  # fmt: skip
         step = min(max(size * group.num_rows // max(self.sizes[number], 1), 1), 1 << 20)
         count = 0
@@ -69,6 +86,19 @@ def read_parquet(file: File, fields: Collection[str] | None) -> Iterator[Rows]:
                 for part in _pieces(batch):
                     yield Rows(len(part), {name: part[name] for name in plan.kept}, block=first)
                     first = False
+
+
+def misread_parquet(file: File, fields: Collection[str] | None) -> str | None:
+    """Name a column of far times or of permuted tensors."""
+    with compressed.seekable(file) as stream, blamed(file, "Parquet"):
+        plan = ParquetPlan(file, stream, fields)
+        far = (plan.far_times(stream, number) for number in range(len(plan.groups)))
+        return permuted(_no_rows(plan.schema, plan.kept)) or next(filter(None, far), None)
+
+
+def permuted(rows: Rows) -> str | None:
+    """Name a column of tensors whose axes are stored in another order."""
+    return next((name for name, each in rows.columns.items() if arrow.is_permuted(each.type)), None)
 
 
 def _size(column: Any) -> int:

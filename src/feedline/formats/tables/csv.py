@@ -16,9 +16,9 @@ import pyarrow.csv
 
 from feedline.errors import DataError
 from feedline.formats import lines
-from feedline.formats.tables import csv_types, jsonl
+from feedline.formats.tables import csv_doubts, csv_types, jsonl
 from feedline.formats.tables.csv_layout import Record, Syntax, find_layout
-from feedline.formats.tables.rows import MOST_FIELDS, Rows
+from feedline.formats.tables.rows import MOST_FIELDS, Doubt, Rows
 from feedline.storage.files import File
 from feedline.storage.index import arrow
 from feedline.util.words import plural
@@ -73,6 +73,15 @@ def read(file: File, options: Options) -> Iterator[Rows]:
             data = head[header.end :] if block is first else block.data
             yield from itertools.starmap(table.rows, splitter.feed(data, last=False))
     yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
+
+
+def line_of(file: File, options: Options, row: int) -> int:
+    """Return the line on which a row starts, by reading up to there."""
+    for rows in read(file, options):
+        if row < rows.count:
+            return rows.lines()[row]
+        row -= rows.count
+    raise file.changed()
 
 
 class Splitter:
@@ -131,7 +140,7 @@ class Splitter:
 
 class Table:
     def __init__(self, file: File, syntax: Syntax, header: Record, options: Options) -> None:
-        self.syntax, self.options = syntax, options
+        self.syntax, self.options, self.doubts = syntax, options, header.doubts
         where = f"{file}, line {header.line}"
         if len(header.cells) > MOST_FIELDS:
             raise DataError(f"{where}: over {MOST_FIELDS:,} columns, which is the limit")
@@ -159,11 +168,15 @@ class Table:
                 for row in np.flatnonzero(failed).tolist():
                     value = cells[name][row].as_py()[:40]
                     wrong[row] = f'column "{name}" holds {value!r}, which is not of type {kind}'
+
+        def starts(left_out: Collection[int] = wrong) -> list[int]:
+            found = (number for first, run in runs for number in self._lines(run, first))
+            return [number for row, number in enumerate(found) if row not in left_out]
+
         bad = []
         if faults or wrong:
-            numbers = [number for first, run in runs for number in self._lines(run, first)]
-            faults += [(numbers[row], cause) for row, cause in wrong.items()]
-            numbers = [number for row, number in enumerate(numbers) if row not in wrong]
+            every, numbers = starts(()), starts()
+            faults += [(every[row], cause) for row, cause in wrong.items()]
             bad = [(bisect.bisect(numbers, at), f"line {at}", why) for at, why in sorted(faults)]
         keep = np.ones(count, bool)
         keep[list(wrong)] = False
@@ -176,7 +189,13 @@ class Table:
                 column = column.filter(keep) if wrong else column
                 decimal = self.options.decimal
                 columns[name] = column if name in typed else csv_types.inferred(column, decimal)
-        return Rows(count - len(wrong), columns, self.names, bad)
+        return Rows(count - len(wrong), columns, self.names, bad, False, self._doubts(runs), starts)
+
+    def _doubts(self, runs: Runs) -> list[Doubt]:
+        syntax, width = self.syntax, len(self.names)
+        runs = runs if syntax.quotes and not syntax.spaced else []
+        found = (csv_doubts.of_quotes(run, line, syntax.separator, width) for line, run in runs)
+        return [*self.doubts, *itertools.islice(filter(None, found), 1)]
 
     def _lines(self, run: bytes, line: int) -> Iterator[int]:
         for record in self.syntax.record.findall(run):

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from feedline.errors import DataError
 from feedline.formats.lines import MARK
-from feedline.formats.tables.rows import MOST_FIELDS
+from feedline.formats.tables import csv_doubts
+from feedline.formats.tables.rows import MOST_FIELDS, Doubt
 from feedline.storage.files import File
 
 SAMPLE_BYTES = 1 << 20
 
 _SEPARATORS = (",", "\t", ";", "|")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 class Syntax:
@@ -80,6 +79,7 @@ class Record:
     next_line: int
     start: int
     end: int
+    doubts: tuple[Doubt, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ def find_layout(
     spaced = chosen.syntax.spaced and gaps >= max(len(found.cells) - 1, 1)
     if header is None:
         _check_header(file, chosen, spaced)
-    if chosen.titles:
-        message = "%s: the header is taken from line %d, and what is above it for a title"
-        logging.getLogger("feedline").warning(message, file, found.line)
+        doubts = [csv_doubts.of_title(found.line)] if chosen.titles else []
+        doubts += csv_doubts.of_header(found.cells, [row.cells for row in chosen.rows], found.line)
+        found = replace(found, doubts=tuple(doubts))
     return Syntax(separator, quotes, spaced), found
 
 
@@ -180,13 +180,13 @@ def _has_second_header(reading: _Reading) -> bool:
     """Whether the header has gaps, as names of groups do, and the numbers start a row late."""
     if len(reading.rows) < 2 or all(reading.header.cells[1:]) or not all(reading.rows[0].cells):
         return False
-    first, second = (any(map(_NUMBER.fullmatch, row.cells)) for row in reading.rows[:2])
+    first, second = (any(map(csv_doubts.NUMBER.fullmatch, row.cells)) for row in reading.rows[:2])
     return second and not first
 
 
 def _check_header(file: File, reading: _Reading, spaced: bool) -> None:
     header, separator = reading.header, reading.syntax.separator
-    if all(_NUMBER.fullmatch(cell) for cell in header.cells if cell):
+    if all(csv_doubts.NUMBER.fullmatch(cell) for cell in header.cells if cell):
         raise DataError(
             f"{file}, line {header.line}: the header holds only numbers. If the file has none, "
             "name the columns, as in header: [x, y]. If they are names, set "

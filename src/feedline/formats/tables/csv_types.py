@@ -21,7 +21,7 @@ _DECLARED = {
     "int": r"^[-+]?[0-9]+(\.0*)?$",
     "float": r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$|^[-+]?(?i:nan|inf|infinity)$",
 }
-_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -96,7 +96,7 @@ def declared(cells: Any, kind: str, decimal: str) -> tuple[list[Any] | Any, Mask
         return cells.fill_null(""), np.zeros(len(cells), bool)
     spelled = _spelled(cells, decimal if kind in _DECLARED else ".")
     spelled = pc.if_else(
-        pc.is_in(spelled, pa.array(_MISSING)), pa.scalar(None, spelled.type), spelled
+        pc.is_in(spelled, pa.array(MISSING)), pa.scalar(None, spelled.type), spelled
     )
     if kind in _DECLARED:
         valid = pc.match_substring_regex(spelled, _DECLARED[kind])

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 MOST_FIELDS = 100_000
+
+
+class Doubt(NamedTuple):
+    """A guess about a file that may have cost a row or changed a value, for a warning."""
+
+    code: str
+    message: str
+    help: str
 
 
 @dataclass(frozen=True)
@@ -22,3 +30,6 @@ class Rows:
     """For each row that was left out: the good rows here before it, its place, and the cause."""
     block: bool = False
     """Whether a row group starts here."""
+    doubts: Sequence[Doubt] = ()
+    lines: Callable[[], list[int]] = list
+    """In a CSV file, gives the line on which each row starts."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import pydantic
@@ -13,10 +14,15 @@ from feedline.data.fields import Field
 from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.formats.compressed import SUFFIXES
-from feedline.formats.tables.rows import MOST_FIELDS, Rows
+from feedline.formats.tables.rows import MOST_FIELDS, Doubt, Rows
+from feedline.storage import cache
 from feedline.storage.files import File, Forbidden
-from feedline.storage.index.file import Unit
+from feedline.storage.index.file import Index, Unit
 from feedline.storage.index.writer import IndexWriter
+from feedline.util.keys import digest
+
+_LOOKED_AT = 16
+"""How many files are looked at again, of those whose index is too old to hold its doubts."""
 
 
 def endings(*plain: str) -> tuple[str, ...]:
@@ -73,7 +79,10 @@ class TableSource(FileSource):
 
     def _write(self, unit: Unit, out: IndexWriter) -> None:
         names: dict[str, None] = {}
+        doubts: dict[str, Doubt] = {}
         for rows in self.parse(unit):
+            for doubt in rows.doubts:
+                doubts.setdefault(doubt.code, doubt)
             for after, where, cause in rows.bad:
                 out.bad(where, cause, after=after)
             if rows.count or rows.columns:
@@ -81,12 +90,51 @@ class TableSource(FileSource):
             if len(names) < 1000:
                 names.update(dict.fromkeys(name for name in rows.names if name not in rows.columns))
         out.meta["left_out"] = list(names)[:MOST_FIELDS]
+        out.meta["doubts"] = list(doubts.values())
 
     def open(self) -> None:
         super().open()
         if self.rows and not set(self.config.fields or ()) <= set(self.store.columns):
             # A field is missing. Its error lists the others, which were not indexed.
             self.fields = dict.fromkeys(self.all_names(), Field())
+        for at, doubt in self.doubts():
+            self.tell(self.store.units[at], doubt)
+
+    def tell(self, unit: Unit, doubt: Doubt) -> None:
+        self.warn(doubt.code, f"in {unit}: {doubt.message}", doubt.help, "path")
+
+    def doubts(self) -> Iterator[tuple[int, Doubt]]:
+        """Yield each with the number of its file."""
+        indexes = self.store.indexes
+        for at, index in enumerate(indexes):
+            yield from ((at, Doubt(*each)) for each in index.meta.get("doubts", ()))
+        old = (at for at, index in enumerate(indexes) if "doubts" not in index.meta)
+        if looked := list(islice(filter(lambda at: self.may_hide(indexes[at]), old), _LOOKED_AT)):
+            yield from self.noted(
+                looked,
+                lambda: (
+                    (at, doubt)
+                    for at in looked
+                    for doubt in self.look(self.store.units[at], indexes[at])
+                ),
+            )
+
+    def may_hide(self, index: Index) -> bool:
+        """Whether the file of an index that holds no doubts is worth a `look`."""
+        return False
+
+    def look(self, unit: Unit, index: Index) -> Iterable[Doubt]:
+        """Find a file's doubts from its first rows."""
+        return [doubt for rows in islice(self.parse(unit), 3) for doubt in rows.doubts]
+
+    def noted(
+        self, about: Any, find: Callable[[], Iterable[tuple[int, Doubt]]]
+    ) -> list[tuple[int, Doubt]]:
+        """Find doubts once for these indexes, and keep them in the cache."""
+        key = digest([about, *(index.key for index in self.store.indexes)])
+        if (found := cache.recall("doubts", key)) is None:
+            cache.note("doubts", key, found := [[at, list(doubt)] for at, doubt in find()])
+        return [(at, Doubt(*doubt)) for at, doubt in found]
 
     def values(self, chunk: Chunk, name: str) -> Array:
         filled = self.fields.get(name, Field()).filled
@@ -114,3 +162,23 @@ class TableSource(FileSource):
         raise refusal or DataError(
             f"{listing} lists {' or '.join(names)}, which is missing. Copy the dataset again."
         )
+
+
+class ColumnarSource(TableSource):
+    """Parquet and Arrow, of which release 0.1.0 misread a few types."""
+
+    def may_hide(self, index: Index) -> bool:
+        columns = (each for part in index.parts[:1] for each in part["columns"].values())
+        return any("arrow" in each or any(each["field"][2]) for each in columns)
+
+    def look(self, unit: Unit, index: Index) -> Iterable[Doubt]:
+        if name := self.misread(unit.files[0]):
+            message = f'an earlier Feedline indexed wrong values of "{name}"'
+            help = (
+                f"delete indexes-v{cache.VERSION}/{index.key[:2]}/{index.key} from the cache "
+                "folder, or all indexes if other files have such values too"
+            )
+            yield Doubt("stale-index", message, help)
+
+    def misread(self, file: File) -> str | None:
+        raise NotImplementedError

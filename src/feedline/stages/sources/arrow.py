@@ -8,7 +8,7 @@ from feedline.contract.blocks import BlockSource
 from feedline.errors import DataError
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Rows
-from feedline.stages.sources._tables import TableSource, endings, listed
+from feedline.stages.sources._tables import ColumnarSource, endings, listed
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit
 
@@ -16,7 +16,7 @@ _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
 @register("arrow")
-class Arrow(TableSource, BlockSource):
+class Arrow(ColumnarSource, BlockSource):
     """Arrow IPC files and streams, Feather files, and Hugging Face `save_to_disk` folders.
 
     Each column is a field. Text, bytes and sequences of numbers are read from the files where they
@@ -42,6 +42,11 @@ class Arrow(TableSource, BlockSource):
                 elif file.folder not in saved:
                     files.append(file)
         return files
+
+    def misread(self, file: File) -> str | None:
+        from feedline.formats.tables import columnar
+
+        return columnar.permuted(next(columnar.read_arrow(file, self.config.fields)))
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import columnar

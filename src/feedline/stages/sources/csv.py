@@ -9,9 +9,10 @@ from feedline.contract import Count, register
 from feedline.contract.blocks import Block, BlockSource
 from feedline.errors import suggest
 from feedline.formats.streamed.cuts import Cut, Request
-from feedline.formats.tables.rows import Rows
+from feedline.formats.tables.rows import Doubt, Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
-from feedline.storage.index.file import Unit
+from feedline.storage.index.file import Index, Unit
+from feedline.storage.index.store import Store
 
 
 @register("csv")
@@ -61,7 +62,15 @@ class Csv(TableSource, BlockSource):
     def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
         from feedline.formats.streamed import csv
 
-        return csv.cuts(request, self._options())
+        since = " (counting from where the stream resumed)" if request.bookmark else ""
+
+        def told(cut: Cut) -> Cut:
+            for doubt in (doubt for part in cut.parts for doubt in part.doubts):
+                counted = since if doubt.code == "doubtful-quotes" else ""
+                self.tell(unit, doubt._replace(message=doubt.message + counted))
+            return cut
+
+        return map(told, csv.cuts(request, self._options()))
 
     def open(self) -> None:
         super().open()
@@ -70,7 +79,31 @@ class Csv(TableSource, BlockSource):
     def first_block(self, units: Sequence[Unit]) -> Block | None:
         if block := super().first_block(units):
             self._check_types(block.names)
+            for at, doubt in self._of_columns(block.store):
+                self.tell(block.store.units[at], doubt)
         return block
+
+    def doubts(self) -> Iterator[tuple[int, Doubt]]:
+        yield from super().doubts()
+        yield from self.noted("columns", lambda: self._of_columns(self.store))
+
+    def _of_columns(self, store: Store) -> Iterator[tuple[int, Doubt]]:
+        from feedline.stages.sources import _csv_columns
+
+        return _csv_columns.doubts(store, self._options())
+
+    def may_hide(self, index: Index) -> bool:
+        return True
+
+    def tell(self, unit: Unit, doubt: Doubt) -> None:
+        config = self.config
+        settled = {
+            "doubtful-quotes": "quotes" in config.model_fields_set,
+            # Whoever names fields has seen the header.
+            "doubtful-header": config.header or config.fields,
+        }
+        if not settled.get(doubt.code):
+            super().tell(unit, doubt)
 
     def _options(self) -> Any:
         from feedline.formats.tables.csv import Options

@@ -1,13 +1,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
 
 from feedline.contract import register
 from feedline.contract.blocks import BlockSource
+from feedline.data.columns import to_list
 from feedline.data.offsets import Ints
 from feedline.formats import lines
 from feedline.formats.streamed.cuts import Cut, Request
-from feedline.formats.tables.rows import Rows
+from feedline.formats.tables.rows import Doubt, Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit
@@ -33,6 +37,15 @@ class Jsonl(TableSource, BlockSource):
     def wants(self, file: File) -> bool:
         return super().wants(file) and file.name not in _NOT_DATA
 
+    def doubts(self) -> Iterator[tuple[int, Doubt]]:
+        store = self.store
+        if store.unit_bounds[1:2].tolist() == [1] and not self.config.fields:
+            row = store.read(np.array([0]), store.indexes[0].parts[0]["columns"])
+            if _is_frame({name: to_list(column)[0] for name, column in row.items()}):
+                message = "one object holds a whole table, as pandas writes it, and is one sample"
+                help = 'write it with to_json(orient="records", lines=True)'
+                yield 0, Doubt("table-in-one-row", message, help)
+
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import jsonl
 
@@ -50,3 +63,14 @@ class Jsonl(TableSource, BlockSource):
 
     def line_starts(self, data: bytes) -> Ints:
         return lines.filled(data, marks=True)[0]
+
+
+def _is_frame(row: dict[str, Any]) -> bool:
+    """Whether an object is a DataFrame: by columns (the default), index, split or table."""
+    if row.keys() - {"index"} in ({"columns", "data"}, {"schema", "data"}):
+        return True
+    if not row or not all(isinstance(each, dict) and each for each in row.values()):
+        return False
+    inner, *others = (list(each) for each in row.values())
+    numbered = all(map(str.isdigit, inner)) or all(map(str.isdigit, row))
+    return numbered and all(each == inner for each in others)

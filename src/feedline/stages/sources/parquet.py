@@ -9,7 +9,9 @@ from feedline.contract import register
 from feedline.contract.blocks import BlockSource
 from feedline.formats.streamed.cuts import Cut, Request, Section
 from feedline.formats.tables.rows import Rows
-from feedline.stages.sources._tables import TableSource, endings
+from feedline.stages.sources import _lakes
+from feedline.stages.sources._tables import ColumnarSource, endings
+from feedline.storage.files import File
 from feedline.storage.index.file import Unit
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @register("parquet")
-class Parquet(TableSource, BlockSource):
+class Parquet(ColumnarSource, BlockSource):
     """Parquet files. Each column is a field, and each row group is a block for `shuffle`.
 
     The columns in `fields` (by default, all) are unpacked once into the cache, so a shuffled read
@@ -26,6 +28,19 @@ class Parquet(TableSource, BlockSource):
 
     suffixes = endings(".parquet", ".parq", ".pq")
     typed_files = True
+
+    def files(self) -> list[File]:
+        files = []
+        for pattern, folder in self.patterns():
+            found = self.finder.find(pattern, folder, self.wants)
+            named = len(found) == 1 and found[0].name == pattern.rpartition("/")[2]
+            files += found if named else _lakes.current(self, found)
+        return files
+
+    def misread(self, file: File) -> str | None:
+        from feedline.formats.tables import columnar
+
+        return columnar.misread_parquet(file, self.config.fields)
 
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import columnar

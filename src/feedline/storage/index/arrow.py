@@ -22,13 +22,33 @@ def plain(values: Any) -> Any:
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if isinstance(values, pa.ExtensionArray):
         kind, values = values.type, values.storage
-        if isinstance(kind, pa.FixedShapeTensorType) and not (
-            values.null_count or kind.permutation not in (None, list(range(len(kind.shape))))
-        ):
-            values = values.flatten()
-            for size in reversed(kind.shape):
-                values = pa.FixedSizeListArray.from_arrays(values, size)
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        if isinstance(kind, pa.FixedShapeTensorType):
+            values = _shaped(values, kind)
+    if not pa.types.is_dictionary(values.type):
+        return values
+    # Polars writes its categories as views, of which Arrow cannot take rows.
+    wide = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    kind = values.type.value_type
+    return values.dictionary.cast(wide.get(kind, kind)).take(values.indices)
+
+
+def is_permuted(kind: Any) -> bool:
+    order = kind.permutation if isinstance(kind, pa.FixedShapeTensorType) else None
+    return bool(order) and order != sorted(order or ())
+
+
+def _shaped(stored: Any, kind: Any) -> Any:
+    """Turn flat tensors into nested lists, with their axes in the order that is meant."""
+    size, shape = stored.type.list_size, kind.shape
+    values = stored.values.slice(stored.offset * size, len(stored) * size)
+    if is_permuted(kind):
+        axes = [0, *(axis + 1 for axis in kind.permutation)]
+        places = np.arange(len(values)).reshape(len(stored), *shape).transpose(axes)
+        values, shape = values.take(places.ravel()), places.shape[1:]
+    for length in reversed(shape[1:]):
+        values = pa.FixedSizeListArray.from_arrays(values, length)
+    nulls = stored.is_null() if stored.null_count else None
+    return pa.FixedSizeListArray.from_arrays(values, shape[0], mask=nulls) if shape else values
 
 
 def is_bytes(kind: Any) -> bool:
@@ -127,8 +147,17 @@ def _value(scalar: Any) -> Any:
         return scalar.as_py()
     except (ValueError, OverflowError):
         # Python's times stop at microseconds, and at the year 9999.
-        if pa.types.is_timestamp(scalar.type):
-            return np.datetime64(scalar.value, scalar.type.unit)
-        if pa.types.is_duration(scalar.type) or pa.types.is_time64(scalar.type):
-            return np.timedelta64(scalar.value, scalar.type.unit)
+        kind, types = scalar.type, pa.types
+        if types.is_timestamp(kind):
+            return np.datetime64(scalar.value, kind.unit)
+        if types.is_date(kind):
+            return np.datetime64(scalar.value, "D" if types.is_date32(kind) else "ms")
+        if types.is_duration(kind) or types.is_time64(kind):
+            return np.timedelta64(scalar.value, kind.unit)
+        if types.is_map(kind):
+            return [(_value(pair[0]), _value(pair[1])) for pair in scalar.values]
+        if isinstance(scalar, pa.ListScalar):
+            return list(map(_value, scalar.values))
+        if types.is_struct(kind) and len({each.name for each in kind}) == kind.num_fields:
+            return {name: _value(each) for name, each in scalar.items()}
         raise
