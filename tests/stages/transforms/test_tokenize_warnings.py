@@ -106,6 +106,15 @@ def test_a_fault_in_a_late_row_is_told_in_every_run(tmp_path, later):
     assert ["no-labels" in each for each in told(spec)[1]] == [True]
 
 
+def test_rows_that_a_filter_removes_are_not_told_of(tmp_path):
+    rows = [{"messages": QA[:1], "n": 0}, {"messages": QA, "n": 1}, {"messages": QA[:1], "n": 2}]
+    source, stage = chat_spec(tmp_path, rows)["stages"].values()
+    for values, expected in ([1], []), ([1, 2], [True]):
+        kept = {"type": "filter", "field": "n", "values": values}
+        warned = told(chain(source, kept, stage, {"type": "cache"}))[1]
+        assert ["row 2 of" in each for each in warned] == expected
+
+
 @pytest.mark.parametrize(
     ("row", "source", "options"),
     [

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from feedline.contract import Chunk, Stage, Stream, Transform, register
+from feedline.contract import Chunk, Stream, Transform, register
 from feedline.contract.hooks import Counts
 from feedline.data.columns import Spans, Table, to_list
 from feedline.data.fields import ANY, TOKENS, Field, Fields, find, prefix_of
@@ -16,7 +16,7 @@ from feedline.stages.transforms._tokenizing.engines import Mismatch
 from feedline.stages.transforms._tokenizing.messages import holds_messages
 from feedline.stages.transforms._tokenizing.options import TokenizeOptions
 from feedline.stages.transforms._tokenizing.tokenizer_files import TokenizerFiles
-from feedline.stages.transforms._tokenizing.watch import FIRST_ROWS, Watch
+from feedline.stages.transforms._tokenizing.watch import FIRST_ROWS, Watch, before
 from feedline.util.keys import digest
 from feedline.util.text import encoding_of
 from feedline.util.threads import new_lock
@@ -79,7 +79,7 @@ class Tokenize(Transform, Counts):
                 )
             if field.kind in ("text", "bytes") and option == "field" and not config.prompt:
                 self._seen_chat = False
-        for earlier in _before(self):
+        for earlier in before(self):
             if isinstance(earlier, Tokenize):
                 earlier._tokenized_later |= {self._field}
         return super().describe()
@@ -185,8 +185,8 @@ class Tokenize(Transform, Counts):
             raise self._refusal(error) from None
         for at, finding in made.findings:
             watch.tell(chunk, at, finding)
-        if made.corrected is not None:
-            watch.saw(_CORRECTED, chunk, made.corrected)
+        for at in made.corrected:
+            watch.saw(_CORRECTED, chunk, at)
         return made
 
     def _check_unused(self, table: Table, made: Encoded, chunk: Chunk) -> None:
@@ -225,9 +225,3 @@ class Tokenize(Transform, Counts):
     def _refusal(self, error: Mismatch) -> SpecError:
         message = f"cannot use this engine with its tokenizer: {error}"
         return self.fault("bad-tokenizer", message, "remove engine", "engine")
-
-
-def _before(stage: Stage) -> Iterator[Stage]:
-    for each in stage.inputs:
-        yield each
-        yield from _before(each)

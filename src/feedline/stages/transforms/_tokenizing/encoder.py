@@ -41,8 +41,8 @@ class Encoded:
     findings: list[tuple[int, Finding]] = field(default_factory=list)
     """Each with its sample's place."""
     unlabelled: int = 0
-    corrected: int | None = None
-    """The place of a sample for which version 0.1 gave other ids."""
+    corrected: list[int] = field(default_factory=list)
+    """The places of the samples for which version 0.1 gave other ids."""
 
 
 class Encoder:
@@ -119,7 +119,7 @@ class Encoder:
         learnt = ~inside if self._options.train_on == "all" else inside
         made.labels = np.where(learnt, made.ids, IGNORED)
         made.findings = [(at, found) for at, each in enumerate(rendered) for found in each.findings]
-        made.corrected = next((at for at, each in enumerate(rendered) if each.corrected), None)
+        made.corrected = [at for at, each in enumerate(rendered) if each.corrected]
         return made
 
     def _pairs(self, samples: list[dict[str, Any]], name: str) -> Encoded:
@@ -151,19 +151,16 @@ class Encoder:
             what = "labels need each token's place in the text, so gigatoken is not used"
             made.findings.append((0, Finding("unused-option", what, "remove engine", "engine")))
         counts = offsets.sums(made.labels != IGNORED, offsets.from_sizes(made.lengths))
-        if not (rows := (counts == 0).nonzero()[0].tolist()):
-            return
-        if made.lengths[rows[0]] == options.max_length:
-            why, fix = f"max_length ({options.max_length}) cuts it before them", "raise max_length"
-        else:
+        for row in (counts == 0).nonzero()[0].tolist():
             why, fix = "it has no turn of the assistant to train on", "check its roles and weights"
-        what = f"the sample has no labels, since {why}"
-        if options.no_labels == "bad":
-            raise DataError(what)
-        help = f"{fix}, or drop such samples with no_labels: bad and runner.on_error: skip"
-        what += ". A batch of such samples has a loss of NaN"
-        made.findings.append((rows[0], Finding("no-labels", what, help)))
-        made.unlabelled = len(rows)
+            if (most := options.max_length) == made.lengths[row]:
+                why, fix = f"max_length ({most}) cuts it before them", "raise max_length"
+            what = f"a sample has no labels, since {why}"
+            if options.no_labels == "bad":
+                raise DataError(what)
+            help = f"{fix}, or drop such samples with no_labels: bad and runner.on_error: skip"
+            made.findings.append((row, Finding("no-labels", what, help)))
+            made.unlabelled += 1
 
 
 def _within(encoding: Any, spans: list[Span]) -> Mask:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline.contract import Chunk, Stage
 from feedline.contract.bad_samples import bisected, where
+from feedline.data.offsets import Mask
 from feedline.errors import DataError, FeedlineError
 from feedline.stages.transforms._tokenizing.findings import Finding
 from feedline.storage import cache
@@ -49,7 +51,7 @@ class Watch:
                 raise DataError(str(error)) from error
 
         with suppress(FeedlineError):
-            self._key = digest(list(_signatures(stage)))
+            self._key = digest(list(filter(None, map(_values_of, [stage, *before(stage)]))))
             if (noted := cache.recall(_NOTES, self._key)) is None:
                 first = next(stage.upstream.candidates(), Chunk.empty())[:FIRST_ROWS]
                 answers = [each for *_, each in bisected(checked, first)] if len(first) else []
@@ -71,21 +73,43 @@ class Watch:
             return None
         item = chunk.lowered("rows")[at : at + 1]
         source, row = int(item.source[0]), int(item.row[0])
+        if (kept := self._kept.get(source)) is not None and not kept[row]:
+            return None
         self.seen[kind] = where(self._stage, item)
         if source in self._stage.source_ids:
             self._note({kind: [self._stage.source_ids.index(source), row]})
         return self.seen[kind]
 
+    @cached_property
+    def _kept(self) -> dict[int, Mask]:
+        """Mark the rows that filters let through, where that is known. A cache computes all."""
+        stage = self._stage
+        types, stream = {each.type_name for each in before(stage)}, stage.inputs[0].stream
+        known = stream.level == "samples" and not (stream.costly or stream.unsized)
+        if not known or "filter" not in types or "take" in types:
+            return {}
+        kept = {at: np.zeros(stage.context.sources[at].rows, bool) for at in stage.source_ids}
+        for chunk in stage.upstream.candidates():
+            for source in np.unique(chunk.source).tolist():
+                kept[source][chunk.row[chunk.source == source]] = True
+        return kept
+
     def _note(self, rows: dict[str, list[int]]) -> None:
         if self._key:
             with self._lock:
-                before = cache.recall(_NOTES, self._key)
-                if (after := {**(before or {}), **rows}) != before:
+                known = cache.recall(_NOTES, self._key)
+                if (after := {**(known or {}), **rows}) != known:
                     cache.note(_NOTES, self._key, after)
 
 
-def _signatures(stage: Stage) -> Iterator[Any]:
-    # The columns that a source leaves out change no order, but may end a warning.
-    yield stage.type_name, stage.signature(), [list(each.stream.fields) for each in stage.inputs]
+def before(stage: Stage) -> Iterator[Stage]:
     for each in stage.inputs:
-        yield from _signatures(each)
+        yield each
+        yield from before(each)
+
+
+def _values_of(stage: Stage) -> Any:
+    """What decides a stage's values. A cache serves every order of the rows, so notes must too."""
+    if not stage.inputs:
+        return stage.signature()["data"], list(stage.stream.fields)
+    return stage.signature() if stage.kind == "transform" else None
