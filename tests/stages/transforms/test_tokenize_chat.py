@@ -58,6 +58,20 @@ def test_a_template_that_reads_parts_gets_them_without_a_tables_nulls(tmp_path):
     messages = [user([{"type": "image", "image": "x"}, *parts("q")]), assistant(parts("a", "b"))]
     found = run(chat_spec(tmp_path, parquet(tmp_path, [{"messages": messages}]), source))
     assert read(found) == [("user:#<q></s>assistant:<a><b></s>", "<a><b></s>")]
+    assert chats(tmp_path, [TWO[:2]], source) == [("user:<q></s>assistant:<a></s>", "<a></s>")]
+
+
+def test_a_result_that_is_written_inside_the_call_has_no_labels(tmp_path):
+    source = (
+        "{% for m in messages if m.role != 'tool' %}{{ m.role }}:{{ m.content }}"
+        "{% for c in m.tool_calls %}[{{ c.function.name }}]"
+        "{% for r in messages if r.role == 'tool' %}={{ r.content }}{% endfor %}"
+        "{% else %}{{ eos_token }}{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:(){% endif %}"
+    )
+    messages = [user(), assistant("", tool_calls=[call("f", {})]), says("tool", "7"), assistant()]
+    expected = ("user:q</s>assistant:[f]=7assistant:a</s>", "[f]a</s>")
+    assert chats(tmp_path, [messages], source) == [expected]
 
 
 def test_a_tools_result_that_is_an_object_is_written_as_json(tmp_path):

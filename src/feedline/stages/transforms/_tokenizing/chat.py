@@ -84,6 +84,7 @@ class Chat:
 
     def _turn(self, messages: list[Message], tools: Any, at: int, text: str) -> Span:
         render, role = self._template.text, messages[at]["role"]
+        through = ""
         with suppress(DataError):
             before = render(messages[:at], tools, prompt=role in self._speakers)
             through = text if at == len(messages) - 1 else render(messages[: at + 1], tools)
@@ -96,7 +97,11 @@ class Chat:
         start = _shared(text, other)
         end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
         ending = self._ending.match(text, end)
-        return start, ending.end() if ending else end
+        end = ending.end() if ending else end
+        # Some templates write a tool's result as part of the call, though the model never says it.
+        if "tool_calls" in messages[at] and start < len(through) < end and text.startswith(through):
+            return start, len(through)
+        return start, end
 
 
 def _unmarked(text: str) -> tuple[str, list[Span]]:

@@ -36,6 +36,8 @@ class Spelling:
         self._contents: dict[tuple[str, bool], bool] = {}
 
     def message(self, message: Message, padded: bool, found: list[Finding]) -> Message:
+        if self._needs_parts and isinstance(text := message["content"], str):
+            message = {**message, "content": [{"type": "text", "text": text}] if text else text}
         if len(message) == 2 and type(message["content"]) is str:
             return message
         message, words = dict(message), self._template.words
@@ -87,6 +89,12 @@ class Spelling:
                 found.append((wrapped, as_text, f"{PROBE}v" in text))
         # A template may write only the name, however the arguments are spelled.
         return [each[:2] for each in found if each[2]] or [each[:2] for each in found]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Templates of vision models may loop over the content, and so write nothing of a text."""
+        text = self._template.attempt([{**_ASKED, "content": PROBE}, _ANSWERED])
+        return text is not None and PROBE not in text and self._writes("user", True)
 
     def _call(self, call: Any) -> Any:
         inner = call.get("function", call) if isinstance(call, dict) else None

@@ -109,7 +109,7 @@ def before(stage: Stage) -> Iterator[Stage]:
 
 
 def _values_of(stage: Stage) -> Any:
-    """What decides a stage's values. A cache serves every order of the rows, so notes must too."""
+    """What decides the rows and their values. A cache serves every order, so notes must too."""
     if not stage.inputs:
         return stage.signature()["data"], list(stage.stream.fields)
-    return stage.signature() if stage.kind == "transform" else None
+    return stage.signature() if stage.kind == "transform" or stage.type_name == "filter" else None
