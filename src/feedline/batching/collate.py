@@ -1,33 +1,101 @@
-"""Lay out rows as batches: stacking, padding and masks. No value is copied here."""
+"""From the columns that were read to batches: stacking, padding and masks."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
-from feedline.batching.delivery import Block, Slab
+from feedline.batching.branches import Branch
+from feedline.batching.delivery import Block, Delivery, Slab
+from feedline.batching.filler import sound_rows
+from feedline.batching.shapes import row_bounds, shapes
 from feedline.batching.token_fields import IGNORE, flat_boundaries, with_token_fields
-from feedline.data import offsets
+from feedline.contract.stage import Stage
+from feedline.data import columns, offsets
 from feedline.data.chunk import Chunk
-from feedline.data.columns import CODES, Spans, Table, take, to_list
-from feedline.data.fields import ANY, INTEGERS, TOKENS, holds_ids, prefix_of
-from feedline.data.offsets import Ints, Mask
+from feedline.data.columns import CARRIERS, CODES, Spans, Table, take, to_list
+from feedline.data.fields import ANY, INTEGERS, TOKENS, Field, find, holds_ids, prefix_of
+from feedline.data.offsets import Ints
 from feedline.data.stream import Layout
+from feedline.data.values import numeric, sizes_of
 from feedline.errors import DataError
+from feedline.util.threads import new_lock
 
 # Beside input_ids, these are taken to match it, and so need no length of their own.
 _COMPANIONS = ("labels", "loss_mask", "attention_mask", "token_type_ids", "position_ids")
+_PLAIN = Layout()
+_PROBED = 32
 
 
-def collate(
-    table: Table, chunk: Chunk, layout: Layout, varies: Callable[[str], bool], filler: Mask | None
-) -> Block:
-    """Return the block of a chunk's items. `varies` tells which fields are of variable length."""
-    made = with_token_fields(table, chunk, layout, filler)
-    return _Collator(made, table.keys(), chunk, layout, varies).block(filler)
+class Batcher:
+    def __init__(self, output: Stage, branch: Branch, delivery: Delivery) -> None:
+        self._output, self._branch, self._delivery = output, branch, delivery
+        self._varies: dict[str, bool] = {}
+        self._probes: list[Table] | None = None
+        self._lock = new_lock()
+
+    def batches(self, table: Table, chunk: Chunk) -> tuple[list[Any], int]:
+        """Return a batch for each item, and about how many bytes they hold."""
+        layout = self._branch.layout
+        loose = [
+            name
+            for name, column in table.items()
+            if isinstance(column, list) and self._field(name).kind in ("array", "unknown")
+        ]
+        if len(chunk) > 1 and (loose or layout.function):
+            # Typed batch by batch, so that no batch depends on which were fetched beside it.
+            found = []
+            for at, ends in enumerate(pairwise(row_bounds(chunk).tolist())):
+                own = {name: columns.take(each, np.arange(*ends)) for name, each in table.items()}
+                found.append(self.batches(own, chunk[at : at + 1]))
+            return [batch for (batch,), _ in found], sum(size for _, size in found)
+        table = {**table, **{name: numeric(table[name]) or table[name] for name in loose}}  # type: ignore[arg-type]
+        if layout.function:
+            # It is given the samples as an output with no batching would give them.
+            rows = chunk.lowered("rows")
+            block = _Collator(table, rows, replace(layout, single=None), self._is_variable).block()
+            return [self._delivery.move(layout.function(Delivery().send(block, len(rows))))], 0
+        block = _Collator(table, chunk, layout, self._is_variable).block()
+        return self._delivery.send(block, len(chunk)), _size(block, table)
+
+    def _field(self, name: str) -> Field:
+        return find(self._branch.fields, name) or Field()
+
+    def _is_variable(self, name: str) -> bool:
+        layout, known = self._branch.layout, self._field(name)
+        if known.is_ragged or name in (*layout.lengths, *layout.aligned, *layout.variable):
+            return True
+        if known.kind != "unknown" or holds_ids(name):
+            return known.kind == "unknown"
+        # Nothing declares it, and the keys must not vary: the first samples decide.
+        with self._lock:
+            if self._probes is None:
+                self._probes = list(islice(sound_rows(self._output, self._branch), _PROBED))
+            if name not in self._varies:
+                seen = [table[name] for table in self._probes if name in table]
+                listed = any(isinstance(each, list) and isinstance(each[0], list) for each in seen)
+                self._varies[name] = listed or len({sizes_of(each, name)[0] for each in seen}) > 1
+            return self._varies[name]
+
+
+def _size(block: Block, table: Table) -> int:
+    size = 0
+    for name, value in block.items():
+        if isinstance(value, Slab):
+            size += (
+                int(value.shapes.prod(axis=1).sum()) * CARRIERS[value.spans.field.dtype].itemsize
+            )
+        elif not isinstance(column := table.get(name, []), Spans):
+            some = column[:16]
+            sizes = (
+                len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 0) for v in some
+            )
+            size += (sum(sizes) // max(len(some), 1) + 64) * len(column)
+    return size
 
 
 def _with_tensors(values: list[Any]) -> list[Any]:
@@ -45,17 +113,19 @@ def _with_tensors(values: list[Any]) -> list[Any]:
 
 
 class _Collator:
+    """Lays out a chunk's items as a block. No value is copied here."""
+
     def __init__(
-        self, table: Table, read: Any, chunk: Chunk, layout: Layout, varies: Callable[[str], bool]
+        self, table: Table, chunk: Chunk, layout: Layout, varies: Callable[[str], bool]
     ) -> None:
-        self.table, self.read, self.chunk = table, read, chunk
+        self.table, self.read, self.chunk = with_token_fields(table, chunk, layout), table, chunk
         self.layout, self.varies = layout, varies
         self.batched = chunk.batches is not None
-        self.bounds: Ints = np.arange(len(chunk) + 1) if chunk.batches is None else chunk.batches
+        self.bounds = row_bounds(chunk)
         self.rows = offsets.sizes(self.bounds)
         self.out: dict[str, Slab | list[Any]] = {}
 
-    def block(self, filler: Mask | None) -> Block:
+    def block(self) -> Block:
         for name, column in self.table.items():
             if name == self.layout.single:
                 self.out[name] = to_list(take(column, self.bounds[:-1]))
@@ -63,7 +133,7 @@ class _Collator:
                 self._numbers(name, self._typed(name, column))
             elif self.batched:
                 ends, column = self.bounds.tolist(), _with_tensors(column)
-                self.out[name] = [column[a:b] for a, b in itertools.pairwise(ends)]
+                self.out[name] = [column[a:b] for a, b in pairwise(ends)]
             else:
                 self.out[name] = _with_tensors(column)
         if self.layout.boundaries == "flat":
@@ -71,7 +141,7 @@ class _Collator:
             for side in "qk":
                 self.out[f"cu_seq_lens_{side}"] = Slab(spans, counts[:, None])
             self.out.update(max_length_q=longest, max_length_k=longest)
-        if filler is not None:
+        if (filler := self.chunk.extras.get("filler")) is not None:
             self._numbers("is_filler", Spans.of(offsets.sums(filler, self.chunk.packs) > 0))
         return self.out
 
@@ -93,34 +163,27 @@ class _Collator:
         lengths, packed = column.lengths, self.chunk.packs is not None
         if self.layout.boundaries == "flat":
             self.out[name] = Slab(
-                column, self._shapes(offsets.sums(lengths, self.bounds), shape, 1)
+                column, self._axes(*shapes(self.layout, lengths, self.bounds), shape)
             )
             return
-        longest = (
-            np.maximum.reduceat(lengths, self.bounds[:-1])
-            if shape[0] is None or packed
-            else np.full(len(self.rows), shape[0])
-        )
         source = name if name in self.read else name.removesuffix("labels") + "input_ids"
         padded = self.layout.padded if packed else self.batched and self.varies(source)
-        if padded and packed:
-            longest = np.maximum(longest, self.layout.width or 0)
-        elif padded and self.layout.multiple > 1 and self._measured(name):
-            longest = -(-longest // self.layout.multiple) * self.layout.multiple
+        like_tokens = padded and (packed or self._measured(name))
+        longest = shapes(self.layout if like_tokens else _PLAIN, lengths, self.bounds)[1]
         pads = np.repeat(longest, self.rows) - lengths if padded else None
         if not padded and longest @ self.rows != lengths.sum():
             raise DataError(
                 f'field "{name}" had one length in the first samples, but here has several. To '
                 f"have it padded, add a collate stage with pad: {{{name}: 0}}."
             )
-        shapes, left = self._shapes(longest, shape), self.layout.pad_left
-        self.out[name] = Slab(column, shapes, pads, self._pad(name, column) if padded else 0, left)
+        axes, left = self._axes(self.rows, longest, shape), self.layout.pad_left
+        self.out[name] = Slab(column, axes, pads, self._pad(name, column) if padded else 0, left)
         if not padded or self.layout.boundaries:
             return
         if (prefix := prefix_of(name, "input_ids")) is not None:
             if (mask := f"{prefix}attention_mask") not in self.table:
                 ones = self._typed(mask, Spans.made(TOKENS, 1, lengths))
-                self.out[mask] = Slab(ones, shapes[:, : 1 + self.batched], pads, 0, left)
+                self.out[mask] = Slab(ones, axes[:, : 1 + self.batched], pads, 0, left)
         elif not self._aligned(name) and f"{name}_length" not in self.table:
             self._numbers(f"{name}_length", self._typed(f"{name}_length", Spans.of(lengths)))
 
@@ -152,8 +215,7 @@ class _Collator:
     def _measured(self, name: str) -> bool:
         return name in self.layout.lengths or holds_ids(name) or self._aligned(name)
 
-    def _shapes(self, widths: Ints, shape: tuple[int | None, ...], rows: int = 0) -> Ints:
-        shapes = np.empty((len(widths), len(shape) + 1), np.int64)
-        shapes[:, 0], shapes[:, 1] = rows or self.rows, widths
-        shapes[:, 2:] = [size or 0 for size in shape[1:]]
-        return shapes if self.batched or rows else shapes[:, 1:]
+    def _axes(self, rows: Ints, widths: Ints, shape: tuple[int | None, ...]) -> Ints:
+        axes = np.empty((len(widths), len(shape) + 1), np.int64)
+        axes[:, 0], axes[:, 1], axes[:, 2:] = rows, widths, [size or 0 for size in shape[1:]]
+        return axes if self.batched or self.layout.boundaries == "flat" else axes[:, 1:]

@@ -17,9 +17,9 @@ from feedline.errors import DataError
 IGNORE = -100
 
 
-def with_token_fields(table: Table, chunk: Chunk, layout: Layout, filler: Mask | None) -> Table:
-    """Return the table with what the layout adds. `filler` marks references that are not data."""
-    table = dict(table)
+def with_token_fields(table: Table, chunk: Chunk, layout: Layout) -> Table:
+    """Return the table with what the layout adds."""
+    table, filler = dict(table), chunk.extras.get("filler")
     ids = {p: c for name, c in table.items() if (p := prefix_of(name, "input_ids")) is not None}
     if layout.labels:
         if not ids or not all(isinstance(c, Spans) and c.field.shape for c in ids.values()):

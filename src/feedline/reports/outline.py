@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from feedline.batching.shapes import planned_lengths, planned_shapes
 from feedline.builder import Graph
 from feedline.data import offsets
 from feedline.data.chunk import Chunk
@@ -42,9 +43,8 @@ class Outline:
         self._add_mix(chunk, tokens)
         for branch, part, _ in by_branch(self._graph, chunk):
             layout, output = branch.layout, self._graph.lookups
-            measured = () if layout.width is not None else layout.lengths
-            sizes = [output.sizes(part, name) for name in measured]
-            sizes = sizes or [tokens if part is chunk else output.tokens(part)]
+            own = tokens if part is chunk else output.tokens(part)
+            sizes = planned_lengths(output, layout, part, own)
             for each in sizes:
                 bins = np.floor(np.log2(each[each > 0]) * BINS_PER_DOUBLING).astype(np.int64)
                 least = _LEAST * BINS_PER_DOUBLING
@@ -52,16 +52,8 @@ class Outline:
                 self.lengths.update({at + least: n for at, n in enumerate(counts.tolist()) if n})
             if part.batches is None:
                 continue
-            rows = offsets.sizes(part.batches)
-            shifted = layout.overlap * (layout.labels == "shift")
-            if layout.boundaries == "flat":
-                rows, widths = np.ones_like(rows), part.totals(sizes[0]) - shifted * rows
-            elif layout.width is not None:
-                widths = np.full(len(rows), layout.width + layout.overlap - shifted)
-            else:
-                longest = [np.maximum.reduceat(each, part.batches[:-1]) for each in sizes]
-                widths = np.sum(-(-np.array(longest) // layout.multiple), axis=0) * layout.multiple
-            pairs = np.stack([rows, widths.astype(np.int64)], axis=1)
+            rows, widths = zip(*(planned_shapes(layout, part, each) for each in sizes), strict=True)
+            pairs = np.stack([rows[0], np.ceil(widths).sum(axis=0).astype(np.int64)], axis=1)
             shapes, counts = np.unique(pairs, axis=0, return_counts=True)
             self.shapes.update(dict(zip(map(tuple, shapes.tolist()), counts.tolist(), strict=True)))
 

@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import islice
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from feedline.batching.branches import Branch
-from feedline.batching.collate import collate
-from feedline.batching.delivery import Block, Delivers, Delivery, Slab
-from feedline.batching.filler import sound_rows, with_filler
-from feedline.batching.pictures import is_picture, stacked
+from feedline.batching.collate import Batcher
+from feedline.batching.delivery import Delivers, Delivery
+from feedline.batching.filler import with_filler
 from feedline.builder import Graph
 from feedline.contract.bad_samples import where
 from feedline.contract.upstream import read
 from feedline.data import columns, deferred
 from feedline.data.chunk import Chunk
-from feedline.data.columns import CARRIERS, Spans, Table
-from feedline.data.fields import Field, find, holds_ids
-from feedline.data.offsets import Mask
-from feedline.data.stream import Layout
-from feedline.data.values import numeric, sizes_of
+from feedline.data.columns import Table
 from feedline.errors import DataError
 from feedline.runner.schedule import Stretch
 from feedline.runner.tally import Tally, by_branch
 from feedline.util.clock import Clock
-from feedline.util.threads import new_lock
-
-_PROBED = 32
 
 
 @dataclass
@@ -60,9 +50,9 @@ class Fetcher:
         self.clock = Clock()
         runner = graph.context.runner
         self._flagged = runner.on_error == "skip" or runner.uneven == "pad"
-        self._varies: dict[tuple[int, str], bool] = {}
-        self._probes: dict[int, list[Table]] = {}
-        self._lock = new_lock()
+        self._batchers = {
+            id(branch): Batcher(graph.output, branch, self.delivery) for branch in graph.branches
+        }
 
     def fetch(self, stretch: Stretch) -> Fetched:
         """Fetch all steps at once; or, if a sample is bad, one by one up to where that is fatal."""
@@ -70,14 +60,15 @@ class Fetcher:
 
     def _fetch(self, stretch: Stretch) -> Fetched:
         out, chunk = Fetched(stretch), stretch.chunk
-        filler = np.zeros(len(chunk.refs), bool) if self._flagged else None
-        if filler is not None and stretch.repeat:
-            filler[-len(chunk[-1:].refs) :] = True
+        if self._flagged:
+            filler = np.zeros(len(chunk.refs), bool)
+            if stretch.repeat:
+                filler[-len(chunk[-1:].refs) :] = True
+            chunk = chunk.with_extra("filler", filler)
         try:
             try:
-                self._together(out, chunk, filler)
+                self._together(out, chunk)
             except DataError:
-                out.batches = []
                 for at in range(len(chunk)):
                     self._alone(out, chunk[at : at + 1], stretch.repeat and at == len(chunk) - 1)
             if self._grows:
@@ -87,123 +78,37 @@ class Fetcher:
             out.error = error
         return out
 
-    def _together(self, out: Fetched, chunk: Chunk, filler: Mask | None) -> None:
-        output = self.graph.output
-        if filler is not None:
-            chunk = chunk.with_extra("filler", filler)
-        out.batches = [None] * len(chunk)
-        try:
-            for branch, part, places in by_branch(self.graph, chunk):
-                table = read(output, part, None)
-                batches = self._batches(out, branch, table, part, part.extras.get("filler"))
-                if places is None:
-                    out.batches = batches
-                else:
-                    for place, batch in zip(places.tolist(), batches, strict=True):
-                        out.batches[place] = batch
-        except BaseException:
-            out.batches = []
-            raise
+    def _together(self, out: Fetched, chunk: Chunk) -> None:
+        batches: list[Any] = [None] * len(chunk)
+        for branch, part, places in by_branch(self.graph, chunk):
+            made = self._batches(out, branch, read(self.graph.output, part, None), part)
+            if places is None:
+                batches = made
+            else:
+                for place, batch in zip(places.tolist(), made, strict=True):
+                    batches[place] = batch
+        out.batches = batches
 
     def _alone(self, out: Fetched, item: Chunk, repeat: bool) -> None:
         branch, item, _ = next(by_branch(self.graph, item))
-        filler = np.full(len(item.refs), repeat) if self._flagged else None
         try:
             table = read(self.graph.output, item, None)
         except DataError:
             found = with_filler(self.graph.output, branch, item)
-            table, filler = found.table, None if filler is None else filler | found.filler
+            table = found.table
+            if self._flagged:
+                item = item.with_extra("filler", item.extras["filler"] | found.filler)
             if not repeat:
                 out.skipped[len(out.batches)] = found.errors
         try:
-            out.batches += self._batches(out, branch, table, item, filler)
+            out.batches += self._batches(out, branch, table, item)
         except DataError as error:
             message = f"in the batch that starts at {where(self.graph.output, item)}: {error}"
             raise error.reworded(message) from error.__cause__
 
-    def _batches(
-        self, out: Fetched, branch: Branch, table: Table, chunk: Chunk, filler: Mask | None
-    ) -> list[Any]:
+    def _batches(self, out: Fetched, branch: Branch, table: Table, chunk: Chunk) -> list[Any]:
         table = self.graph.output.clock.run(columns.near, table) if deferred.in_use() else table
         table = {name: columns.unpacked(column) for name, column in table.items()}
-        loose = [
-            name
-            for name, column in table.items()
-            if (isinstance(column, list) and _field(branch, name).kind in ("array", "unknown"))
-            or (is_picture(name, branch.layout) and _field(branch, name).is_ragged)
-        ]
-        if len(chunk) > 1 and (loose or branch.layout.function):
-            # Typed batch by batch, so that no batch depends on which were fetched beside it.
-            return [
-                batch
-                for each in _apart(table, chunk, filler)
-                for batch in self._batches(out, branch, *each)
-            ]
-        for name in loose:
-            typed: Any = stacked if is_picture(name, branch.layout) else numeric
-            table = {**table, name: typed(table[name]) or table[name]}
-        if branch.layout.function:
-            return [self.delivery.move(_call(branch.layout, table, chunk, filler))]
-        block = collate(table, chunk, branch.layout, partial(self._is_variable, branch), filler)
-        out.size += _size(block, table)
-        return self.delivery.send(block, len(chunk))
-
-    def _is_variable(self, branch: Branch, name: str) -> bool:
-        layout, known = branch.layout, _field(branch, name)
-        if is_picture(name, layout):
-            return False
-        if known.is_ragged or name in (*layout.lengths, *layout.aligned, *layout.variable):
-            return True
-        if known.kind != "unknown" or holds_ids(name):
-            return known.kind == "unknown"
-        # Nothing declares it, and the keys must not vary: the first samples decide.
-        with self._lock:
-            if (key := (id(branch), name)) not in self._varies:
-                if id(branch) not in self._probes:
-                    self._probes[id(branch)] = list(
-                        islice(sound_rows(self.graph.output, branch), _PROBED)
-                    )
-                seen = [table[name] for table in self._probes[id(branch)] if name in table]
-                listed = any(isinstance(each, list) and isinstance(each[0], list) for each in seen)
-                self._varies[key] = listed or len({sizes_of(each, name)[0] for each in seen}) > 1
-            return self._varies[key]
-
-
-def _field(branch: Branch, name: str) -> Field:
-    return find(branch.fields, name) or Field()
-
-
-def _apart(table: Table, chunk: Chunk, filler: Mask | None) -> Any:
-    rows = np.arange(len(chunk) + 1) if chunk.batches is None else chunk.batches
-    refs = rows if chunk.packs is None else chunk.packs[rows]
-    for at in range(len(chunk)):
-        own = np.arange(rows[at], rows[at + 1])
-        yield (
-            {name: columns.take(column, own) for name, column in table.items()},
-            chunk[at : at + 1],
-            None if filler is None else filler[refs[at] : refs[at + 1]],
-        )
-
-
-def _call(layout: Layout, table: Table, chunk: Chunk, filler: Mask | None) -> Any:
-    """Hand a collate function its samples, as an output with no batching would give them."""
-    assert layout.function is not None
-    rows, plain = chunk.lowered("rows"), replace(layout, single=None)
-    block = collate(table, rows, plain, lambda name: False, filler)
-    return layout.function(Delivery().send(block, len(rows)))
-
-
-def _size(block: Block, table: Table) -> int:
-    size = 0
-    for name, value in block.items():
-        if isinstance(value, Slab):
-            size += (
-                int(value.shapes.prod(axis=1).sum()) * CARRIERS[value.spans.field.dtype].itemsize
-            )
-        elif not isinstance(column := table.get(name, []), Spans):
-            some = column[:16]
-            sizes = (
-                len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 0) for v in some
-            )
-            size += (sum(sizes) // max(len(some), 1) + 64) * len(column)
-    return size
+        batches, size = self._batchers[id(branch)].batches(table, chunk)
+        out.size += size
+        return batches

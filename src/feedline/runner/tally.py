@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.batching.branches import Branch
+from feedline.batching.shapes import planned_lengths, planned_shapes
 from feedline.builder import Graph
 from feedline.contract.upstream import partition
-from feedline.data import offsets
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Ints
+from feedline.data.stream import Layout
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Tally:
         filled = room = 0.0
         for branch, part, _ in by_branch(graph, chunk):
             own = tokens if part is chunk else graph.lookups.tokens(part)
-            more = _padding(graph, branch, part, own)
+            more = _padding(graph, branch.layout, part, own)
             filled, room = filled + more[0], room + more[1]
         samples, tokens = count_by_source(chunk.refs, tokens, len(graph.sources))
         return cls(len(chunk), samples, tokens, filled, room)
@@ -79,21 +80,9 @@ def _as_made(branch: Branch, chunk: Chunk) -> Chunk:
     return Chunk(chunk.refs, None, chunk.batches, chunk.extras)
 
 
-def _padding(graph: Graph, branch: Branch, chunk: Chunk, tokens: Ints) -> tuple[float, float]:
-    layout, total = branch.layout, float(tokens.sum())
-    if layout.width is not None:
-        loose = layout.padded and layout.boundaries != "flat"
-        return total, float(chunk.row_count * layout.width) if loose else total
-    if chunk.batches is None:
-        return total, total
-    filled = room = 0.0
-    measured = [] if layout.lengths == ("input_ids",) and total else layout.lengths
-    if not (measured or total):
-        return 0, 0
-    for sizes in [graph.lookups.sizes(chunk, name) for name in measured] or [tokens]:
-        longest = np.maximum.reduceat(sizes, chunk.batches[:-1])
-        if layout.multiple > 1:
-            longest = -(-longest // layout.multiple) * layout.multiple
-        filled += float(sizes.sum())
-        room += float(longest @ offsets.sizes(chunk.batches))
-    return filled, room
+def _padding(graph: Graph, layout: Layout, chunk: Chunk, tokens: Ints) -> tuple[float, float]:
+    lengths = planned_lengths(graph.lookups, layout, chunk, tokens)
+    filled = sum(float(each.sum()) for each in lengths)
+    if not layout.padded and (layout.width is not None or chunk.batches is None):
+        return filled, filled
+    return filled, sum(float(np.dot(*planned_shapes(layout, chunk, each))) for each in lengths)
