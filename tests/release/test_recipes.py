@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import sys
+import warnings
 from collections import Counter
 from itertools import islice, pairwise
 
@@ -83,6 +84,19 @@ def test_a_recipe_is_documented_has_no_faults_and_resumes_on_two_ranks(folder, n
         with feedline.load(spec, rank=rank, world_size=2) as loader:
             loader.load_state_dict(state)
             assert plain(next(iter(loader))) == expected[rank]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_output_of_a_recipe_warns_while_it_is_iterated(folder, name):
+    spec = folder / f"{name}.yaml"
+    outputs = as_json("validate", spec)["files"][0]["outputs"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", feedline.FeedlineWarning)
+        for output in outputs:
+            with feedline.load(spec, output=output) as loader:
+                assert list(islice(loader, 40))
+    assert outputs
+    assert [str(each.message) for each in caught if each.category is feedline.FeedlineWarning] == []
 
 
 def test_pretraining_follows_its_schedule(folder):

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.batching import pictures
 from feedline.contract.stage import Stage
-from feedline.data.fields import ANY, Fields
+from feedline.data.fields import ANY, Fields, find
 from feedline.data.stream import Layout
 
 
@@ -20,9 +20,9 @@ class Branch:
     fields: Fields
 
 
-def branches(output: Stage) -> list[Branch]:
+def branches(output: Stage, check: bool = True) -> list[Branch]:
     found = _branches(output)
-    for branch in found:
+    for branch in found if check else ():
         for field in branch.fields.values():
             if field.clash:
                 help = (
@@ -69,6 +69,12 @@ def _merged(stage: Stage, found: list[Branch]) -> Layout:
             merged[name] = tuple(dict.fromkeys(each for value in values for each in value))
         elif name == "padded":
             merged[name] = any(values)
+        elif name == "labels" and all(
+            branch.layout.labels == "copy"
+            or (not branch.layout.labels and find(branch.fields, name))
+            for branch in found
+        ):
+            merged[name] = next(filter(None, values), None)
         elif any(value != values[0] for value in values):
             what = "length" if name == "width" else name
             other = next(value for value in values if value != values[0])

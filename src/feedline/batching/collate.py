@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
@@ -12,14 +13,22 @@ import numpy as np
 from feedline.batching.branches import Branch
 from feedline.batching.delivery import Block, Delivery, Slab
 from feedline.batching.filler import sound_rows
+from feedline.batching.masks import DropsPadding, lost_mask
 from feedline.batching.shapes import row_bounds, shapes
-from feedline.batching.token_fields import IGNORE, flat_boundaries, with_token_fields
+from feedline.batching.token_fields import (
+    LostMask,
+    check_packed,
+    flat_boundaries,
+    with_token_fields,
+)
+from feedline.contract.order import feeding
 from feedline.contract.stage import Stage
 from feedline.data import columns, offsets
-from feedline.data.chunk import Chunk
-from feedline.data.columns import CARRIERS, CODES, Spans, Table, take, to_list
+from feedline.data.chunk import LENGTH, Chunk
+from feedline.data.columns import CARRIERS, CODES, Spans, Table, bits, take, to_list
 from feedline.data.fields import ANY, INTEGERS, TOKENS, Field, find, holds_ids, prefix_of
-from feedline.data.offsets import Ints
+from feedline.data.offsets import Ints, Mask
+from feedline.data.per_token import IGNORE, ids_by_field
 from feedline.data.stream import Layout
 from feedline.data.values import numeric, sizes_of
 from feedline.errors import DataError
@@ -37,6 +46,14 @@ class Batcher:
         self._varies: dict[str, bool] = {}
         self._probes: list[Table] | None = None
         self._lock = new_lock()
+        stages = list(feeding(output))
+        self._droppers = [each for each in stages if isinstance(each, DropsPadding)]
+        self._packed: set[str] = set()
+        """The fields that pack gave, if a transform follows it."""
+        for stage in stages:
+            if stage.kind == "transform" and stage.type_name not in ("collate", "rename"):
+                packs = (each for each in feeding(stage) if each.stream.level == "rows")
+                self._packed.update(*(p.stream.fields for p in packs if p.kind == "bucketizer"))
 
     def batches(self, table: Table, chunk: Chunk) -> tuple[list[Any], int]:
         """Return a batch for each item, and about how many bytes they hold."""
@@ -54,13 +71,24 @@ class Batcher:
                 found.append(self.batches(own, chunk[at : at + 1]))
             return [batch for (batch,), _ in found], sum(size for _, size in found)
         table = {**table, **{name: numeric(table[name]) or table[name] for name in loose}}  # type: ignore[arg-type]
+        if self._packed and chunk.packs is not None and layout.lengths:
+            check_packed(table, chunk, layout, self._packed)
+        lost = partial(self._lost_mask, chunk)
         if layout.function:
             # It is given the samples as an output with no batching would give them.
             rows = chunk.lowered("rows")
-            block = _Collator(table, rows, replace(layout, single=None), self._is_variable).block()
+            block = _Collator(
+                table, rows, replace(layout, single=None), self._is_variable, lost
+            ).block()
             return [self._delivery.move(layout.function(Delivery().send(block, len(rows))))], 0
-        block = _Collator(table, chunk, layout, self._is_variable).block()
+        block = _Collator(table, chunk, layout, self._is_variable, lost).block()
         return self._delivery.send(block, len(chunk)), _size(block, table)
+
+    def _lost_mask(self, chunk: Chunk, ids: str, lengths: Ints) -> Spans | None:
+        if not any(each.drops_padding() for each in self._droppers):
+            return None
+        name = ids.removesuffix("input_ids") + "attention_mask"
+        return lost_mask(self._output, chunk, ids, lengths, chunk.extras.get("filler"), [name])
 
     def _field(self, name: str) -> Field:
         return find(self._branch.fields, name) or Field()
@@ -116,10 +144,20 @@ class _Collator:
     """Lays out a chunk's items as a block. No value is copied here."""
 
     def __init__(
-        self, table: Table, chunk: Chunk, layout: Layout, varies: Callable[[str], bool]
+        self,
+        table: Table,
+        chunk: Chunk,
+        layout: Layout,
+        varies: Callable[[str], bool],
+        lost: LostMask,
     ) -> None:
-        self.table, self.read, self.chunk = with_token_fields(table, chunk, layout), table, chunk
-        self.layout, self.varies = layout, varies
+        self.table, self.read, self.chunk = (
+            with_token_fields(table, chunk, layout, lost),
+            table,
+            chunk,
+        )
+        self.layout, self.varies, self.lost = layout, varies, lost
+        self.ids = ids_by_field(tuple(self.table), layout.lengths)
         self.batched = chunk.batches is not None
         self.bounds = row_bounds(chunk)
         self.rows = offsets.sizes(self.bounds)
@@ -166,33 +204,82 @@ class _Collator:
                 column, self._axes(*shapes(self.layout, lengths, self.bounds), shape)
             )
             return
-        source = name if name in self.read else name.removesuffix("labels") + "input_ids"
-        padded = self.layout.padded if packed else self.batched and self.varies(source)
-        like_tokens = padded and (packed or self._measured(name))
-        longest = shapes(self.layout if like_tokens else _PLAIN, lengths, self.bounds)[1]
-        pads = np.repeat(longest, self.rows) - lengths if padded else None
-        if not padded and longest @ self.rows != lengths.sum():
+        padded, per_token = self._padded(name), self._per_token(name, lengths)
+        like_tokens = padded and self._measured(name)
+        widths = shapes(self.layout if like_tokens else _PLAIN, lengths, self.bounds)[1]
+        if per_token is not None and not like_tokens:
+            # Batch by batch, so that none depends on which were fetched beside it.
+            alike = np.logical_and.reduceat(per_token, self.bounds[:-1])
+            widths = np.where(alike, shapes(self.layout, lengths, self.bounds)[1], widths)
+        uneven = not padded and widths @ self.rows != lengths.sum()
+        if (
+            uneven
+            and per_token is None
+            and not (packed and self.varies(name) and not self._measured(name))
+        ):
             raise DataError(
                 f'field "{name}" had one length in the first samples, but here has several. To '
                 f"have it padded, add a collate stage with pad: {{{name}: 0}}."
             )
-        axes, left = self._axes(self.rows, longest, shape), self.layout.pad_left
-        self.out[name] = Slab(column, axes, pads, self._pad(name, column) if padded else 0, left)
+        axes = self._axes(self.rows, widths, shape)
+        if not (padded or uneven):
+            self.out[name] = Slab(column, axes)
+            return
+        pads = np.repeat(widths, self.rows) - lengths
+        self.out[name] = self._slab(
+            name, column, axes, pads, per_token if name in self.ids else None
+        )
         if not padded or self.layout.boundaries:
             return
         if (prefix := prefix_of(name, "input_ids")) is not None:
             if (mask := f"{prefix}attention_mask") not in self.table:
-                ones = self._typed(mask, Spans.made(TOKENS, 1, lengths))
-                self.out[mask] = Slab(ones, axes[:, : 1 + self.batched], pads, 0, left)
+                ones = None if packed else self.lost(name, lengths)
+                ones = self._typed(mask, ones or Spans.made(TOKENS, 1, lengths))
+                self.out[mask] = Slab(
+                    ones, axes[:, : 1 + self.batched], pads, 0, self.layout.pad_left
+                )
         elif not self._aligned(name) and f"{name}_length" not in self.table:
             self._numbers(f"{name}_length", self._typed(f"{name}_length", Spans.of(lengths)))
 
-    def _pad(self, name: str, column: Spans) -> float:
+    def _padded(self, name: str) -> bool:
+        if self.chunk.packs is not None:
+            return self.layout.padded
+        source = name if name in self.read else name.removesuffix("labels") + "input_ids"
+        return self.batched and self.varies(source)
+
+    def _per_token(self, name: str, lengths: Ints) -> Mask | None:
+        """Mark the rows in which a field is as long as the padded tokens that it may go with."""
+        packs = self.chunk.packs
+        own = self.ids.get(name) if packs is None else next(iter(self.layout.lengths), None)
+        ids = self.table.get(own or "")
+        if own == name or not (own and self._padded(own)):
+            return None
+        if isinstance(ids, Spans) and ids.field.shape:
+            flat = packs is not None or len(self.table[name].field.shape) == 1  # type: ignore[union-attr]
+            return lengths == ids.lengths if flat else None
+        return None if packs is None else lengths == offsets.sums(self.chunk.refs[:, LENGTH], packs)
+
+    def _slab(
+        self, name: str, column: Spans, axes: Ints, pads: Ints, per_token: Mask | None
+    ) -> Slab:
+        left = self.layout.pad_left
+        pad = self._pad(name, column, per_token is not None and bool(per_token.all()))
+        if per_token is None or pad == (own := self._pad(name, column, True)):
+            return Slab(column, axes, pads, pad, left)
+        fills = np.where(per_token, bits(own, column.field.dtype), bits(pad, column.field.dtype))
+        fill = Spans.made(column.field, fills, pads)
+        return Slab(fill.followed_by(column) if left else column.followed_by(fill), axes)
+
+    def _pad(self, name: str, column: Spans, per_token: bool) -> float:
         chosen, dtype = self.layout.pad_values, column.field.dtype
         if name in chosen:
             pad = chosen[name]
-        elif prefix_of(name, "labels") is not None:
+        elif prefix_of(name, "labels") is not None or (
+            per_token and name == self.ids[name].replace("input_ids", "labels")
+        ):
             pad = IGNORE
+        elif per_token:
+            pad = 0
         elif name not in self.read or any(prefix_of(name, r) is not None for r in _COMPANIONS):
             pad = -(name == "source_id")
         else:

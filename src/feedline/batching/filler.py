@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batching.branches import Branch
-from feedline.contract.bad_samples import blamed, check_allowed
+from feedline.batching.branches import Branch, branches
+from feedline.contract.bad_samples import blamed, check_allowed, where
 from feedline.contract.order import first_pass
 from feedline.contract.stage import Stage
-from feedline.contract.upstream import lookups
-from feedline.data import columns
+from feedline.contract.upstream import Upstream, lookups
+from feedline.data import columns, offsets
 from feedline.data.chunk import Chunk
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.fields import find
 from feedline.data.offsets import Mask
+from feedline.data.per_token import flags, ids_by_field
 from feedline.data.values import numeric
 from feedline.errors import DataError
 
@@ -33,15 +35,89 @@ class Filled:
 
 
 def with_filler(output: Stage, branch: Branch, batch: Chunk) -> Filled:
-    """Read one item a row at a time. Unless bad samples are skipped, raise the first's error."""
+    """Read one item that has bad samples. Unless those are skipped, raise the first's error."""
+    route = _from_batched_map(output, batch)
+    if not route:
+        return _by_row(output, branch, batch, output)
+    # A function of whole batches, such as mixup, is never given a part of one.
+    mapped, below = route[0], route[0].inputs[0]
+    rows = np.arange(batch.row_count)
+    batch = batch.with_extra(
+        "place", rows if batch.packs is None else rows.repeat(offsets.sizes(batch.packs))
+    )
+    try:
+        given = Filled(below.read(batch, None), np.zeros(len(batch.refs), bool), [])
+    except DataError:
+        given = with_filler(below, _branch_of(below, batch), batch)
+    if given.filler.any():
+        batch = batch.with_extra("bad", given.filler)
+    try:
+        table = _fed([mapped], given.table).read(batch, None)
+    except DataError as error:
+        message = f"in the batch that starts at {where(output, batch)}: {error}"
+        error = blamed(output, batch, error).reworded(message)
+        check_allowed(error, 0, output.context.runner)
+        model, alone = _model(output, branch, error), batch.lowered("rows")
+        tables = [_filler(output, branch, alone[at : at + 1], model) for at in rows]
+        table = {name: columns.concat([each[name] for each in tables]) for name in model}
+        return Filled(
+            table,
+            np.ones(len(batch.refs), bool),
+            [*given.errors, *[error] * len(rows)][: len(rows)],
+        )
+    rest = _fed(route[1:], table) if route[1:] else None
+    try:
+        return replace(given, table=rest.read(batch, None) if rest else table)
+    except DataError:
+        found = _by_row(rest or output, branch, batch, output)
+    known = {error.where for error in given.errors}
+    errors = given.errors + [error for error in found.errors if error.where not in known]
+    return Filled(found.table, given.filler | found.filler, errors)
+
+
+def _from_batched_map(output: Stage, batch: Chunk) -> list[Stage]:
+    """Return the stages from the last map that takes this batch whole, if any, to the output."""
+    route = [output]
+    while route[0].inputs and route[0].upstream.level == "batches":
+        if route[0].type_name == "map" and route[0].config.batched:
+            return route
+        route.insert(0, next(s for s in route[0].inputs if batch.source[0] in s.source_ids))
+    return []
+
+
+def _branch_of(stage: Stage, batch: Chunk) -> Branch:
+    return next(each for each in branches(stage, check=False) if batch.source[0] in each.sources)
+
+
+def _fed(route: list[Stage], table: Table) -> Stage:
+    """Return a copy of the last stage of a route, whose first reads `table` and not its input."""
+
+    def read(chunk: Chunk, names: Collection[str] | None) -> Table:
+        rows = chunk.lowered("rows").firsts(chunk.extras["place"])
+        return {n: columns.take(c, rows) for n, c in table.items() if names is None or n in names}
+
+    stage = copy.copy(route[0].inputs[0])
+    stage.read = read  # type: ignore[method-assign]
+    for each in route:
+        below, stage = stage, copy.copy(each)
+        stage.upstream = Upstream([below])
+    return stage
+
+
+def _model(output: Stage, branch: Branch, error: DataError) -> Table:
+    if (model := next(sound_rows(output, branch), None)) is None:
+        raise DataError(f"{error}\n  No sound sample was found to shape filler after.")
+    return model
+
+
+def _by_row(reader: Stage, branch: Branch, batch: Chunk, output: Stage) -> Filled:
+    """`reader` gives this batch's rows as `output` would."""
     rows = batch.lowered("rows")
-    found = [_row(output, rows[at : at + 1]) for at in range(len(rows))]
+    found = [_row(reader, rows[at : at + 1]) for at in range(len(rows))]
     tables = [table for table, _, _ in found]
     errors = [error for _, _, each in found for error in each]
     if None in tables:
-        model = next(filter(None, tables), None) or next(sound_rows(output, branch), None)
-        if model is None:
-            raise DataError(f"{errors[0]}\n  No sound sample was found to shape filler after.")
+        model = next(filter(None, tables), None) or _model(output, branch, errors[0])
         tables = [
             table or _filler(output, branch, rows[at : at + 1], model)
             for at, table in enumerate(tables)
@@ -49,7 +125,7 @@ def with_filler(output: Stage, branch: Branch, batch: Chunk) -> Filled:
     filled = [table or {} for table in tables]
     if not errors or any(table.keys() != filled[0].keys() for table in filled):
         # No one row is to blame. The fault has passed, or it comes again here.
-        return Filled(output.read(batch, None), np.zeros(len(batch.refs), bool), [])
+        return Filled(reader.read(batch, None), np.zeros(len(batch.refs), bool), [])
     table = {name: columns.concat([each[name] for each in filled]) for name in filled[0]}
     return Filled(table, np.concatenate([mask for _, mask, _ in found]), errors)
 
@@ -57,12 +133,18 @@ def with_filler(output: Stage, branch: Branch, batch: Chunk) -> Filled:
 def sound_rows(output: Stage, branch: Branch) -> Iterator[Table]:
     """Yield the branch's first rows that can be read. Every rank finds the same, on any resume."""
     items = (chunk[at : at + 1] for chunk in first_pass(output) for at in range(len(chunk)))
-    own = (
-        item.lowered("rows") for item in islice(items, 10_000) if item.source[0] in branch.sources
-    )
-    for row in islice((rows[at : at + 1] for rows in own for at in range(len(rows))), 1000):
+    own = (item for item in islice(items, 10_000) if item.source[0] in branch.sources)
+    for part in islice((part for item in own for part in _parts(output, item)), 1000):
         with suppress(DataError):
-            yield output.read(row, None)
+            table = output.read(part, None)
+            for at in range(part.row_count):
+                yield {name: columns.take(each, np.full(1, at)) for name, each in table.items()}
+
+
+def _parts(output: Stage, item: Chunk) -> Iterator[Chunk]:
+    """Split an item into the smallest parts that may be read."""
+    parts = item if _from_batched_map(output, item) else item.lowered("rows")
+    return (parts[at : at + 1] for at in range(len(parts)))
 
 
 def _row(output: Stage, row: Chunk) -> tuple[Table | None, Mask, list[DataError]]:
@@ -113,6 +195,10 @@ def _filler(output: Stage, branch: Branch, row: Chunk, model: Table) -> Table:
     for name in layout.aligned:
         if name in table and length is not None:
             table[name] = _blank(model[name], length)
+    for name, ids in ids_by_field(tuple(model), layout.lengths).items():
+        own, tokens, blank = flags(model[name]), flags(model.get(ids)), flags(table.get(ids))
+        if own and tokens and blank and own.lengths[0] == tokens.lengths[0]:
+            table[name] = _blank(own, blank.lengths[0])
     if layout.single in table:
         with suppress(DataError):
             key = lookups(output).values(row, layout.single)[:1]

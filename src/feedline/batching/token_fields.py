@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,17 @@ import numpy as np
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import RAMP, Spans, Table
-from feedline.data.fields import INTEGERS, TOKENS, prefix_of
+from feedline.data.fields import INTEGERS, TOKENS, holds_ids, prefix_of
 from feedline.data.offsets import Ints, Mask
+from feedline.data.per_token import IGNORE, flags, hidden, ids_by_field
 from feedline.data.stream import Layout
 from feedline.errors import DataError
 
-IGNORE = -100
+LostMask = Callable[[str, Ints], Spans | None]
+"""Given the name and lengths of some ids, returns their stored attention mask, if it was lost."""
 
 
-def with_token_fields(table: Table, chunk: Chunk, layout: Layout) -> Table:
+def with_token_fields(table: Table, chunk: Chunk, layout: Layout, lost: LostMask) -> Table:
     """Return the table with what the layout adds."""
     table, filler = dict(table), chunk.extras.get("filler")
     ids = {p: c for name, c in table.items() if (p := prefix_of(name, "input_ids")) is not None}
@@ -25,7 +28,10 @@ def with_token_fields(table: Table, chunk: Chunk, layout: Layout) -> Table:
         if not ids or not all(isinstance(c, Spans) and c.field.shape for c in ids.values()):
             raise DataError("collate cannot make labels, since input_ids is not a sequence of ids")
         for prefix, column in ids.items():
-            table.setdefault(f"{prefix}labels", column)
+            if f"{prefix}labels" not in table and isinstance(column, Spans):
+                mask = flags(table.get(f"{prefix}attention_mask"))
+                mask = mask or lost(f"{prefix}input_ids", column.lengths)
+                table[f"{prefix}labels"] = hidden(column, mask)
     for name, column in table.items():
         if isinstance(column, Spans) and column.field.dtype in INTEGERS:
             is_class = name == "label" and filler is not None and not column.field.shape
@@ -38,6 +44,27 @@ def with_token_fields(table: Table, chunk: Chunk, layout: Layout) -> Table:
     if layout.labels == "shift":
         _shift(table, ids, layout)
     return table
+
+
+def check_packed(table: Table, chunk: Chunk, layout: Layout, packed: Collection[str]) -> None:
+    """Refuse packed rows whose fields a transform has put out of step with each other."""
+    first = layout.lengths[0]
+    found = {n: c.lengths for n, c in table.items() if isinstance(c, Spans) and c.field.shape}
+    if (ids := found.get(first)) is None:
+        return
+    planned = offsets.sums(chunk.refs[:, LENGTH], chunk.packs)
+    followers = [n for n, own in ids_by_field(tuple(table), (first,)).items() if own == first]
+    others = {name: found[name] for name in (*layout.aligned, *followers) if name in found}
+    if layout.boundaries or layout.source_ids:
+        others["position_ids" if layout.boundaries else "source_id"] = planned
+    for name, own in others.items():
+        # Labels that the transform made itself may have any length, as for span corruption.
+        if len(odd := ((own != ids) & ((own == planned) | (name in packed))).nonzero()[0]):
+            raise DataError(
+                f'a transform after pack changed the length of a row: "{first}" has {ids[odd[0]]} '
+                f'values, but "{name}" has {own[odd[0]]}. Add or drop tokens before pack; its '
+                "eos option appends one."
+            )
 
 
 def flat_boundaries(chunk: Chunk, bounds: Ints, layout: Layout) -> tuple[Spans, Ints, list[int]]:
@@ -64,19 +91,19 @@ def _ignoring(column: Spans, chunk: Chunk, layout: Layout, filler: Mask | None) 
     if not firsts and (filler is None or not filler.any()):
         return column
     values, lengths = column.flat(), column.lengths
-    hidden = np.zeros(len(chunk.refs), bool) if filler is None else filler
+    blank = np.zeros(len(chunk.refs), bool) if filler is None else filler
     spans, packs = chunk.refs[:, LENGTH], chunk.packs
     if packs is not None and column.field.shape and (lengths == offsets.sums(spans, packs)).all():
-        values[np.repeat(hidden, spans)] = IGNORE
+        values[np.repeat(blank, spans)] = IGNORE
         # Once shifted, the label after filler would be learnt from filler.
-        follows = np.roll(hidden, 1) & (offsets.within(packs) > 0) & (layout.labels == "shift")
+        follows = np.roll(blank, 1) & (offsets.within(packs) > 0) & (layout.labels == "shift")
         values[offsets.from_sizes(spans)[:-1][firsts | follows]] = IGNORE
     elif firsts:
         raise DataError(
             "a transform after pack changed the length of labels, so documents are lost"
         )
     else:
-        values[np.repeat(offsets.sums(hidden, packs) > 0, lengths)] = IGNORE
+        values[np.repeat(offsets.sums(blank, packs) > 0, lengths)] = IGNORE
     made = Spans.of(values, lengths)
     return Spans(column.field, made.pieces, None, made.owners)
 
@@ -98,12 +125,14 @@ def _shift(table: Table, prefixes: Any, layout: Layout) -> None:
     targets = {
         f"{p}{role}": pad for p in prefixes for role, pad in [("labels", IGNORE), ("loss_mask", 0)]
     }
+    tokens = next(iter(prefixes.values())).lengths
     for name, column in table.items():
         if not (isinstance(column, Spans) and column.field.shape):
             continue
         field, lengths = column.field, column.lengths
         if layout.overlap:
-            table[name] = column.crop(int(name in targets), lengths - layout.overlap)
+            if holds_ids(name) or (lengths == tokens).all():
+                table[name] = column.crop(int(name in targets), lengths - layout.overlap)
         elif name in targets:
             column = column.cast("int64") if targets[name] else column
             last = Spans.made(column.field, targets[name], np.minimum(lengths, 1))

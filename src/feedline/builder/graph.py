@@ -15,7 +15,7 @@ from feedline.builder.stand_in import CERTAIN, stand_in
 from feedline.contract.hooks import Demands, Job, jobs_of
 from feedline.contract.order import planned
 from feedline.contract.source import Source
-from feedline.contract.stage import Context, Stage
+from feedline.contract.stage import Consumer, Context, Stage
 from feedline.contract.upstream import Lookups, Upstream, lookups
 from feedline.errors import DataError, Diagnostic, SpecError
 
@@ -120,6 +120,8 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
                 inputs.append(None)
             else:
                 consumers[other] = name
+                if node := blueprint.nodes.get(name):
+                    context.consumers[other] = Consumer(name, node.stage.type_name, node.config)
                 inputs.append(build(other))
         if (node := blueprint.nodes.get(name)) is None or None in inputs:
             return stand_in(blueprint, name, inputs, context)

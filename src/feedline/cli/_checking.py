@@ -119,6 +119,7 @@ def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:
 
 
 def _check_data(graph: Graph) -> None:
+    from feedline.cli._first_rows import look_at_first_rows
     from feedline.reports import expect
     from feedline.reports.figures import figures_of
 
@@ -128,10 +129,12 @@ def _check_data(graph: Graph) -> None:
         for source in graph.sources:
             if source.rows is None:
                 _attempt(graph, partial(_open, source))
-    elif expect.expectation(graph):
+        return
+    if expect.expectation(graph):
         _attempt(graph, lambda: blueprint.report(expect.check(graph)))
     else:
         _attempt(graph, lambda: figures_of(graph, steps=1))
+    look_at_first_rows(graph)
 
 
 def _open(source: Stage) -> None:

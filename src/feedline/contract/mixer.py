@@ -11,11 +11,13 @@ import numpy as np
 import pydantic
 
 from feedline.contract.hooks import Repeats
+from feedline.contract.neighbours import makes_labels
 from feedline.contract.order import planned
 from feedline.contract.stage import Stage, StageConfig
 from feedline.data.chunk import Chunk
-from feedline.data.fields import ANY, Field, Fields, find, unify
+from feedline.data.fields import ANY, Field, Fields, find, prefix_of, unify
 from feedline.data.offsets import Array, Ints, Mask
+from feedline.data.per_token import labels_field
 from feedline.data.stream import Stream
 from feedline.errors import KeyPath, suggest
 from feedline.plan.order import State
@@ -90,7 +92,7 @@ class Mixer(Repeats):
         whole = config.on_exhausted == "continue" and len(lasting) == len(streams)
         return Stream(
             streams[0].level,
-            _shared_fields(self.inputs),
+            _shared_fields(_input_fields(self)),
             sum(filter(None, sizes)) if whole and None not in sizes else None,
             endless=all(endless) if config.on_exhausted == "stop" else any(endless),
             unsized=any(stream.unsized for stream in streams),
@@ -224,20 +226,41 @@ class Mixer(Repeats):
                 raise self.fault("unknown-input", message, help, "max_passes", name)
 
 
-def _shared_fields(inputs: Sequence[Stage]) -> Fields:
+def _input_fields(mixer: Stage) -> dict[str, Fields]:
+    """Return each input's fields, with the labels that it lacks if `collate` makes labels."""
+    found: dict[str, Fields] = {stage.name: stage.stream.fields for stage in mixer.inputs}
+    mixer.upstream.labels = None
+    prefixes = {
+        name: prefix
+        for fields in found.values()
+        for name, field in fields.items()
+        if (prefix := prefix_of(name, "labels")) is not None and not field.is_number
+        if not all(name in others for others in found.values())
+    }
+    unsure = any(ANY in fields for fields in found.values())
+    if (prefixes or unsure) and mixer.upstream.level != "batches" and makes_labels(mixer):
+        mixer.upstream.labels = list(prefixes)
+        for own, fields in found.items():
+            ids = {name: fields.get(f"{prefix}input_ids") for name, prefix in prefixes.items()}
+            made = {
+                n: labels_field(each) for n, each in ids.items() if each and not find(fields, n)
+            }
+            found[own] = {**fields, **made}
+    return found
+
+
+def _shared_fields(inputs: Mapping[str, Fields]) -> Fields:
     """Return the fields of mixed items. One that the inputs disagree on says why."""
     shared = {}
-    for name in dict.fromkeys(name for stage in inputs for name in stage.stream.fields):
-        owner = next(stage for stage in inputs if name in stage.stream.fields)
-        field: Field = owner.stream.fields[name]
-        for stage in inputs:
-            other = find(stage.stream.fields, name)
+    for name in dict.fromkeys(name for fields in inputs.values() for name in fields):
+        owner = next(stage for stage, fields in inputs.items() if name in fields)
+        field: Field = inputs[owner][name]
+        for stage, fields in inputs.items():
+            other = find(fields, name)
             joined = field if name == ANY and other is None else other and unify(field, other)
             if joined is None:
                 has = "missing" if other is None else other
-                clash = (
-                    f'the field "{name}" is {field} in "{owner.name}", but {has} in "{stage.name}"'
-                )
+                clash = f'the field "{name}" is {field} in "{owner}", but {has} in "{stage}"'
                 field = replace(field, clash=clash)
                 break
             field = joined

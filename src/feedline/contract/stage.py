@@ -19,6 +19,15 @@ from feedline.plan.step import Step
 from feedline.spec.model import Options, RunnerOptions
 
 
+@dataclass(frozen=True)
+class Consumer:
+    """The stage that reads another, as the spec has it."""
+
+    name: str
+    type_name: str
+    config: Any
+
+
 @dataclass
 class Context:
     """What a stage may know of the spec around it."""
@@ -35,6 +44,8 @@ class Context:
     """Shows new warnings now. Else they come with the next batch, on the caller's thread."""
     sources: list[Any] = field(default_factory=list)
     """Every source, by its id."""
+    consumers: dict[str, Consumer] = field(default_factory=dict)
+    """By the name of the stage that each reads."""
     skipped: set[str] = field(default_factory=set)
     """Where the samples are that planning found bad."""
     heads: dict[str, str] = field(default_factory=dict)

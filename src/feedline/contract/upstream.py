@@ -12,8 +12,9 @@ from feedline.data import columns, offsets
 from feedline.data.chunk import Chunk, Level
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Directory, Located
-from feedline.data.fields import Field, unify
+from feedline.data.fields import ANY, Field, prefix_of, unify
 from feedline.data.offsets import Array, Ints
+from feedline.data.per_token import copied_labels
 from feedline.data.stream import Stream
 from feedline.errors import DataError
 from feedline.util.clock import Clock
@@ -102,6 +103,8 @@ class Upstream:
         self._stages: list[Node] = []
         self._groups: dict[int, int] = {}
         self._inputs = inputs
+        self.labels: Collection[str] | None = None
+        """Unless None, inputs that lack labels get copies of their ids. It names those known."""
         self._shared: dict[str, Field | None] = {}
         self._names: list[str] | None = None
         self._directories: dict[str, Directory | None] = {}
@@ -135,7 +138,10 @@ class Upstream:
         if len(self._inputs) > 1 and (table := self._read_directly(chunk, names)):
             return table
         parts, places = self.split(chunk)
-        tables = [read(stage, part, names) for stage, part in parts]
+        if self.labels is None:
+            tables = [read(stage, part, names) for stage, part in parts]
+        else:
+            tables = _labelled(parts, names, self.labels)
         if len(self._inputs) > 1 and self.level != "batches":
             # Or a batch's types would depend on which of the inputs it happens to hold.
             tables = [{n: self._widened(n, each) for n, each in table.items()} for table in tables]
@@ -158,7 +164,9 @@ class Upstream:
         """Return for each reference the length of a sequence field, or a number field's value."""
         if (lengths := self._lengths(chunk, name)) is not None:
             return lengths
-        return self._ask(chunk, lambda stage, part: lookups(stage).sizes(part, name))
+        return self._ask(
+            chunk, lambda stage, part: lookups(stage).sizes(part, self._like(stage, name))
+        )
 
     def values(self, chunk: Chunk, name: str) -> Array:
         """Return for each reference the value of a small field, such as a label."""
@@ -186,6 +194,11 @@ class Upstream:
                 return None
             found.update(columns)
         return found or None
+
+    def _like(self, stage: Node, name: str) -> str:
+        """Name the field of an input that is as long as this one."""
+        made = name in (self.labels or ()) and name not in stage.stream.fields
+        return name.removesuffix("labels") + "input_ids" if made else name
 
     def _widened(self, name: str, column: Column) -> Column:
         if name not in self._shared:
@@ -228,6 +241,27 @@ class Upstream:
         if places is None:
             return answers[0]
         return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]
+
+
+def _labelled(
+    parts: Sequence[tuple[Node, Chunk]], names: Collection[str] | None, labels: Collection[str]
+) -> list[Table]:
+    """Read each part, and make the labels that only other inputs have."""
+    tables = []
+    labels = [name for name in labels if names is None or name in names]
+    for stage, part in parts:
+        fields, wanted = stage.stream.fields, names
+        if names is not None and (made := [name for name in labels if name not in fields]):
+            roles = ("input_ids", "attention_mask")
+            more = {name.removesuffix("labels") + role for name in made for role in roles}
+            wanted = None if ANY in fields else [n for n in fields if n in names or n in more]
+        tables.append(read(stage, part, wanted))
+    for name in dict.fromkeys([*labels, *(name for table in tables for name in table)]):
+        if (prefix := prefix_of(name, "labels")) is not None:
+            for table in tables:
+                if name not in table and f"{prefix}input_ids" in table:
+                    table[name] = copied_labels(table, prefix)
+    return tables if names is None else [{n: t[n] for n in names if n in t} for t in tables]
 
 
 def _inner(places: Ints, bounds: Sequence[Ints | None]) -> Ints:

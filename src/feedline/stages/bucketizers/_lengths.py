@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from feedline.contract import Chunk, Stage
 from feedline.contract.bad_samples import where
-from feedline.data.columns import Spans, Table
-from feedline.data.fields import Fields, prefix_of
-from feedline.data.values import sequences
+from feedline.data.columns import Column, Spans, Table
+from feedline.data.fields import Fields, find, prefix_of
+from feedline.data.offsets import Ints
+from feedline.data.per_token import ids_by_field
+from feedline.data.values import sequences, sizes_of
 from feedline.errors import DataError
 
 UNTYPED = ("unknown", "object")
@@ -65,6 +68,35 @@ def matching(stage: Stage, table: Table, first: str, others: Sequence[str]) -> d
                     "If they need not match, set aligned: []."
                 )
     return found
+
+
+def per_token_cut(
+    stage: Stage, chunk: Chunk, table: Table, caps: Ints, others: Collection[str]
+) -> Table:
+    """Cut the fields that go with the measured ones, in the samples where they are as long."""
+    asked, cut = tuple(stage.asks()), dict[str, Column]()
+    for name, ids in ids_by_field((*stage.stream.fields, *table, *asked), asked).items():
+        # With `aligned`, the user has said whether labels match.
+        chosen = stage.config.aligned is not None and name.endswith("labels")
+        if name not in table or name in others or ids not in asked or chosen:
+            continue
+        field = find(stage.stream.fields, ids)
+        if field and field.is_number:
+            continue
+        column = table[name]
+        lengths = sizes_of(table[ids], ids) if ids in table else stage.upstream.sizes(chunk, ids)
+        if not isinstance(column, Spans):
+            rows = zip(column, lengths.tolist(), caps.tolist(), strict=True)
+            cut[name] = [each[:cap] if _is_flat(each, size) else each for each, size, cap in rows]
+        elif len(column.field.shape) == 1:
+            cut[name] = column.crop(0, np.where(column.lengths == lengths, caps, 2**61))
+    return cut
+
+
+def _is_flat(value: Any, size: int) -> bool:
+    return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1) and len(
+        value
+    ) == size
 
 
 def too_long_error(stage: Stage, chunk: Chunk, at: int, cost: float, limit: str) -> DataError:

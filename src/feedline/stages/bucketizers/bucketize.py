@@ -20,6 +20,7 @@ from feedline.contract import (
     register,
 )
 from feedline.contract.bad_samples import sifted
+from feedline.contract.lengths import check_path, check_values
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, WHOLE
 from feedline.data.columns import Table
@@ -82,10 +83,13 @@ class Bucketize(Lookups, Windowed):
         {"budget": 10, "window": "all", "mode": "clipping", "too_long": "drop"},
     )
 
+    _looked = False
+
     def describe(self) -> Stream:
         config = self.config
         for name in self.asks():
             field = self.need(name, "length_field")
+            check_path(self, name, "length_field")
             if self._cuts and field.kind not in _lengths.UNTYPED and not field.shape:
                 option = "mode" if config.mode == "clipping" else "too_long"
                 message = f'cannot cut samples by "{name}", which is {field} and not a sequence'
@@ -151,11 +155,11 @@ class Bucketize(Lookups, Windowed):
         table, caps = self.upstream.read(chunk, names), chunk.refs[:, LENGTH]
         first, *others = self.asks()
         if (caps != WHOLE).any():
+            caps = np.where(caps < 0, 2**61, caps)
             cut = _lengths.matching(self, table, first, self._aligned)
             cut |= _lengths.matching(self, table, "", others)
-            table |= {
-                name: each.crop(0, np.where(caps < 0, 2**61, caps)) for name, each in cut.items()
-            }
+            table |= _lengths.per_token_cut(self, chunk, table | cut, caps, cut)
+            table |= {name: each.crop(0, caps) for name, each in cut.items()}
         elif self.config.aligned:
             _lengths.matching(self, table, first, self._aligned)
         return table
@@ -199,6 +203,10 @@ class Bucketize(Lookups, Windowed):
         ]
 
     def _measure(self, chunk: Chunk) -> Array:
+        if not self._looked:
+            self._looked = True
+            for name in self.asks():
+                check_values(self, chunk, name, "length_field")
         return np.stack([self.sizes(chunk, name) for name in self.asks()], axis=1)
 
     def _costs(self, lengths: Array) -> Array:

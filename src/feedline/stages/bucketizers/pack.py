@@ -7,6 +7,7 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
+from feedline.batching.masks import DropsPadding
 from feedline.contract import (
     Chunk,
     Count,
@@ -29,10 +30,11 @@ from feedline.data.columns import Spans, Table, bits
 from feedline.data.fields import ANY, INTEGERS, Field, holds_ids
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.stages.bucketizers import _joining, _lengths
+from feedline.stages.bucketizers._left_out import LeftOut
 
 
 @register("pack")
-class Pack(Lookups, Regroups, Windowed):
+class Pack(Lookups, Regroups, DropsPadding, Windowed):
     """Fill rows of one length with documents. Only per-token fields come through.
 
     `concat` joins documents and cuts anywhere, so nothing is padded; a last short row is dropped
@@ -98,9 +100,13 @@ class Pack(Lookups, Regroups, Windowed):
         }
         if ANY in stream.fields and config.aligned is None:
             fields[ANY] = stream.fields[ANY]
+        self._left_out = LeftOut(self, self._fields)
         return replace(
             stream, level="rows", size=None, fields=_lengths.measured(fields, self._fields)
         )
+
+    def drops_padding(self) -> bool:
+        return self._left_out.padded
 
     def asks(self) -> Collection[str]:
         return [self.config.length_field]
@@ -169,6 +175,8 @@ class Pack(Lookups, Regroups, Windowed):
         table = self.upstream.read(sound, None if ANY in known else wanted) if len(sound) else {}
         first, *others = self._fields
         found = _lengths.matching(self, table, first, others) if table else {}
+        if table:
+            self._left_out.look(sound, table | found)
         packed: Table = {}
         for name in found or wanted:
             column = found.get(name)
@@ -215,14 +223,18 @@ class Pack(Lookups, Regroups, Windowed):
             raise _lengths.too_long_error(self, chunk, over[0], lengths[over[0]], limit)
 
     def _ended(self, name: str, column: Spans) -> Spans:
-        """Append the end token to ids and labels, 1 to a mask, and 0 to anything else."""
+        """Append the end token to ids and labels, 1 to a mask, the next position, or else 0."""
         if (eos := self.config.eos) is None:
             return column
         if name == self.config.length_field or holds_ids(name):
             column = column.cast("int64") if column.field.dtype in INTEGERS else column
         else:
-            eos = name.endswith("mask")
+            eos = name.endswith(("mask", "_masks"))
         ones = np.ones(len(column), np.int64)
+        if name.endswith("position_ids") and column.field.dtype in INTEGERS and column.inner == 1:
+            after, lengths = 0 * ones, column.lengths
+            after[lengths > 0] = column.cast("int64").crop(lengths - 1, 1).flat().ravel() + 1
+            return column.followed_by(Spans.made(column.field, after, ones))
         return column.followed_by(Spans.made(column.field, bits(eos, column.field.dtype), ones))
 
 

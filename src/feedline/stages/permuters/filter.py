@@ -9,6 +9,7 @@ import pydantic
 
 from feedline.contract import Chunk, InputConfig, Lookups, Stage, Step, Stream, Target, register
 from feedline.contract.bad_samples import sifted, skip_or_raise
+from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported
 from feedline.data import columns
 from feedline.data.fields import ANY, find
@@ -47,6 +48,8 @@ class Filter(Lookups, Stage):
 
     examples = ({"field": "input_ids", "min": 4}, {"field": "label", "values": [0, 2]})
 
+    _looked = False
+
     def describe(self) -> Stream:
         stream, config = self.inputs[0].stream, self.config
         if config.fn is not None and stream.level != "samples":
@@ -56,6 +59,8 @@ class Filter(Lookups, Stage):
             )
         if config.field is not None:
             field = self.need(config.field, "field")
+            if (config.min, config.max) != (None, None):
+                check_path(self, config.field, "field")
             for at, value in enumerate(config.values or ()):
                 if (field.kind == "text" or field.is_number) and (
                     value is not None and isinstance(value, str) == field.is_number
@@ -126,6 +131,9 @@ class Filter(Lookups, Stage):
         field = find(self.inputs[0].stream.fields, name)
         if chunk.packs is not None or (field and field.shape):
             return self.upstream.sizes(chunk, name)
+        if not self._looked:
+            self._looked = True
+            check_values(self, chunk, name, "field")
         keys = self.upstream.values(chunk, name)
         if keys.dtype != object:
             return keys

@@ -6,13 +6,18 @@ from typing import Any, Literal, Self
 
 import pydantic
 
+from feedline.batching.masks import DropsPadding
 from feedline.contract import Chunk, Count, InputConfig, Layout, Stream, Target, register
 from feedline.contract.hooks import Demands
+from feedline.contract.neighbours import later
 from feedline.contract.options import imported
+from feedline.contract.upstream import Lookups
 from feedline.data.columns import Spans, Table
-from feedline.data.fields import ANY, Fields, holds_ids, prefix_of
+from feedline.data.fields import ANY, Fields, find, holds_ids, prefix_of
+from feedline.data.offsets import Array
 from feedline.data.values import numeric, without_nulls
 from feedline.errors import DataError
+from feedline.stages.transforms._masking import Masking
 
 Dtype = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
@@ -24,7 +29,7 @@ _FLAT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @register("collate")
-class Collate(Demands):
+class Collate(Lookups, DropsPadding, Demands):
     """Choose what a batch holds and how it is padded. It may stand before or after batching.
 
     Fields that are not kept are never read or computed.
@@ -51,6 +56,12 @@ class Collate(Demands):
             None,
             description="Make labels from input_ids, unless there are some. copy suits models "
             "that shift them themselves; shift lines each token up with the next.",
+        )
+        mask: str | None = pydantic.Field(
+            None,
+            min_length=1,
+            description="A per-token field, such as completion_mask. Labels are -100 where it is "
+            "0, also if pack or keep leaves it out.",
         )
         source_ids: bool = pydantic.Field(
             False,
@@ -96,10 +107,26 @@ class Collate(Demands):
             for name in config.dtypes
             if name in fields and (filled := fields[name].filled)
         }
-        return replace(stream, fields={**fields, **self._filled} if self._filled else fields)
+        fields = {**fields, **self._filled} if self._filled else fields
+        self._check_later()
+        self._dropped = any(
+            prefix_of(name, "attention_mask") is not None and not find(fields, name)
+            for name in stream.fields
+        )
+        self._masking = Masking(self, fields) if config.mask else None
+        self._made = self._masking.made if self._masking else {}
+        return replace(stream, fields={**fields, **self._made} if self._made else fields)
+
+    def drops_padding(self) -> bool:
+        return self._dropped
 
     def demand(self, names: set[str]) -> set[str]:
-        return names if self.config.keep is None or ANY not in names else set(self.stream.fields)
+        if self.config.keep is not None and ANY in names:
+            names = set(self.stream.fields)
+        return set(map(self._origin, names))
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        return self.upstream.sizes(chunk, self._origin(name))
 
     def open(self) -> None:
         if self.config.fn is not None:
@@ -109,11 +136,14 @@ class Collate(Demands):
         keep = self.config.keep
         if names is None and keep is not None and ANY not in self.stream.fields:
             names = list(self.stream.fields)
-        table = self.upstream.read(chunk, names)
+        if self._masking and (names is None or any(n.endswith("labels") for n in names)):
+            table = self._masking.read(chunk, names)
+        else:
+            table = self.upstream.read(chunk, names)
         if names is None and keep is not None:
             if lacking := self.stream.fields.keys() - {ANY, *table}:
                 raise DataError(f'{self}: the sample has no field "{min(lacking)}"')
-            table = {name: table[name] for name in keep if name in table}
+            table = {name: table[name] for name in (*keep, *self._made) if name in table}
         for name in self._filled.keys() & table.keys():
             table = {**table, name: without_nulls(table[name], self._filled[name], name)}
         if self.config.vocab_size is not None:
@@ -134,6 +164,21 @@ class Collate(Demands):
             source_ids=config.source_ids or layout.source_ids,
             function=self._function or layout.function,
         )
+
+    def _origin(self, name: str) -> str:
+        """Name the input's field that this one is made of."""
+        return name.removesuffix("labels") + "input_ids" if name in self._made else name
+
+    def _check_later(self) -> None:
+        chosen = self.config.model_dump(exclude_defaults=True).keys() - {"input"}
+        after = next((each for each in later(self) if each.type_name == "map"), None)
+        if after and not (chosen and chosen <= {"keep", "vocab_size", "mask"}):
+            message = (
+                f'makes batches only after the map "{after.name}", which is therefore given '
+                "samples with no padding, and none of the labels or masks that are made"
+            )
+            help = f'move "{after.name}" before it; change finished batches in the training loop'
+            self.warn("map-after-collate", message, help)
 
     def _is_made(self, name: str) -> bool:
         fields = self.inputs[0].stream.fields
