@@ -14,6 +14,7 @@ from feedline.batching.branches import Branch
 from feedline.batching.delivery import Block, Delivery, Slab
 from feedline.batching.filler import sound_rows
 from feedline.batching.masks import DropsPadding, lost_mask
+from feedline.batching.pictures import is_picture, stacked
 from feedline.batching.shapes import row_bounds, shapes
 from feedline.batching.token_fields import (
     LostMask,
@@ -61,7 +62,8 @@ class Batcher:
         loose = [
             name
             for name, column in table.items()
-            if isinstance(column, list) and self._field(name).kind in ("array", "unknown")
+            if (isinstance(column, list) and self._field(name).kind in ("array", "unknown"))
+            or (is_picture(name, layout) and self._field(name).is_ragged)
         ]
         if len(chunk) > 1 and (loose or layout.function):
             # Typed batch by batch, so that no batch depends on which were fetched beside it.
@@ -70,7 +72,9 @@ class Batcher:
                 own = {name: columns.take(each, np.arange(*ends)) for name, each in table.items()}
                 found.append(self.batches(own, chunk[at : at + 1]))
             return [batch for (batch,), _ in found], sum(size for _, size in found)
-        table = {**table, **{name: numeric(table[name]) or table[name] for name in loose}}  # type: ignore[arg-type]
+        for name in loose:
+            typed: Any = stacked if is_picture(name, layout) else numeric
+            table = {**table, name: typed(table[name]) or table[name]}
         if self._packed and chunk.packs is not None and layout.lengths:
             check_packed(table, chunk, layout, self._packed)
         lost = partial(self._lost_mask, chunk)
@@ -95,6 +99,8 @@ class Batcher:
 
     def _is_variable(self, name: str) -> bool:
         layout, known = self._branch.layout, self._field(name)
+        if is_picture(name, layout):
+            return False
         if known.is_ragged or name in (*layout.lengths, *layout.aligned, *layout.variable):
             return True
         if known.kind != "unknown" or holds_ids(name):
