@@ -3,6 +3,7 @@
 import io
 import tarfile
 import wave
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -88,4 +89,39 @@ def written(samples, rate, container, codec=None, **options):
     import soundfile
 
     soundfile.write(out := io.BytesIO(), samples, rate, codec, format=container, **options)
+    return out.getvalue()
+
+
+def numbered_frame(number, size=(32, 48)):
+    """A picture whose eight stripes spell a number, under a red band that marks the top."""
+    bits = (number >> np.arange(8) & 1).repeat(size[1] // 8) * 255
+    frame = np.broadcast_to(bits[:, None], (*size, 3)).astype(np.uint8, order="C")
+    frame[: size[0] // 4] = 255, 0, 0
+    return frame
+
+
+def numbers(frames):
+    """Read the numbers back from upright frames of any size."""
+    height, width = frames.shape[2:]
+    stripes = frames[:, 0, 3 * height // 4, (2 * np.arange(8) + 1) * width // 16]
+    return (np.asarray(stripes > 127) @ (1 << np.arange(8))).tolist()
+
+
+def filmed(count, container="mp4", codec="libx264", times=None, setup=None, pipe=False, **options):
+    """Return numbered frames as a video: 25 a second, or at `times`, in milliseconds."""
+    import av
+
+    out = io.BytesIO()
+    with av.open(Pipe(out) if pipe else out, "w", format=container) as file:
+        options = {"g": "12", "bf": "2", "sc_threshold": "0", "threads": "1", **options}
+        track = file.add_stream(codec, rate=25, options=options)
+        track.width, track.height = 48, 32
+        track.codec_context.time_base = tick = Fraction(1, 1000 if times else 25)
+        if setup:
+            setup(track)
+        for number in range(count):
+            frame = av.VideoFrame.from_ndarray(numbered_frame(number))
+            frame.pts, frame.time_base = times[number] if times else number, tick
+            file.mux(track.encode(frame))
+        file.mux(track.encode(None))
     return out.getvalue()

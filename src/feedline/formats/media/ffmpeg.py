@@ -24,7 +24,10 @@ _CLOSED = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 
 @contextmanager
 def opened(stream: IO[bytes], kind: str, **options: str) -> Iterator[tuple[Any, Any]]:
-    """Yield the container and its main stream of a kind: "audio" or "video"."""
+    """Yield the container and its main stream of a kind: "audio" or "video".
+
+    `options` are for the decoder.
+    """
     try:
         import av
     except ImportError as error:
@@ -42,6 +45,7 @@ def opened(stream: IO[bytes], kind: str, **options: str) -> Iterator[tuple[Any, 
                 raise DataError(f"the file has no {kind} that can be decoded")
             # The loader's own threads keep the cores busy.
             tracks[0].codec_context.thread_count = 1
+            tracks[0].codec_context.options = options
             yield container, tracks[0]
     except av.FFmpegError as error:
         raise DataError(f"the {kind} cannot be decoded: {error.strerror}") from None

@@ -96,6 +96,9 @@ def check(data: Bytes) -> Framing:
         data.need(start + size if size < _UNKNOWN else 0)
     elif head[:7] == b"NIST_1A":
         _sphere(data)
+    elif head[::188] == b"GG" and data.read(376, 1) == b"G":
+        # An MPEG transport stream is a row of packets of 188 bytes.
+        data.need(data.size + -data.size % 188)
     return PLAIN
 
 

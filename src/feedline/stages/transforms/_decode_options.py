@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from feedline.contract import Count, Transform
+from feedline.contract import Count, Stage, Transform
 from feedline.formats.media.geometry import Recipe, Size
 
 Side = Annotated[Count, pydantic.Field(le=1 << 15)]
@@ -26,15 +27,18 @@ _WORDS = (
         "text": "text txt transcript",
         "npy": "npy",
     },
-    {"audio": "m4a aac", "mask": "mask masks"},
+    {"audio": "m4a aac", "mask": "mask masks", "video": "video videos mp4 mkv mov avi"},
 )
+PICTURES = ("image", "mask", "video")
+_EXTRAS = {"audio": "feedline.formats.media.audio", "video": "av"}
 _PICTURE = {
     *("resize", "center_crop", "random_resized_crop", "scale", "ratio", "flip"),
-    *("channels", "max_pixels"),
+    *("channels", "max_pixels", "fit"),
 }
 _OPTIONS = {
     "image": {*_PICTURE, "masks"},
     "mask": _PICTURE,
+    "video": {*_PICTURE, "frames", "fps", "clip"},
     "audio": {"sample_rate", "mono", "offset", "duration"},
 }
 # Made by a call, since Python keeps the option's name for itself.
@@ -43,11 +47,20 @@ _As: Any = pydantic.create_model(  # type: ignore[call-overload]
     __base__=Transform.Config,
     **{
         "as": (
-            Literal["image", "mask", "audio", "json", "text", "npy"] | None,
+            Literal["image", "mask", "audio", "video", "json", "text", "npy"] | None,
             pydantic.Field(None, description="What it holds. Default: as its name says."),
         )
     },
 )
+
+
+def need_extra(stage: Stage, kind: str) -> None:
+    try:
+        if kind in _EXTRAS:
+            importlib.import_module(_EXTRAS[kind])
+    except (ImportError, OSError) as error:
+        message, help = f"cannot decode {kind}: {error}", f'pip install "feedline[{kind}]"'
+        raise stage.fault("missing-extra", message, help) from error
 
 
 def kind_named(name: str) -> str | None:
@@ -79,6 +92,9 @@ class DecodeConfig(_As):
     random_resized_crop: Sides = pydantic.Field(
         None, description="Images: resize a random part to this side, or [height, width]."
     )
+    fit: Literal["shape"] | None = pydantic.Field(
+        None, description="Images: resize and crop to each sample's shape, as measure gives it."
+    )
     scale: Range = pydantic.Field(
         [0.08, 1.0], description="The least and greatest share of the area in that part."
     )
@@ -93,6 +109,13 @@ class DecodeConfig(_As):
     )
     max_pixels: Count = pydantic.Field(
         1 << 27, le=178_000_000, description="Images: a larger one is a bad sample."
+    )
+    frames: Count = pydantic.Field(16, le=4096, description="Video: how many frames a clip has.")
+    fps: float | None = pydantic.Field(
+        None, gt=0, le=1000, description="Video: frames a second. Default: every frame, in turn."
+    )
+    clip: Literal["center", "random"] = pydantic.Field(
+        "center", description="Video: where in the video the clip lies."
     )
     sample_rate: Count | None = pydantic.Field(
         None,
@@ -145,6 +168,7 @@ class DecodeConfig(_As):
             scale=(self.scale[0], self.scale[1]),
             ratio=(self.ratio[0], self.ratio[1]),
             flip=self.chance,
+            cover=bool(self.fit),
         )
 
     @pydantic.model_validator(mode="after")
@@ -161,6 +185,8 @@ class DecodeConfig(_As):
             raise ValueError("masks must name other fields than the image's, each once")
         if self.random_resized_crop and (self.resize or self.center_crop):
             raise ValueError("random_resized_crop takes the place of resize and center_crop")
+        if self.fit and (self.resize or self.center_crop or self.random_resized_crop):
+            raise ValueError("fit takes the place of resize, center_crop and random_resized_crop")
         if {"scale", "ratio"} & self.model_fields_set and not self.random_resized_crop:
             raise ValueError("scale and ratio need random_resized_crop")
         if not self.scale[0] <= self.scale[1] <= 1 or self.ratio[0] > self.ratio[1]:

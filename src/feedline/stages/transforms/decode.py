@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-import importlib
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,9 +13,9 @@ from feedline.data.columns import CODES, Column, Spans, Table, to_list
 from feedline.data.fields import Field, Fields, find
 from feedline.data.samples import generator
 from feedline.errors import DataError
-from feedline.formats.media.geometry import Recipe
+from feedline.formats.media.geometry import Recipe, Size
 from feedline.formats.tables import blobs
-from feedline.stages.transforms._decode_options import DecodeConfig
+from feedline.stages.transforms._decode_options import PICTURES, DecodeConfig, need_extra
 from feedline.stages.transforms._referred import Referrer, content, encoded, is_null, streamed
 from feedline.stages.transforms._segments import segment_fields, segments, warn_of_lost_fields
 
@@ -37,13 +37,16 @@ class _Row:
         return f'"{self.name}" in {self.origin[0].at(self.origin[1])}'
 
 
+_Work = tuple[_Row, Recipe, np.random.Generator | None]
+
+
 @register("decode")
 class Decode(Transform):
-    """Decode a field as an image, a mask, audio, JSON, text or a NumPy array.
+    """Decode a field as an image, a mask, audio, video, JSON, text or a NumPy array.
 
-    Images are uint8, channels first and upright; masks are int64; audio is float32, time first.
-    The field holds a file's bytes, which may be gzipped, its path, Hugging Face's struct of the
-    two, or a list of any of those.
+    Images are uint8, channels first and upright; masks are int64; audio is float32, time first;
+    a video is a row of such images. The field holds a file's bytes, which may be gzipped, its
+    path, Hugging Face's struct of the two, or a list of any of those.
     """
 
     class Config(DecodeConfig):
@@ -53,7 +56,9 @@ class Decode(Transform):
     examples = ({"field": "text", "as": "text", "to": "words"},)
 
     def reads(self) -> Collection[str] | None:
-        extra = segment_fields(self) if self.config.kind == "audio" else self.config.masks
+        config = self.config
+        beside = [*config.masks, *["shape"] * bool(config.fit)]
+        extra = segment_fields(self) if config.kind == "audio" else beside
         return None if extra is None else [*self._names, *extra]
 
     def removes(self) -> Collection[str]:
@@ -70,7 +75,11 @@ class Decode(Transform):
             field = Field("array", "uint8", (channels, *size))
         elif kind == "mask" and size:
             field = Field("array", "int64", (channels, *size) if channels > 1 else size)
+        elif kind == "video" and size:
+            field = Field("array", "uint8", (config.frames, channels, *size))
         made = {config.result: field}
+        if kind == "video":
+            made[f"{config.result}_length"] = Field("array", "int64")
         made |= dict.fromkeys(config.masks, Field("array", "int64", size) if size else Field())
         if kind == "audio" and not config.sample_rate:
             made[f"{config.result}_sample_rate"] = Field("array", "int64")
@@ -79,7 +88,8 @@ class Decode(Transform):
 
     @property
     def random(self) -> bool:
-        return bool(self.config.random_resized_crop or 0 < self.config.chance < 1)
+        config = self.config
+        return bool(config.random_resized_crop or 0 < config.chance < 1 or config.clip == "random")
 
     def fingerprint(self) -> Any:
         return _VERSION
@@ -93,6 +103,9 @@ class Decode(Transform):
             if field.kind == "array" and not pixels:
                 message = f'cannot decode "{name}", which is {field} already'
                 raise self.fault("bad-field", message, "name a field of bytes or paths", *option)
+        if config.fit and not find(self.inputs[0].stream.fields, "shape"):
+            message, help = 'needs the field "shape"', "put a measure stage with shapes before it"
+            raise self.fault("unknown-field", message, help, "fit")
         if other := self._drawn_apart():
             image, mask = (self, other) if config.kind == "image" else (other, self)
             message = f'makes other random draws than "{other.name}", so masks miss their images'
@@ -102,19 +115,15 @@ class Decode(Transform):
 
     def open(self) -> None:
         self._referrer = Referrer(self)
-        if self.config.kind == "audio":
-            try:
-                importlib.import_module("feedline.formats.media.audio")
-            except (ImportError, OSError) as error:
-                message, help = f"cannot decode audio: {error}", 'pip install "feedline[audio]"'
-                raise self.fault("missing-extra", message, help) from error
+        need_extra(self, self._kind)
+        if self._kind == "audio":
             warn_of_lost_fields(self)
 
     def layout(self, layout: Layout) -> Layout:
         config = self.config
         if not config.mono:
             return replace(layout, variable=(*layout.variable, config.result))
-        pictures = [config.result, *config.masks] if config.kind in ("image", "mask") else []
+        pictures = [config.result, *config.masks] if config.kind in PICTURES else []
         return replace(layout, pictures=(*layout.pictures, *pictures))
 
     def compute(self, table: Table, chunk: Chunk) -> Table:
@@ -126,25 +135,49 @@ class Decode(Transform):
             return {
                 config.result: list(map(_delivered, found)) if parse is blobs.from_npy else found
             }
-        recipe = config.recipe()
-        seeds = self.seeds(chunk) if recipe.random_crop or recipe.flip else []
-        rngs = map(generator, seeds) if seeds else [None] * len(rows)
+        recipe, count = config.recipe(), len(rows)
+        recipes = [recipe] * count
+        if config.fit:
+            recipes = [replace(recipe, center_crop=_shape(s)) for s in to_list(table["shape"])]
+        rngs = map(generator, self.seeds(chunk)) if self.random or recipe.flip else [None] * count
+        work = list(zip(rows, recipes, rngs, strict=True))
         if config.kind == "image":
-            return self._images(table, chunk, list(zip(rows, rngs, strict=True)), recipe)
+            return self._images(table, chunk, work)
+        return self._videos(work) if config.kind == "video" else self._masks(work)
+
+    def _masks(self, work: list[_Work]) -> Table:
         from feedline.formats.media import masks
 
-        labels = (
-            self._each(row, lambda value, rng=rng: masks.decode(content(value), recipe, rng))
-            for row, rng in zip(rows, rngs, strict=True)
-        )
-        return {config.result: self._column(config.result, labels, len(rows))}
+        def decode(recipe: Recipe, rng: Any, value: Any) -> Any:
+            return masks.decode(content(value), recipe, rng)
 
-    def _images(
-        self, table: Table, chunk: Chunk, rows: list[tuple[_Row, Any]], recipe: Recipe
-    ) -> Table:
+        found = (self._each(row, partial(decode, *how)) for row, *how in work)
+        return {self.config.result: self._column(self.config.result, found, len(work))}
+
+    def _videos(self, work: list[_Work]) -> Table:
+        from feedline.formats.media import video
+
+        config, lengths = self.config, []
+        clip = video.Clip(config.frames, config.fps, config.clip == "random")
+
+        def decode(recipe: Recipe, rng: Any, value: Any) -> video.Video:
+            with streamed(value) as stream:
+                return video.decode(stream, clip, recipe, rng)
+
+        def frames() -> Iterator[Any]:
+            for row, *how in work:
+                found = self._each(row, partial(decode, *how))
+                lengths.append(_part(found, 1))
+                yield _part(found, 0)
+
+        made = {config.result: self._column(config.result, frames(), len(work))}
+        name = f"{config.result}_length"
+        return made | {name: self._column(name, iter(lengths), len(work))}
+
+    def _images(self, table: Table, chunk: Chunk, rows: list[_Work]) -> Table:
         from feedline.formats.media import images, masks
 
-        def decode(row: _Row, rng: Any, value: Any) -> images.Picture:
+        def decode(row: _Row, recipe: Recipe, rng: Any, value: Any) -> images.Picture:
             picture = images.decode(content(value), recipe, rng)
             if picture.lost:
                 message = (
@@ -153,10 +186,10 @@ class Decode(Transform):
                 self.warn("lost-depth", message, "set as: mask to get the stored integers")
             return picture
 
-        def beside(row: _Row, picture: Any) -> Any:
+        def beside(row: _Row, recipe: Recipe, picture: Any) -> Any:
             if type(picture) is type(row.value) is list and len(row.value) == len(picture):
                 pairs = zip(row.value, picture, strict=True)
-                return [beside(replace(row, value=value), each) for value, each in pairs]
+                return [beside(replace(row, value=value), recipe, each) for value, each in pairs]
             if is_null(row.value) or isinstance(picture, images.Picture):
                 return self._each(row, lambda value: masks.beside(content(value), recipe, picture))
             raise DataError(f'"{row.name}" must hold a mask for each image, and no more')
@@ -165,10 +198,10 @@ class Decode(Transform):
         found: dict[str, list[Any]] = {name: [] for name in labels}
 
         def pixels() -> Iterator[Any]:
-            for at, (row, rng) in enumerate(rows):
-                picture = self._each(row, partial(decode, row, rng))
+            for at, (row, recipe, rng) in enumerate(rows):
+                picture = self._each(row, partial(decode, row, recipe, rng))
                 for name, own in labels.items():
-                    found[name].append(beside(own[at], picture))
+                    found[name].append(beside(own[at], recipe, picture))
                 yield _part(picture, 0)
 
         made = {self.config.result: self._column(self.config.result, pixels(), len(rows))}
@@ -264,6 +297,12 @@ def _is_several(value: Any, kind: str) -> bool:
     inner = first[0] if isinstance(first, list) and first else first
     planes = getattr(first, "ndim", 3) < (2 if kind == "mask" else 3)
     return not (planes or isinstance(inner, int | float))
+
+
+def _shape(value: Any) -> Size:
+    if not (found := re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,4})", str(value))):
+        raise DataError(f'its "shape" must be a height and width such as 16x32, not {value!r:.50}')
+    return int(found[1]), int(found[2])
 
 
 def _part(found: Any, at: int) -> Any:
