@@ -62,6 +62,8 @@ DOUBTS = {
         )
         for odd in ("NA", "12 kg")
     },
+    "a total": ("v\n1\n2\n3\nSum\n", "text-among-numbers", "line 5", {"types": {"v": "text"}}),
+    "thousands": ("v;w\n1;a\n1,200;b\n", "text-among-numbers", "1,200", {"types": {"v": "text"}}),
     "as many marks": ("v\n1\n?\n2\n?\n", "text-among-numbers", "line 3", {"types": {"v": "text"}}),
 }
 

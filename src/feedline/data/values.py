@@ -100,7 +100,7 @@ def sequences(column: Column, name: str) -> Spans:
 
 def without_nulls(column: Column, field: Field, name: str) -> Spans:
     """Return numbers from among nulls as an array of the type `field`."""
-    spans = column
+    spans: Column | None = column
     if not isinstance(column, Spans):
         if any(value is None for value in column):
             least = 0 if field.shape else "-1e99"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -17,8 +18,8 @@ from feedline.storage.index.store import Store
 
 _SAMPLED = 256
 _SEARCHED_PARTS = 4
-# Marks for a missing value that `types` does not take.
-_OTHER_MARKS = ("?", "-", ".", "\\N", "na", "none", "missing")
+# Other marks for a missing value, a spreadsheet's errors, and numbers with separators.
+_NO_WORD = re.compile(r"[-?.]|\\N|(?i:na|none|missing)|#[A-Z/0]+[!?]|[-+]?\d[\d,.\s]*")
 
 
 def doubts(store: Store, options: csv.Options) -> Iterator[tuple[int, Doubt]]:
@@ -53,8 +54,9 @@ def _stray_text(store: Store, name: str, options: csv.Options) -> Iterator[tuple
 
     sample = np.unique(np.linspace(0, store.rows - 1, _SAMPLED, dtype=np.int64))
     cells, numbers, text = look(sample)
-    words = sum(each.strip() not in csv_types.MISSING + _OTHER_MARKS for each in cells[text])
-    if not numbers.any() or 9 * words > numbers.sum():
+    others = (each.strip() for each in cells[text])
+    words = sum(each not in csv_types.MISSING and not _NO_WORD.fullmatch(each) for each in others)
+    if numbers.sum() < max(3 * words, 1) or words > 1 + numbers.sum() // 10:
         return
     for at, first, count in islice(_text_parts(store, name), _SEARCHED_PARTS):
         cells, _, text = look(store.unit_bounds[at] + np.arange(first, first + count))

@@ -189,7 +189,8 @@ class StoredColumn:
         if (flat := flatten(values)) is None or flat[0].dtype in ("", "uint64"):
             return None
         field, data, counts = flat
-        steps = (len(values), *field.shape) if counts is None else (counts.sum(), *field.shape[1:])
+        sizes = [len(values), *field.shape] if counts is None else [counts.sum(), *field.shape[1:]]
+        steps = [size or 0 for size in sizes]
         return Spans.of(data.reshape(steps), counts).as_plain().cast(_as_python(field.dtype))
 
     def _resolve(self, rows: Ints) -> tuple[Ints, Ints]:
