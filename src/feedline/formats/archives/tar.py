@@ -48,7 +48,7 @@ class Archive:
         codec = None if _sound(head) else codec_of(head)
         self.compressed = codec not in (None, "zip")
         self._stream = unpacker(file, stream, codec) if codec and self.compressed else stream
-        self._size = file.size
+        self.file, self._size = file, file.size
         self._at = 0
 
     def __iter__(self) -> Iterator[Member]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline.data.fields import Field
 from feedline.data.values import numeric
+from feedline.errors import DataError
 from feedline.formats.archives.tar import Archive, Damage, Member
 from feedline.formats.tables.blobs import MOST_DEPTH, too_deep
 from feedline.storage.index.writer import Encoded, InFile
@@ -26,10 +27,6 @@ _INTEGERS = {"cls", "cls2", "id", "index", "inx"}
 _TEXTS = {"txt", "text", "transcript"}
 _NUMBER = re.compile(r"\s*-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?\s*")
 _PASSED_OVER = re.compile(r"^__[^/]*__/|(^|/)__MACOSX/")
-
-
-class TooManyFields(Exception):
-    """The names do not follow the convention, so that each member makes a field of its own."""
 
 
 @dataclass(slots=True)
@@ -173,10 +170,9 @@ class Shard:
         """Return the columns' paths that lead into a field."""
         if name not in self._asked:
             if len(self._asked) == MOST_FIELDS:
-                raise TooManyFields(
-                    f"its members have over {MOST_FIELDS:,} different fields."
-                    + dot_hint(name.rpartition(".")[2], [name])
-                )
+                hint = dot_hint(name.rpartition(".")[2], [name])
+                cause = f"its members have over {MOST_FIELDS:,} different fields.{hint}"
+                raise DataError(f"{self._archive.file}: {cause}")
             self._asked[name] = [
                 path
                 for path in self._paths

@@ -24,8 +24,6 @@ def cuts(request: Request, columns: Mapping[str, str]) -> Iterator[Cut]:
         archive = Archive(file, stream)
         try:
             yield from _Cutter(request, archive, columns).cuts()
-        except webdataset.TooManyFields as error:
-            raise DataError(f"{file}: {error}") from None
         except Damage as error:
             where = f"byte {error.offset:,}{' once unpacked' * archive.compressed}"
             raise DataError(f"{file}, {where}: {error}. Copy or download it again.") from None

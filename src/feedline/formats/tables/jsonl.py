@@ -61,8 +61,8 @@ def is_spread(head: bytes) -> bool:
 def _flat(data: bytes, fields: Collection[str] | None) -> Rows | None:
     """Parse a block with Arrow, or return None where that might not be exact.
 
-    It is here for speed alone: as measured, Python's parser takes twice the CPU time on token ids,
-    five times on documents and over ten on short rows, and holds the GIL.
+    It is here for speed alone: as measured, Python's parser takes two to three times the CPU time
+    on token ids and documents, and seven times on short rows. It also holds the GIL.
 
     Left to infer types, Arrow turns text into dates, rounds large integers and fills nested
     objects with nulls. So it is held to the flat types of the first rows.

@@ -8,16 +8,8 @@ import pydantic
 from feedline.contract import FileSource, Stream, register
 from feedline.contract.blocks import BlockSource
 from feedline.data.fields import ANY, Field, Fields
-from feedline.errors import DataError
 from feedline.formats.archives.tar import Archive
-from feedline.formats.archives.webdataset import (
-    KEY,
-    Sample,
-    TooManyFields,
-    dot_hint,
-    read_samples,
-    table_of,
-)
+from feedline.formats.archives.webdataset import KEY, Sample, dot_hint, read_samples, table_of
 from feedline.formats.streamed import webdataset as streamed
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.storage.index.file import Unit
@@ -67,10 +59,7 @@ class WebDataset(FileSource, BlockSource):
         file, columns = unit.files[0], self.config.columns
         with file.open() as stream:
             archive = Archive(file, stream)
-            try:
-                found, damage = read_samples(archive, list(columns.values()), out.keep)
-            except TooManyFields as error:
-                raise DataError(f"{file}: {error}") from None
+            found, damage = read_samples(archive, list(columns.values()), out.keep)
         unpacked = " once unpacked" * archive.compressed
         samples: list[Sample] = []
         for sample in found:
