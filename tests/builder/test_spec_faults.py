@@ -181,7 +181,7 @@ def test_a_whole_input_window_after_blocks_is_warned_of(write, findings):
     [
         ("slice: [0, 0.9]", "slice: [0.9, 1]", False),
         ("slice: [0, 0.9], slice_seed: 1", "slice: [0.9, 1], slice_seed: 1", False),
-        ("slice: [0, 0.9]", "slice: [0, 0.9]", False),
+        ("slice: [0, 0.9]", "slice: [0, 0.9]", True),
         ("slice: [0, 0.95]", "slice: [0.9, 1]", True),
         ("shuffle: true", "slice: [0.9, 1]", True),
         ("slice: [0, 0.9], slice_seed: 1", "slice: [0.9, 1]", True),
@@ -195,6 +195,41 @@ def test_splits_that_share_rows_are_warned_of(write, findings, train, valid, lea
           valid: {{type: megatron, path: web, {valid}}}
     """)
     assert [each["code"] for each in findings(spec)] == ["overlapping-slices"] * leaks
+
+
+@pytest.mark.parametrize(
+    ("train", "valid", "leaks"),
+    [
+        ("data/*.jsonl", "data", True),
+        ("./data/", "data/**/part-*.jsonl", True),
+        ("data/*.jsonl", "data/a.jsonl", True),
+        ("[data/b.jsonl, data/a.jsonl]", "other/../data/a.jsonl", True),
+        ("s3://corpus/data/*", "s3://corpus/data/", True),
+        ("data/train-*.jsonl", "data/valid-*.jsonl", False),
+        ("data", "data2", False),
+    ],
+)
+def test_splits_share_rows_however_their_files_are_named(write, findings, train, valid, leaks):
+    spec = write(f"""
+        output: train
+        stages:
+          train: {{type: jsonl, path: {train}, slice: [0, 0.95]}}
+          valid: {{type: jsonl, path: {valid}, slice: [0.9, 1]}}
+    """)
+    assert [each["code"] for each in findings(spec)] == ["overlapping-slices"] * leaks
+    assert findings(spec, "stages.train.slice=[0,0.9]") == []
+
+
+def test_one_held_out_split_may_be_delivered_in_two_ways(write, findings):
+    spec = write("""
+        output: train
+        stages:
+          train: {type: megatron, path: web, slice: [0, 0.9]}
+          valid: {type: megatron, path: web, slice: [0.9, 1]}
+          again: {type: megatron, path: web.idx, slice: [0.9, 1]}
+    """)
+    assert findings(spec) == []
+    assert [each["code"] for each in findings(spec, "output=valid")] == ["overlapping-slices"]
 
 
 # Mistakes that configuration systems are known to let through.

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from itertools import combinations
+import os
+import re
+from collections.abc import Container, Iterator, Mapping
+from itertools import product
+from pathlib import PurePath
 from typing import Any
 
 from feedline.builder.blueprint import Blueprint
 from feedline.builder.graph import Graph
 from feedline.errors import Diagnostic, KeyPath
+from feedline.storage.paths import Finder
 
 
 def lints(blueprint: Blueprint, graphs: Mapping[str, Graph]) -> list[Diagnostic]:
@@ -52,27 +56,44 @@ def _leaks(blueprint: Blueprint, graphs: Mapping[str, Graph]) -> Iterator[Diagno
     for output, graph in graphs.items():
         for source in graph.sources:
             users.setdefault(source.name, set()).add(output)
-    by_path: dict[str, list[tuple[str, Any]]] = {}
+    configs: dict[str, Any] = {name: blueprint.nodes[name].config for name in users}
+    for first, second in _on_the_same_files(blueprint, users):
+        one, other = configs[first], configs[second]
+        if users[first] & users[second] or not (one.slice or other.slice):
+            continue
+        (a, b), (c, d) = one.slice or (0, 1), other.slice or (0, 1)
+        at: KeyPath = ("stages", second if other.slice else first, "slice")
+        trained = blueprint.spec.output in users[first] | users[second]
+        if (a, b, one.slice_seed) == (c, d, other.slice_seed) and not trained:
+            continue  # One held-out split, delivered in two ways.
+        if max(a, c) < min(b, d):
+            help = "give them slices that only touch, such as [0, 0.99] and [0.99, 1]"
+        elif one.slice_seed != other.slice_seed:
+            help = "give them the same slice_seed, so that both are cut from one order"
+        else:
+            continue
+        message = f'stages "{first}" and "{second}" split the same data, but share rows'
+        yield _warning("overlapping-slices", message, help, *at)
+
+
+def _on_the_same_files(blueprint: Blueprint, sources: Container[str]) -> list[tuple[str, str]]:
+    """Pair sources of one type where a path of one is, or takes in, a path of the other."""
+    order = {name: at for at, name in enumerate(blueprint.nodes)}
+    readers: dict[tuple[str, PurePath], list[str]] = {}
     for name, node in blueprint.nodes.items():
-        if name in users and (path := getattr(node.config, "path", None)):
-            by_path.setdefault(repr(path), []).append((name, node.config))
-    for same in by_path.values():
-        sliced = any(config.slice for _, config in same)
-        for (first, one), (second, other) in combinations(same if sliced else (), 2):
-            if users[first] & users[second] or not (one.slice or other.slice):
-                continue
-            (a, b), (c, d) = one.slice or (0, 1), other.slice or (0, 1)
-            at: KeyPath = ("stages", second if other.slice else first, "slice")
-            if (a, b, one.slice_seed) == (c, d, other.slice_seed):
-                continue  # The same split, delivered in two ways.
-            if max(a, c) < min(b, d):
-                help = "give them slices that only touch, such as [0, 0.99] and [0.99, 1]"
-            elif one.slice_seed != other.slice_seed:
-                help = "give them the same slice_seed, so that both are cut from one order"
-            else:
-                continue
-            message = f'stages "{first}" and "{second}" split the same data, but share rows'
-            yield _warning("overlapping-slices", message, help, *at)
+        path = getattr(node.config, "path", None) if name in sources else None
+        for at, each in enumerate(path if isinstance(path, list) else filter(None, [path])):
+            folder = blueprint.folder(("stages", name, "path", *[at] * isinstance(path, list)))
+            whole = os.path.normpath(Finder({}, None).absolute(str(each), folder))
+            place = PurePath(re.sub(r"(/\*+)+$|\.(bin|idx)$", "", whole))
+            readers.setdefault((node.stage.type_name, place), []).append(name)
+    pairs = {
+        (name, other) if order[name] < order[other] else (other, name)
+        for (kind, place), names in readers.items()
+        for wider in (place, place.parent / f"*{place.suffix}", *place.parents)
+        for name, other in product(names, readers.get((kind, wider), ()))
+    }
+    return sorted(pairs)
 
 
 def _listed(names: list[str]) -> str:
