@@ -12,6 +12,8 @@ from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 
 Job = Callable[[], object]
+CACHE_REVISION = 1
+"""Recorded in each new part of a cache. Raise it with a correction of what a stage computes."""
 
 
 class Demands(Stage):
@@ -48,6 +50,16 @@ class Regroups(Stage):
 class Counts(Stage):
     def counts(self) -> Mapping[str, int]:
         """Return figures of this rank's work, for `stats` to give under the stage's name."""
+        raise NotImplementedError
+
+
+class Corrected(Stage):
+    def corrections(self) -> Mapping[int, str]:
+        """Say what was wrong before each `CACHE_REVISION`, if it may touch these options.
+
+        For example `{1: "tool calls were left out"}`. A cache then warns of its older parts.
+        The stage is open.
+        """
         raise NotImplementedError
 
 

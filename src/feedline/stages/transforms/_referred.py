@@ -103,7 +103,7 @@ def _referred(path: str, source: Source, row: int, base: str | None, root: Path)
         if file := finder.file(place):
             return file
     looked = f"{public(path)[:300]} does not exist"
-    if path.startswith("/"):
-        raise DataError(looked)
-    shown = " or ".join(dict.fromkeys(map(public, folders)))
-    raise DataError(f"{looked} in {shown}; see the option base")
+    if not path.startswith("/"):
+        looked += f" in {' or '.join(dict.fromkeys(map(public, folders)))}; see the option base"
+    # By this cause, a cache knows to look again at its next load.
+    raise DataError(looked) from FileNotFoundError()

@@ -1,7 +1,8 @@
 """What a cache holds for one source: a run of indexes, each of consecutive rows.
 
 Only sound rows are stored. An index's `meta` has its "rows", the "bad" ones among them, "why" the
-first of those are bad, and which fields are "wide": int64, though stored narrower.
+first of those are bad, and which fields are "wide": int64, though stored narrower. Since the first
+release it also has its "revision", the plugins' "code", and the bad rows to "retry" at each load.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 
 from feedline.contract import Chunk
 from feedline.contract.bad_samples import bisected
+from feedline.contract.hooks import CACHE_REVISION
 from feedline.data import columns, offsets
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Located
@@ -36,9 +38,11 @@ def fill(
     rows: Chunk,
     read: Callable[[Chunk], Table],
     on_bad: Callable[[Chunk, DataError, int], None],
+    code: str,
 ) -> None:
     """Write the values of some rows. `on_bad` is told of each bad one, and how many there are."""
     bad: list[int] = []
+    retry: list[int] = []
     why: list[str] = []
     wide: set[str] = set()
     start, size = 0, 16
@@ -47,6 +51,7 @@ def fill(
         for first, run, found in bisected(read, rows[start : start + size], start):
             if isinstance(found, DataError):
                 bad.append(first)
+                retry += [first] * bool(system_error(found))
                 why += [str(found)[:1000]] * (len(why) < _MOST_EXPLAINED)
                 on_bad(run, found, len(bad))
             else:
@@ -63,6 +68,14 @@ def fill(
         # Runs grow until they hold enough to be worth a call, by what the data alone decides.
         start, size = start + size, max(min(8 * size, 4096, size * _RUN_BYTES // (used + 1)), 1)
     out.meta = {"rows": len(rows), "bad": bad, "why": why, "wide": sorted(wide)}
+    out.meta |= {"revision": CACHE_REVISION, "code": code, "retry": retry}
+
+
+def system_error(error: BaseException | None) -> OSError | None:
+    """Return the `OSError` behind an error, if any. What it met may be different another time."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def _joined(tables: Sequence[Table]) -> Table:

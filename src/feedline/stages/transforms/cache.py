@@ -1,8 +1,8 @@
 from __future__ import annotations
 
-import math
+import errno
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -23,7 +23,6 @@ from feedline.contract import (
 from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
 from feedline.contract.file_source import remember
 from feedline.contract.hooks import Demands, Job, Prepares
-from feedline.contract.options import imported
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -32,24 +31,16 @@ from feedline.data.fields import ANY, Field, find, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import keys_of
 from feedline.errors import DataError, StateError
-from feedline.stages.transforms._stored import Stored, fill
+from feedline.stages.transforms._parts import Part, code_of, cut, doubts, paths
+from feedline.stages.transforms._stored import Stored, fill, system_error
 from feedline.storage import cache
 from feedline.storage.index.file import Index, build_index, open_index
-from feedline.util.code import code_digest
 from feedline.util.keys import digest
 
 _FORMAT = 1
-_ORDER = {"shuffle", "slice", "slice_seed"}
 # These say nothing of the sample, and so must never be stored as its fault.
 _PASSING = (ImportError, MemoryError, ConnectionError, TimeoutError)
-
-
-@dataclass
-class _Part:
-    source: Source
-    rows: range
-    key: str
-    index: Index | None = None
+_MACHINE = {errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.ENOMEM}
 
 
 @register("cache")
@@ -80,7 +71,7 @@ class Cache(Lookups, Demands, Prepares):
 
     def describe(self) -> Stream:
         stream = self.inputs[0].stream
-        for path in _paths(self.inputs[0]):
+        for path in paths(self.inputs[0]):
             for stage in path:
                 if getattr(stage, "random", False):
                     message = f"would freeze the random draws of {stage}"
@@ -101,21 +92,21 @@ class Cache(Lookups, Demands, Prepares):
         return names - held
 
     def jobs(self) -> Sequence[Job]:
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         fields = self.inputs[0].stream.fields
         self._names = [name for name in fields if self._takes(name)]
         if not self._names:
             message = "has nothing to store, since no field of its input is computed"
             self.warn("useless-cache", message, "put it after a transform, or remove it")
             return ()
-        for source, *path in _paths(self.inputs[0]):
+        for source, *path in paths(self.inputs[0]):
             assert isinstance(source, Source)
             # Stages that only choose and order rows have no `read` of their own.
             steps = [[s.type_name, s.signature()] for s in path if type(s).read is not Stage.read]
             recipe = self._recipes[source.id] = digest([_FORMAT, self.config.version, steps])
-            self._parts += _cut(source, digest([recipe, self._names]))
+            self._parts += cut(source, digest([recipe, self._names]), code_of([source, *path]))
         for part in self._parts:
-            part.index = open_index(part.key)
+            part.find(self._compute)
         return [partial(self._build, at) for at, part in enumerate(self._parts) if not part.index]
 
     def open(self) -> None:
@@ -126,6 +117,10 @@ class Cache(Lookups, Demands, Prepares):
             source, self._stored[each] = self.context.sources[each], Stored(found)
             if isinstance(source, FileSource):
                 remember(source, f"cache {self._recipes[each]}", self._stored[each].store)
+        for path in paths(self.inputs[0]):
+            for doubt in doubts(path, indexes.get(path[0].source_ids[0], ())):
+                message = f"uses values that an earlier release stored, and {doubt}"
+                self.warn("stale-cache", message, "change its version to compute them again")
         self._held = self._held_fields()
         self._bad_rows = sum(len(stored.bad) for stored in self._stored.values())
         self.planned = self.planned or bool(self._bad_rows)
@@ -212,10 +207,12 @@ class Cache(Lookups, Demands, Prepares):
     def _build(self, at: int) -> Index:
         part = self._parts[at]
         rows = Chunk.of(part.source.id, np.arange(part.rows.start, part.rows.stop))
-        part.index = build_index(
-            part.key, partial(fill, rows=rows, read=self._compute, on_bad=self._on_bad)
-        )
-        return part.index
+        write = partial(fill, rows=rows, read=self._compute, on_bad=self._on_bad, code=part.code)
+        part.index = build_index(part.key, write)
+        if part.index.meta.get("code", part.code) != part.code:
+            # A process with other code took the key first.
+            part.find(self._compute)
+        return part.index or self._build(at)
 
     def _compute(self, rows: Chunk) -> Table:
         if ANY not in self._names:
@@ -225,7 +222,7 @@ class Cache(Lookups, Demands, Prepares):
     def _on_bad(self, row: Chunk, error: DataError, count: int) -> None:
         """Stop now if the run would fail on this row anyway, so that nothing is stored."""
         source, runner = self.context.sources[row.source[0]], self.context.runner
-        path = next(path for path in _paths(self.inputs[0]) if path[0] is source)
+        path = next(path for path in paths(self.inputs[0]) if path[0] is source)
         reached = source.config.slice is None and not any(
             stage.type_name in ("filter", "take") for stage in path
         )
@@ -233,7 +230,8 @@ class Cache(Lookups, Demands, Prepares):
         if reached:
             check_allowed(error, count, runner)
         # A server that failed now may answer next time.
-        if error.transient or isinstance(error.__cause__, _PASSING):
+        failed = getattr(system_error(error), "errno", None) in _MACHINE
+        if failed or error.transient or isinstance(error.__cause__, _PASSING):
             raise error from error.__cause__
 
     def _faults(self, chunk: Chunk) -> dict[int, DataError]:
@@ -284,42 +282,3 @@ class Cache(Lookups, Demands, Prepares):
                 f"{self} stored for it. Keep it with weight 0, and remove it at a later resume."
             )
         return Stored(list(filter(None, indexes)))
-
-
-def _paths(stage: Stage) -> Iterator[list[Stage]]:
-    """Yield the stages from each source up to this one."""
-    if not stage.inputs:
-        yield [stage]
-    for each in stage.inputs:
-        for path in _paths(each):
-            yield [*path, stage]
-
-
-def _cut(source: Source, recipe: str) -> Iterator[_Part]:
-    """Cut a source into parts, by its data alone, so that every machine makes the same list."""
-    options = source.config.model_dump(
-        mode="json",
-        exclude=_ORDER | (source.incidental - {"fields"}),
-        exclude_defaults=True,
-    )
-    types = {name: str(field) for name, field in source.stream.fields.items()}
-    shared = [recipe, source.type_name, options, types]
-    if isinstance(target := getattr(source.config, "target", None), str):
-        folder = source.context.folder(("stages", source.name, "target"))
-        shared.append(code_digest(target, imported(source, target, "target"), folder))
-    units = [(source.identity(), 0, source.rows or 0)]
-    if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
-        # A file's rows depend on it alone, so adding a file computes only that one.
-        ends = source.store.unit_bounds.tolist()
-        # A unit may be known by its index file alone, which shards of equal lengths share.
-        keys = [
-            digest([index.key, *map(cache.content_digest, unit.files)])
-            for unit, index in zip(source.store.units, source.store.indexes, strict=True)
-        ]
-        units = list(zip(keys, ends, ends[1:], strict=False))
-    common = digest(shared)
-    for identity, first, last in units:
-        size = max(16 * math.isqrt(last - first), 1024)
-        for start in range(first, last, size):
-            key = digest([common, identity, last - first, start - first, size])
-            yield _Part(source, range(start, min(start + size, last)), key)
