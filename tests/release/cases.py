@@ -72,6 +72,7 @@ ON_SAMPLES = {
     "stratify": stage("stratify", key="label", batch_size=6),
     "stratify-window": stage("stratify", key="label", window=17),
     "stratify-equal": stage("stratify", **EQUAL),
+    "stratify-classes": stage("stratify", **EQUAL, shuffle_classes=True),
     "stratify-stop": stage("stratify", **EQUAL, on_exhausted="stop"),
     "stratify-repeat": stage("stratify", **EQUAL, on_exhausted="repeat"),
     "take": stage("take", count=33),

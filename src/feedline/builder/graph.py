@@ -13,10 +13,12 @@ from feedline.builder.jobs import run_jobs
 from feedline.builder.levels import check_levels
 from feedline.builder.stand_in import CERTAIN, stand_in
 from feedline.contract.hooks import Demands, Job, jobs_of
+from feedline.contract.options import check_held
 from feedline.contract.order import planned
 from feedline.contract.source import Source
 from feedline.contract.stage import Consumer, Context, Stage
 from feedline.contract.upstream import Lookups, Upstream, lookups
+from feedline.contract.windowed import Windowed
 from feedline.errors import DataError, Diagnostic, SpecError
 
 
@@ -36,7 +38,7 @@ class Graph:
     _told = 0
 
     def __post_init__(self) -> None:
-        self.context.announce = self.announce
+        self.context.announce, self.context.stages = self.announce, self.stages
 
     @property
     def output(self) -> Stage:
@@ -68,6 +70,7 @@ class Graph:
                 for stage in ready:
                     with _blamed(stage):
                         if stage.inputs:
+                            _check_window(stage)
                             stage.stream = stage.describe()
                         jobs += [partial(_do, stage, job) for job in jobs_of(stage)]
                 run(jobs)
@@ -130,6 +133,7 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
         try:
             stage = node.stage(name, node.config, list(filter(None, inputs)), context)
             check_levels(stage)
+            _check_window(stage)
             stage.stream = stage.describe()
         except SpecError as error:
             blueprint.report(each for each in error.diagnostics if sound or each.code in CERTAIN)
@@ -153,6 +157,13 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
             blueprint.report(error.diagnostics)
     blueprint.report(context.warnings.values())
     return graph
+
+
+def _check_window(stage: Stage) -> None:
+    """Here, since a plugin's `describe` need not call its base class's."""
+    size = getattr(stage.config, "window", None)
+    if isinstance(stage, Windowed) and isinstance(size, int):
+        check_held(stage, size, "window")
 
 
 def _demand(stage: Stage, names: set[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,8 +26,8 @@ def open_all(graphs: Sequence[Graph], name: EngineName) -> Engine:
     from feedline.export.engine import engine_for
 
     engine = engine_for(name)
+    tell = cache(partial(print, file=sys.stderr))
     for graph in graphs:
+        graph.tell = tell
         engine.open(graph)
-    for found in dict.fromkeys(each for graph in graphs for each in graph.blueprint.diagnostics):
-        print(found, file=sys.stderr)
     return engine

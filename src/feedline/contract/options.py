@@ -25,3 +25,15 @@ def need_key(stage: Stage, name: str, *option: str | int) -> Field:
         message = f'cannot group by "{name}", which is a sequence: {found}'
         raise stage.fault("bad-field", message, "name a field of text or numbers", *option)
     return found
+
+
+def check_held(stage: Stage, count: int, *option: str | int) -> None:
+    """Refuse an option that makes a stage hold more of its input than memory can."""
+    stream = stage.inputs[0].stream
+    # A number beyond the end of a small input only means all of it.
+    held, limit = (
+        (count, 250_000_000) if stream.endless else (min(count, stream.size or 0), 4 * 10**9)
+    )
+    if held > limit:
+        message = f"would hold {held:,} items at once, and the limit is {limit:,}"
+        raise stage.fault("too-many-items", message, f"make {option[-1]} smaller", *option)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
 from feedline.plan.order import State
 from feedline.plan.step import Step
 from feedline.spec.model import Options, RunnerOptions
+from feedline.storage.paths import Finder
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Context:
     """By stage and code."""
     announce: Callable[[], None] = lambda: None
     """Shows new warnings now. Else they come with the next batch, on the caller's thread."""
+    stages: list[Any] = field(default_factory=list)
+    """Every stage of the output, once all are built."""
     sources: list[Any] = field(default_factory=list)
     """Every source, by its id."""
     consumers: dict[str, Consumer] = field(default_factory=dict)
@@ -177,6 +181,12 @@ class Stage(Node):
                 raise self.fault("field-clash", f"needs a field, but {known.clash}", help, *option)
             found = known
         return found
+
+    def path_of(self, option: str, *inner: str | int) -> str:
+        """Return an option that is a path, made absolute. `inner` picks from a list or mapping."""
+        value = reduce(lambda held, key: held[key], inner, getattr(self.config, option))
+        folder = self.context.folder(("stages", self.name, option, *inner))
+        return Finder({}, None).absolute(value, folder)
 
     def _finding(self, code: str, message: str, help: str, option: KeyPath) -> Diagnostic:
         subject = f'stage "{self.name}" (type {self.type_name})'

@@ -13,6 +13,7 @@ from feedline.contract.bad_samples import plan_sound
 from feedline.contract.early import Early, distinct
 from feedline.contract.hooks import Demands
 from feedline.contract.stage import InputConfig
+from feedline.contract.stalls import followed, watched
 from feedline.contract.upstream import Lookups
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
@@ -62,7 +63,7 @@ class Transform(Lookups, Demands):
 
     def compute(self, table: Table, chunk: Chunk) -> Table:
         """Return the written fields of many rows. Write this if that beats `apply` on each."""
-        given = samples.of(table, chunk.row_count)
+        given = followed(samples.of(table, chunk.row_count))
         if self.random:
             pairs = zip(given, map(samples.generator, self.seeds(chunk)), strict=True)
             return samples.table([self.apply(sample, rng=rng) for sample, rng in pairs])
@@ -164,7 +165,8 @@ class Transform(Lookups, Demands):
         try:
             if lacking := [name for name in self.reads() or () if name not in given]:
                 raise DataError(f'the sample has no field "{lacking[0]}"')
-            made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
+            with watched(self, chunk):
+                made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
             self._check(made, chunk.row_count)
         except DataError as error:
             raise error.reworded(f"{self}: {error}") from error.__cause__

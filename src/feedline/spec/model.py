@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+MOST_WORKERS = 10_000
 
 
 class Options(BaseModel):
@@ -58,9 +60,19 @@ class RunnerOptions(Options):
         "raise", description="Whether a bad sample stops the run or is replaced by filler."
     )
     max_errors: Natural = Field(100, description="Most bad samples that one rank skips.")
+    stall_seconds: float = Field(
+        120, gt=0, description="Warn when a transform takes longer than this on one sample."
+    )
     cache_limit: Size | None = Field(
         None, description="Most bytes of remote files kept on this machine, such as 200GB."
     )
+
+    @field_validator("workers")
+    @classmethod
+    def _check_workers(cls, count: int | None) -> int | None:
+        if count and count > MOST_WORKERS:
+            raise ValueError(f"the limit is {MOST_WORKERS:,} threads; one for each core is enough")
+        return count
 
 
 class Runner(RunnerOptions):

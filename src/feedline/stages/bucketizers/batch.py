@@ -7,6 +7,7 @@ import pydantic
 
 from feedline.contract import Chunk, Count, InputConfig, Step, Stream, register
 from feedline.contract.hooks import Regroups
+from feedline.contract.options import check_held
 from feedline.contract.order import without
 from feedline.data import offsets
 
@@ -25,6 +26,7 @@ class Batch(Regroups):
     examples = ({"size": 3}, {"size": 4, "drop_last": True})
 
     def describe(self) -> Stream:
+        check_held(self, self.config.size, "size")
         stream = self.inputs[0].stream
         size = stream.size
         if size is not None:

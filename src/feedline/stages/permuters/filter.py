@@ -11,6 +11,7 @@ from feedline.contract import Chunk, InputConfig, Lookups, Stage, Step, Stream, 
 from feedline.contract.bad_samples import sifted, skip_or_raise
 from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported
+from feedline.contract.stalls import watched
 from feedline.data import columns
 from feedline.data.fields import ANY, find
 from feedline.data.offsets import Array, Mask
@@ -150,7 +151,8 @@ class Filter(Lookups, Stage):
         table = self.upstream.read(item, None)
         sample = {name: columns.to_list(column)[0] for name, column in table.items()}
         try:
-            return bool(self._function(sample))
+            with watched(self, item):
+                return bool(self._function(sample))
         except Exception as error:
             raise DataError(f"{self}: {self.config.fn} raised {error!r}") from error
 

@@ -46,6 +46,9 @@ class Stratify(Windowed):
             description="For equal: go on without a spent class, cut all to the smallest, or "
             "repeat each up to the largest.",
         )
+        shuffle_classes: bool = pydantic.Field(
+            False, description="Classes take their turns in a new random order in each round."
+        )
 
         @pydantic.model_validator(mode="after")
         def _check_mode(self) -> Self:
@@ -57,9 +60,10 @@ class Stratify(Windowed):
                 )
             return self
 
-    editable = frozenset({"batch_size", "window"})
+    editable = frozenset({"batch_size", "window", "shuffle_classes"})
     examples = (
         {"key": "label", "window": 9},
+        {"key": "label", "window": 9, "shuffle_classes": True},
         {"key": "label", "mode": "equal", "batch_size": 4},
         {"key": "label", "mode": "equal", "batch_size": 4, "on_exhausted": "stop"},
     )
@@ -96,17 +100,39 @@ class Stratify(Windowed):
         if rule == "stop":
             step.drop("unbalanced", window.take(items[~kept]))
         items, owner, nth = items[kept], owner[kept], nth[kept]
-        if self.config.mode == "equal":
-            order: Ints = np.argsort(nth // -(-self.config.batch_size // len(sizes)), kind="stable")
+        equal, total, size = self.config.mode == "equal", len(items), sizes[owner]
+        turn = -(-self.config.batch_size // len(sizes)) if equal else 1
+        # In proportion, each sample has a span of places that keeps its class on target.
+        due = nth // turn if equal else -(-(nth + 1) * total // size)
+        if self.config.shuffle_classes:
+            # The samples of one turn share the draw of its first.
+            draws = step.generator(key).permutation(total)[np.arange(total) - nth % turn]
+            order: Ints = np.lexsort((draws, due))
         else:
-            # Each sample has a span of places that keeps its class on target: earliest end first.
-            total, size = len(items), sizes[owner]
-            due = np.argsort(-(-(nth + 1) * total // size), kind="stable")
-            order = earliest_slots(due, nth * total // size)
+            order = np.argsort(due, kind="stable")
+            self._check_ranks(
+                len(sizes) if equal else np.unique(sizes, return_counts=True)[1].max()
+            )
+        if not equal:
+            order = earliest_slots(order, nth * total // size)
         ordered = window.take(items[order])
         if rule != "repeat" or _planned_at_random(self):
             return ordered
         return ordered.revisited((nth // sizes[owner])[order])
+
+    def _check_ranks(self, classes: int) -> None:
+        """Classes that are due together come in one fixed order, which batches deal to ranks."""
+        if self.context.world_size == 1:
+            return
+        own = set(self.source_ids)
+        batching = (each for each in self.context.stages if each.type_name == "batch")
+        sizes = (s.config.size for s in batching if own & {*s.source_ids})
+        if classes > (size := next(sizes, self.config.batch_size or classes)):
+            message = (
+                f"gives {classes:,} classes their turns in a fixed order, and a batch holds only "
+                f"{size:,} samples, so a rank may never see some classes"
+            )
+            self.warn("class-per-rank", message, "set shuffle_classes: true")
 
 
 def _planned_at_random(stage: Stage) -> bool:

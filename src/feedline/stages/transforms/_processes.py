@@ -11,12 +11,14 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -25,7 +27,7 @@ from feedline.errors import DataError, FeedlineError
 _START = (
     "import sys; from multiprocessing.connection import Connection; "
     "line = Connection(int(sys.argv[1])); sys.path[:] = line.recv(); "
-    f"from {__name__} import serve; serve(line, int(sys.argv[2]))"
+    f"from {__name__} import serve; serve(line, *map(int, sys.argv[2:]))"
 )
 
 
@@ -36,15 +38,22 @@ class WorkerError(FeedlineError):
 class _Worker:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.line, theirs = Pipe()
+        # Holds the number of the task at hand, which a stuck worker could not send.
+        self.note = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self.note.close)
         with theirs:
+            numbers = theirs.fileno(), os.getpid(), self.note.fileno()
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-c", _START, *map(str, numbers)],
+                pass_fds=[theirs.fileno(), self.note.fileno()],
                 stdin=subprocess.DEVNULL,
                 env={"OMP_NUM_THREADS": "1", **os.environ},
             )
         self.line.send(sys.path)
         self.line.send(function)
+
+    def position(self, first: int) -> int:
+        return first + int.from_bytes(os.pread(self.note.fileno(), 8, 0))
 
     def stop(self) -> int:
         with suppress(OSError):
@@ -60,10 +69,16 @@ class Pool:
         self._workers: list[_Worker] = []
         self._adopt()
 
-    def map(self, tasks: Sequence[Any]) -> list[Any]:
-        """Return the function's results, spreading the tasks over the workers that are free."""
+    def map(
+        self, tasks: Sequence[Any], follow: Callable[[Callable[[], Any], int], None]
+    ) -> list[Any]:
+        """Return the function's results, spreading the tasks over the workers that are free.
+
+        `follow` is told how to see which task it waits for.
+        """
         if self._owner != os.getpid():
             self._adopt()
+        follow(lambda: None, len(tasks))
         workers = self._borrow(len(tasks)) if tasks else []
         size = -(-len(tasks) // max(len(workers), 1))
         pending = set(workers)
@@ -71,7 +86,10 @@ class Pool:
             for at, worker in enumerate(workers):
                 with suppress(OSError):
                     worker.line.send_bytes(pickle.dumps(tasks[at * size : (at + 1) * size], -1))
-            replies = [self._reply(worker, pending) for worker in workers]
+            replies = []
+            for at, worker in enumerate(workers):
+                follow(partial(worker.position, at * size), len(tasks))
+                replies.append(self._reply(worker, pending))
         finally:
             self._give_back(workers, pending)
         for reply in replies:
@@ -135,20 +153,24 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         workers.pop().stop()
 
 
-def serve(line: Connection, parent: int) -> None:
+def serve(line: Connection, parent: int, note: int) -> None:
     # Ctrl-C is for the parent to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     with suppress(EOFError, OSError):
         function = line.recv()
         while True:
-            line.send_bytes(_answer(function, line.recv_bytes()))
+            line.send_bytes(_answer(function, line.recv_bytes(), note))
 
 
-def _answer(function: Callable[[Any], Any], tasks: bytes) -> bytes:
+def _answer(function: Callable[[Any], Any], tasks: bytes, note: int) -> bytes:
     # Plain pickle, since that of multiprocessing would send tensors through shared memory.
     try:
-        return pickle.dumps([function(task) for task in pickle.loads(tasks)], -1)
+        results = []
+        for at, task in enumerate(pickle.loads(tasks)):
+            os.pwrite(note, at.to_bytes(8), 0)
+            results.append(function(task))
+        return pickle.dumps(results, -1)
     except Exception as error:
         where = "".join(traceback.format_tb(error.__traceback__))
         try:

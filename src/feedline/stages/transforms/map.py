@@ -9,6 +9,7 @@ import pydantic
 
 from feedline.contract import Chunk, Natural, Target, Transform, register
 from feedline.contract.options import imported
+from feedline.contract.stalls import follow, followed
 from feedline.contract.transform import takes_rng
 from feedline.data import samples
 from feedline.data.columns import Table
@@ -90,7 +91,11 @@ class Map(Transform):
             ]
         else:
             tasks = list(zip(samples.of(table, count), seeds, strict=True))
-        found = self._pool.map(tasks) if self._pool else [self._call(task) for task in tasks]
+        found = (
+            self._pool.map(tasks, follow)
+            if self._pool
+            else [self._call(task) for task in followed(tasks)]
+        )
         made = samples.table(found)
         if self.config.batched:
             return {name: [v for part in parts for v in part] for name, parts in made.items()}  # type: ignore[union-attr]
