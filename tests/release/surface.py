@@ -14,7 +14,9 @@ import feedline
 from feedline.cli import COMMANDS
 from feedline.contract import registry
 from feedline.contract.upstream import Upstream
+from feedline.contract.writer import Part
 from feedline.plan.reader import Reader
+from feedline.plan.step import Generator
 from feedline.spec.model import Spec
 
 REPO = Path(__file__).parents[2]
@@ -23,13 +25,19 @@ TRAINERS = ["feedline.integrations.lightning", "feedline.integrations.transforme
 
 # The members that the manual names. A loader's are all public.
 MEMBERS = {
-    feedline.Stage: "asks describe edit fault open plan start",
+    feedline.Stage: "accepts asks close describe edit editable fault need open path_of plan start"
+    " warn",
     feedline.Source: "identity open read_rows",
+    feedline.FileSource: "fields samples suffixes",
+    feedline.Field: "__init__",
+    feedline.Writer: "check encode finish keeps need rows_per_file write",
+    Part: "name",
+    Generator: "permutation uniform",
     feedline.Mixer: "choose edit matched record start",
     feedline.Windowed: "arrange",
     feedline.Transform: "fingerprint open reads removes writes",
-    feedline.Chunk: "take totals",
-    feedline.Step: "drop key",
+    feedline.Chunk: "batched take totals",
+    feedline.Step: "drop generator key",
     Reader: "peek read",
     Upstream: "sizes values",
     feedline.Loader: " ".join(name for name in vars(feedline.Loader) if name[0] != "_")
