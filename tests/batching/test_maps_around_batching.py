@@ -33,6 +33,11 @@ def extra(row):
     ids = row["input_ids"]
     return {**row, "x": np.ones(1 + ids[0] % 3, int), "weight": ids * 0 + 1}
 
+def whole(rows):
+    sizes.append(len(rows["input_ids"]))
+    assert rows["input_ids"][0][0]
+    return {"input_ids": [ids[1:] for ids in rows["input_ids"]], "x": [1] * sizes[-1]}
+
 def picky(sample):
     assert sample["n"] != 5
     return sample
@@ -138,6 +143,22 @@ def test_a_batch_that_its_function_refuses_is_bad_as_a_whole(tmp_path, code):
     assert column(found, "is_filler") == [True, True, False, False]
     assert column(found, "pair") == [[0, 0], [0, 0], [3, 4], [4, 3]]
     assert set(code.sizes) == {2}
+
+
+def test_filler_for_packed_batches_is_shaped_without_calling_their_function(tmp_path, code):
+    stages = documents(tmp_path), pack(length=5), batch(2), mapping(code, "whole", batched=True)
+    found = run(chain(*stages, runner=SKIP))
+    assert (found[0]["input_ids"], found[0]["is_filler"]) == ([[0] * 4] * 2, [True] * 2)
+    assert found[1]["input_ids"] == [[4, 5, 6, 2], [4, 5, 6, 7]]
+    assert set(code.sizes) == {2}
+
+
+def test_a_batched_map_that_the_plan_needs_is_given_whole_batches(tmp_path, code):
+    mixup, keep = mapping(code, "mixup", batched=True), {"type": "filter", "field": "n", "min": 7}
+    with pytest.warns(feedline.FeedlineWarning, match="forced-transform"):
+        found = run(chain(numbers(tmp_path), batch(4), mixup, keep))
+    assert column(found, "n") == list(range(4, 12))
+    assert set(code.sizes) == {4}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from feedline.contract.order import first_pass
 from feedline.contract.stage import Stage
 from feedline.contract.upstream import Upstream, lookups
 from feedline.data import columns, offsets
-from feedline.data.chunk import Chunk
+from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.fields import find
 from feedline.data.offsets import Mask
@@ -187,7 +187,10 @@ def _filler(output: Stage, branch: Branch, row: Chunk, model: Table) -> Table:
         field = find(branch.fields, name)
         planned = name in layout.lengths or (field and field.is_ragged and not field.computed_by)
         size = None
-        if planned or row.packs is not None:
+        if row.packs is not None:
+            # Full rows are all as long as the model, whatever a transform has made of them.
+            size = row.refs[:, LENGTH].sum() if layout.padded and name in layout.lengths else None
+        elif planned:
             with suppress(DataError):
                 size = lookups(output).sizes(row, name).sum()
         length = size if name == (*layout.lengths, "input_ids")[0] else length

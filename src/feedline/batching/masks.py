@@ -40,15 +40,23 @@ def fields_within_reach(stage: Stage) -> Iterator[Fields]:
 def lost_mask(
     stage: Stage, chunk: Chunk, ids: str, lengths: Ints, unread: Mask | None,
     names: Sequence[str], strict: bool = False, needed: bool = False,
-) -> Spans:  # fmt: skip
+) -> Spans | None:  # fmt: skip
     """Return the first there is of the named masks, for a stage's rows of these `lengths`.
 
     It is 1 for an end token, in `unread` references, and in samples that have no such mask. See
-    `sample_masks` for `strict` and `needed`.
+    `sample_masks` for `strict` and `needed`. Unless `strict`, a mask with no 0 gives None.
     """
     samples = chunk.lowered("samples")
     places = np.arange(len(samples)) if unread is None else (~unread).nonzero()[0]
-    masks = sample_masks(stage, samples.take(places), names, ids, strict, needed)
+    sound = samples if len(places) == len(samples) else samples.take(places)
+    masks = sample_masks(stage, sound, names, ids, strict, needed)
+    if not strict:
+        # Most stored attention masks are all ones, and this finds that out in their narrow type.
+        spans = sound.refs[:, START], sound.refs[:, LENGTH]
+        values = (masks if chunk.packs is None else masks.crop(*spans)).flat()
+        if np.count_nonzero(values) == len(values):
+            return None
+    masks = masks.cast("int64")
     if len(places) < len(samples):
         order = np.full(len(samples), len(places))
         order[places] = np.arange(len(places))
@@ -69,7 +77,7 @@ def sample_masks(
     stage: Stage, samples: Chunk, names: Sequence[str], ids: str,
     strict: bool = False, needed: bool = False,
 ) -> Spans:  # fmt: skip
-    """Return each whole sample's mask, as int64. It is empty where it is not as long as the ids.
+    """Return each whole sample's mask, as integers. It is empty where it is not as long as the ids.
 
     That is an error if `strict`. If it is `needed`, so is an input with no such field.
     """
@@ -102,7 +110,8 @@ def sample_masks(
         check_mask(name, mask, ids, lengths)
     if "float" in mask.field.dtype:
         mask = Spans.of(mask.flat() != 0, mask.lengths)
-    return mask.cast("int64").crop(0, mask.lengths * (mask.lengths == lengths))
+    same = mask.lengths == lengths
+    return mask if same.all() else mask.crop(0, mask.lengths * same)
 
 
 def check_mask(name: str, mask: Spans | None, other: str, lengths: Ints) -> None:
@@ -126,6 +135,6 @@ def _empty(count: int) -> Spans:
 
 
 def _joined(parts: Sequence[Spans], places: Ints) -> Spans:
-    joined = columns.concat(parts)
+    joined = columns.concat([each.cast("int64") for each in parts])
     assert isinstance(joined, Spans)
     return joined.take(places)

@@ -132,6 +132,13 @@ class Early:
     def _known(self, chunk: Chunk) -> list[Facts | DataError]:
         keys, rows = self._keys(chunk), chunk.lowered("rows")
         known = [self._facts.get(key) for key in keys]
+        if chunk.batches is not None and self._stage.stream.level == "batches":
+            # A batch at a time, since the transform may be one of whole batches.
+            for at, (start, stop) in enumerate(pairwise(chunk.batches.tolist())):
+                if None in known[start:stop]:
+                    with suppress(DataError):
+                        made = self._results(chunk[at : at + 1])
+                        known[start:stop] = self._note(keys[start:stop], made)
         missing = np.array([at for at, facts in enumerate(known) if facts is None], np.int64)
         for start in range(0, len(missing), _AT_ONCE):
             places = missing[start : start + _AT_ONCE]
