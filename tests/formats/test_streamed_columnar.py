@@ -172,7 +172,7 @@ def test_a_file_that_is_listed_anew_is_not_read_by_its_old_footer(tmp_path):
 
 
 def test_parquet_from_a_server_without_ranges_is_right_and_warned_of(web, caplog):
-    values = np.random.default_rng(0).integers(0, 2**62, 150_000)
+    values = np.random.default_rng(0).integers(0, 2**62, 240_000)
     parquet(web.folder / "a.parquet", {"x": values}, row_group_size=60_000)
     web.ranges = False
     assert Streamed("parquet", f"{web.url}/a.parquet").column("x") == values.tolist()
