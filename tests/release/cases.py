@@ -138,6 +138,12 @@ RESUMED = {
         stage("cache"),
         stage("bucketize", budget=12, window=17),
     ),
+    "measure": pipeline(
+        IMAGES,
+        stage("measure", field="image", shapes=[[2, 2], [2, 4]]),
+        stage("group_batch", key="shape", size=2),
+        {**DECODE, "fit": "shape"},
+    ),
     "cache-python": pipeline(SOURCES["python"], stage("cache"), batch(3)),
     "cache-decode": pipeline(IMAGES, DECODE, stage("cache"), batch(2)),
     "delivery": pipeline(

@@ -27,7 +27,8 @@ MODULES = {
 USERS = {
     "text": {"engines.py", "tokenizer_files.py", "template.py"},
     "gigatoken": {"engines.py"},
-    "audio": {"audio.py", "kaldi.py"},
+    "audio": {"audio.py", "ffmpeg.py"},
+    "video": {"ffmpeg.py", "video.py"},
     "s3": {"clients.py"},
     "ray": {"cluster.py"},
     "lightning": {"lightning.py"},
@@ -90,6 +91,7 @@ FEATURES = {
         [TEXT, {"type": "tokenize", "tokenizer": "tokenizer.json", "engine": "gigatoken"}],
     ),
     "decode": ("audio", RUN, [TEXT, {"type": "decode", "field": "text", "as": "audio"}]),
+    "video": ("video", RUN, [TEXT, {"type": "decode", "field": "text", "as": "video"}]),
     "duration": (
         "audio",
         RUN,

@@ -305,3 +305,15 @@ def test_each_class_of_a_segmentation_mask_lies_on_its_shapes_colour(folder):
     for label in (1, 2, 3):
         assert (colours[masks == label].argmax(1) == label - 1).float().mean() > 0.99
     assert next(iter(feedline.load(folder / "segmentation.yaml")))["mask"].dtype == torch.int64
+
+
+def test_each_diffusion_batch_has_the_shape_that_is_nearest_to_its_images(folder):
+    shapes, seen = {"32x32": 1, "28x36": 28 / 36, "36x28": 36 / 28}, Counter()
+    for batch in feedline.load(folder / "diffusion.yaml"):
+        image, sizes = batch["image"], zip(batch["height"], batch["width"], strict=True)
+        assert "{}x{}".format(*image.shape[2:]) == batch["shape"] and image.abs().max() < 1.001
+        for height, width in sizes:
+            off = {name: abs(np.log(int(height) / int(width) / a)) for name, a in shapes.items()}
+            assert width >= 42 and off[batch["shape"]] == pytest.approx(min(off.values()))
+        seen[batch["shape"]] += len(batch["caption"])
+    assert seen.keys() == shapes.keys() and seen.total() > 250

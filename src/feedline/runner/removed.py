@@ -117,7 +117,7 @@ def stand_in(
         known = {key: value for key, value in options.items() if key in Source.Config.model_fields}
         stage = source = _RemovedSource(name, Source.Config.model_validate(known), (), context)
         source.options, source.rows = options, options["data"]["rows"]
-    elif kind == "cache":
+    elif issubclass(registry.lookup(kind) or Stage, Cache):
         stage = held = Cache(name, Cache.Config(input=inputs[0].name), inputs, context)
         held.stand_in(options)
     elif (

@@ -14,6 +14,7 @@ from feedline.data.chunk import Level
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import TOKENS, Field, Fields
 from feedline.data.offsets import Ints
+from feedline.data.stream import Stream
 
 _SIZES = (23, 9, 14)
 _GROUPINGS = {"rows": {"type": "pack", "length": 7}, "batches": {"type": "batch", "size": 2}}
@@ -25,11 +26,17 @@ class Numbered(Source):
 
     class Config(Source.Config):
         rows: int
+        images: bool = False
 
     fields: Fields = {"input_ids": TOKENS, "label": Field("array", "int64"), "text": Field("text")}
 
     def open(self) -> None:
         self.rows = self.config.rows
+
+    def describe(self) -> Stream:
+        if self.config.images:
+            self.fields = {**self.fields, "image": Field("bytes")}
+        return super().describe()
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         lengths = (rows * 7 + self.id * 3) % 12 + 1
@@ -40,6 +47,8 @@ class Numbered(Source):
             "label": Spans.of(rows * rows % 5 % 3 + rows % 2),
             "text": [f"sample {row} of {self.name}" for row in rows.tolist()],
         }
+        if self.config.images:
+            table["image"] = [b"P5 %d 4 255 " % n + bytes(range(4 * n)) for n in lengths.tolist()]
         return {name: table[name] for name in (table if names is None else names)}
 
 
@@ -50,6 +59,7 @@ def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) ->
     tops = []
     for at, rows in enumerate(_SIZES[: 3 if "inputs" in takes else int("input" in takes)]):
         source = {"type": "_numbered", "rows": rows, "shuffle": True}
+        source["images"] = options.get("field") == "image"
         if level != "samples":
             stages[f"source{at}"] = source
             source = {**_GROUPINGS[level], "input": f"source{at}"}

@@ -28,7 +28,7 @@ def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = No
     step; and neither lose nor repeat a sample. `options` default to each of the class's `examples`.
     A source needs options that name small data. Other stages are wired to samples with the fields
     `input_ids`, `label` and `text`, and also to packed rows and batches where they take those.
-    The inputs are named `in0`, `in1` and `in2`.
+    The inputs are named `in0`, `in1` and `in2`. With `field: image`, they have such files too.
     """
     found = registry.lookup(stage) if isinstance(stage, str) else stage
     if found is None or registry.lookup(found.type_name) is not found:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -21,7 +23,7 @@ T = TypeVar("T")
 # Not all that Pillow knows: for EPS, for one, it would start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "ICO")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_ORIENTATION = 0x0112
+_WIDTH, _HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
 
@@ -102,6 +104,25 @@ def turn_of(image: Image.Image) -> int | None:
     except (*_DAMAGE, TypeError):
         return None
     return turn if turn in TURNS else None
+
+
+def size_of(stream: IO[bytes]) -> Size:
+    """Return the upright size, from the header where that is enough."""
+    with suppress(*_DAMAGE, TypeError, Image.DecompressionBombError):
+        stream.seek(0)
+        image: Any = Image.open(stream, formats=_formats())
+        if image.format == "TIFF":
+            size = image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT]
+            return size if image.tag_v2.get(_ORIENTATION) in range(5, 9) else size[::-1]
+        if image.format != "PNG":
+            return upright(image, turn_of(image))
+        # A PNG file may have its tag after the pixels, but seldom has anything there.
+        stream.seek(max(stream.seek(0, io.SEEK_END) - (1 << 15), 0))
+        if not re.search(rb"eXIf|Raw profile type exif|XML:com.adobe.xmp", stream.read()):
+            turn = Image.Image.getexif(image).get(_ORIENTATION)
+            return upright(image, turn if turn in TURNS else None)
+    stream.seek(0)
+    return using(stream.read(), lambda image, _: upright(image, turn_of(image)))
 
 
 def upright(image: Image.Image, turn: int | None) -> Size:

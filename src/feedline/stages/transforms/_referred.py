@@ -62,21 +62,60 @@ def content(value: Any) -> Any:
     return blobs.unpacked(value) if isinstance(value, bytes) else value
 
 
+def is_encoded(value: Any) -> bool:
+    return isinstance(value, bytes | str | File)
+
+
 def encoded(value: Any) -> Any:
     """As `content`, where nothing but a file or text will do."""
-    if not isinstance(value, bytes | str | File):
+    if not is_encoded(value):
         raise DataError(f"it is of type {type(value).__name__}, and not bytes or a path")
     return content(value)
 
 
-def streamed(value: Any) -> IO[bytes]:
-    """Open a value. Of a local file, only what is wanted is then read."""
-    if type(value) is not File or value.name.lower().endswith(".gz"):
-        return io.BytesIO(encoded(value))
-    try:
-        return io.FileIO(value.path)
-    except OSError as error:
-        raise DataError(f"it cannot be read: {error.strerror}", transient=True) from None
+def streamed(value: Any, step: int | None = None) -> IO[bytes]:
+    """Open a value. A local file is read as needed; a remote one too, given a `step` in bytes."""
+    if isinstance(value, File) and not value.name.lower().endswith(".gz"):
+        if type(value) is File:
+            try:
+                return io.FileIO(value.path)
+            except OSError as error:
+                raise DataError(f"it cannot be read: {error.strerror}", transient=True) from None
+        if step and value.size > 4 * step:
+            return io.BufferedReader(_Ranges(value), step)
+    return io.BytesIO(encoded(value))
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file. A decoder would take a server's failure for damage, so `close` raises it."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+        self._failure: DataError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max((0, self._at, self._file.size)[whence] + offset, 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = b"" if self._failure else self._file.read(self._at, len(buffer))
+        except DataError as error:
+            data, self._failure = b"", error
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        super().close()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
 
 def _referred(path: str, source: Source, row: int, base: str | None, root: Path) -> File:

@@ -21,7 +21,7 @@ from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Located
 from feedline.data.fields import Field
 from feedline.data.offsets import Array, Ints
-from feedline.data.values import sizes_of
+from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError
 from feedline.storage.index import values as encoding
 from feedline.storage.index.file import Index, Unit
@@ -148,6 +148,12 @@ class Stored:
         if self.fields[name].shape:
             return self.store.columns[name].sizes(self._places(rows))
         return sizes_of(self.read(rows, name), name)
+
+    def any(self, name: str) -> bool:
+        """Whether a field of numbers is other than 0 in some row."""
+        rows = self.store.rows
+        runs = (np.arange(at, min(at + (1 << 20), rows)) for at in range(0, rows, 1 << 20))
+        return any(keys_of(self.store.columns[name].read(run)).any() for run in runs)
 
     def located(self, name: str) -> Located | None:
         found = self.store.columns[name].located() if name in self.fields else None

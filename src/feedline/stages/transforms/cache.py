@@ -27,7 +27,7 @@ from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
 from feedline.data.directory import Located
-from feedline.data.fields import ANY, Field, find, unify
+from feedline.data.fields import ANY, Field, Fields, find, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import keys_of
 from feedline.errors import DataError, StateError
@@ -80,11 +80,8 @@ class Cache(Lookups, Demands, Prepares):
                 message = f'stores values by row, but "{path[0].name}" can only be read in order'
                 help = "give that source something with __len__ and __getitem__"
                 raise self.fault("needs-rows", message, help)
-        fields = {name: replace(field, computed_by=None) for name, field in stream.fields.items()}
-        if self._held:
-            fields = {name: field for name, field in fields.items() if name != ANY} | self._held
         dropping = self._bad_rows and self.context.runner.on_error == "skip"
-        return replace(stream, fields=fields, size=None if dropping else stream.size)
+        return replace(stream, fields=self._fields(), size=None if dropping else stream.size)
 
     def demand(self, names: set[str]) -> set[str]:
         held = {name for name in names if name == ANY or self._takes(name)}
@@ -93,16 +90,14 @@ class Cache(Lookups, Demands, Prepares):
 
     def jobs(self) -> Sequence[Job]:
         self._parts: list[Part] = []
-        fields = self.inputs[0].stream.fields
-        self._names = [name for name in fields if self._takes(name)]
+        self._names = self._chosen()
         if not self._names:
-            message = "has nothing to store, since no field of its input is computed"
-            self.warn("useless-cache", message, "put it after a transform, or remove it")
             return ()
         for source, *path in paths(self.inputs[0]):
             assert isinstance(source, Source)
             # Stages that only choose and order rows have no `read` of their own.
             steps = [[s.type_name, s.signature()] for s in path if type(s).read is not Stage.read]
+            steps += self._own_steps()
             recipe = self._recipes[source.id] = digest([_FORMAT, self.config.version, steps])
             self._parts += cut(source, digest([recipe, self._names]), code_of([source, *path]))
         for part in self._parts:
@@ -183,6 +178,24 @@ class Cache(Lookups, Demands, Prepares):
             return stored.sizes(rows, name) if stored.fields[name].shape else 0 * rows
 
         return self._ask(chunk, "input_ids", count, lambda part, _: self.upstream.tokens(part))
+
+    # What is stored, which `measure` answers in its own way.
+
+    def _fields(self) -> Fields:
+        known = self.inputs[0].stream.fields
+        fields = {name: replace(field, computed_by=None) for name, field in known.items()}
+        if self._held:
+            fields = {name: field for name, field in fields.items() if name != ANY} | self._held
+        return fields
+
+    def _chosen(self) -> list[str]:
+        if not (names := [name for name in self.inputs[0].stream.fields if self._takes(name)]):
+            message = "has nothing to store, since no field of its input is computed"
+            self.warn("useless-cache", message, "put it after a transform, or remove it")
+        return names
+
+    def _own_steps(self) -> list[Any]:
+        return []
 
     def _takes(self, name: str) -> bool:
         """Whether a field is stored here. What a file holds already stays there."""

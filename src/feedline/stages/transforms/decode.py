@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedline.contract import Chunk, Layout, Source, Stage, Stream, Transform, register
+from feedline.contract.hooks import Corrected
+from feedline.contract.stalls import followed
 from feedline.data.columns import CODES, Column, Spans, Table, to_list
 from feedline.data.fields import Field, Fields, find
 from feedline.data.samples import generator
@@ -41,7 +43,7 @@ _Work = tuple[_Row, Recipe, np.random.Generator | None]
 
 
 @register("decode")
-class Decode(Transform):
+class Decode(Corrected, Transform):
     """Decode a field as an image, a mask, audio, video, JSON, text or a NumPy array.
 
     Images are uint8, channels first and upright; masks are int64; audio is float32, time first;
@@ -53,7 +55,10 @@ class Decode(Transform):
         pass
 
     incidental = frozenset({"base"})
-    examples = ({"field": "text", "as": "text", "to": "words"},)
+    examples = (
+        {"field": "text", "as": "text", "to": "words"},
+        {"field": "image", "as": "mask", "random_resized_crop": 2},
+    )
 
     def reads(self) -> Collection[str] | None:
         config = self.config
@@ -93,6 +98,10 @@ class Decode(Transform):
 
     def fingerprint(self) -> Any:
         return _VERSION
+
+    def corrections(self) -> Mapping[int, str]:
+        fault = "it read only a part of some recordings, and began some segments wrongly"
+        return {1: fault} if self._kind == "audio" else {}
 
     def describe(self) -> Stream:
         config = self.config
@@ -151,7 +160,7 @@ class Decode(Transform):
         def decode(recipe: Recipe, rng: Any, value: Any) -> Any:
             return masks.decode(content(value), recipe, rng)
 
-        found = (self._each(row, partial(decode, *how)) for row, *how in work)
+        found = (self._each(row, partial(decode, *how)) for row, *how in followed(work))
         return {self.config.result: self._column(self.config.result, found, len(work))}
 
     def _videos(self, work: list[_Work]) -> Table:
@@ -161,11 +170,11 @@ class Decode(Transform):
         clip = video.Clip(config.frames, config.fps, config.clip == "random")
 
         def decode(recipe: Recipe, rng: Any, value: Any) -> video.Video:
-            with streamed(value) as stream:
+            with streamed(value, 1 << 20) as stream:
                 return video.decode(stream, clip, recipe, rng)
 
         def frames() -> Iterator[Any]:
-            for row, *how in work:
+            for row, *how in followed(work):
                 found = self._each(row, partial(decode, *how))
                 lengths.append(_part(found, 1))
                 yield _part(found, 0)
@@ -198,7 +207,7 @@ class Decode(Transform):
         found: dict[str, list[Any]] = {name: [] for name in labels}
 
         def pixels() -> Iterator[Any]:
-            for at, (row, recipe, rng) in enumerate(rows):
+            for at, (row, recipe, rng) in enumerate(followed(rows)):
                 picture = self._each(row, partial(decode, row, recipe, rng))
                 for name, own in labels.items():
                     found[name].append(beside(own[at], recipe, picture))
@@ -224,7 +233,9 @@ class Decode(Transform):
         for name in filter(None, (config.offset, config.duration)):
             if name not in table:
                 raise DataError(f'the sample has no field "{name}"')
-        wanted = zip(rows, segments(self, table, [row.origin[0] for row in rows]), strict=True)
+        wanted = zip(
+            followed(rows), segments(self, table, [row.origin[0] for row in rows]), strict=True
+        )
         found = [self._each(row, partial(decode, row, part)) for row, part in wanted]
         made: Table = {config.result: [_delivered(_part(each, 0)) for each in found]}
         if not config.sample_rate:
