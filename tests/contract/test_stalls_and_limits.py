@@ -11,7 +11,7 @@ import feedline
 
 # Stuck on one sample until the warning has been shown, which makes a file.
 STUCK = """
-import pathlib, time, feedline
+import pathlib, time
 
 def wait(sample):
     deadline = time.monotonic() + 15
@@ -20,9 +20,23 @@ def wait(sample):
         time.sleep(0.01)
     return {"n": sample["id"]}
 
+def gather(samples):
+    return {"n": [wait(each)["n"] for each in samples]}
+
+class Rows(list):
+    def __getitem__(self, at):
+        return wait({"id": at})
+
+def rows():
+    return Rows(range(8))
+
 def slow(sample):
     time.sleep(0.01)
     return sample
+"""
+
+WAITS = """
+import feedline
 
 @feedline.register(__name__)
 class Waits(feedline.Transform):
@@ -53,10 +67,23 @@ class Paths(feedline.Transform):
 
 
 @pytest.mark.parametrize(
-    "case", ["inline", "threads", "processes", "plugin", "planning", "filter", "cache"]
+    "case",
+    [
+        "inline",
+        "threads",
+        "processes",
+        "plugin",
+        "planning",
+        "filter",
+        "cache",
+        "collate",
+        "source",
+    ],
 )
 def test_code_that_does_not_return_is_named_with_its_sample(tmp_path, case):
-    module = functions(tmp_path, STUCK)
+    module = functions(tmp_path, STUCK + WAITS * (case == "plugin"))
+    # Kernels are compiled here, and not in a call that is watched.
+    run(chain(table(tmp_path, "in", n=range(8)), mapping(module, "slow"), batch(8)))
     wait = mapping(module, "wait")
     stages = {
         "processes": [{**wait, "processes": 2}],
@@ -65,12 +92,18 @@ def test_code_that_does_not_return_is_named_with_its_sample(tmp_path, case):
         "filter": [{**wait, "type": "filter"}],
         "cache": [wait, {"type": "cache"}],
     }.get(case, [wait])
-    # Starting a process is part of its first call.
-    runner = {
-        "workers": 2 * (case == "threads"),
-        "stall_seconds": 3 if case == "processes" else 0.3,
-    }
+    runner = {"workers": 2 * (case == "threads"), "stall_seconds": 0.5}
     spec = chain(table(tmp_path, "in", n=range(8)), *stages, batch(8), runner=runner)
+    stuck, sample = "s1", "row 5 of"
+    if case == "collate":
+        collate = {**mapping(module, "gather"), "type": "collate"}
+        spec = chain(spec["stages"]["s0"], batch(8), collate, runner=runner)
+        stuck, sample = "s2", "8 samples, starting with"
+    elif case == "source":
+        spec = chain(
+            {"type": "python", "target": f"{module.__name__}:rows"}, batch(8), runner=runner
+        )
+        stuck, sample = "s0", "8 samples, starting with"
     told = []
 
     def show(message, *rest):
@@ -83,7 +116,7 @@ def test_code_that_does_not_return_is_named_with_its_sample(tmp_path, case):
         warnings.showwarning = show
         assert [each["n"] for each in run({**spec, "root": str(tmp_path)})] == [list(range(8))]
     (message,) = told
-    assert 'stage "s1"' in message and "row 5 of" in message and "stall_seconds" in message
+    assert f'] stage "{stuck}"' in message and sample in message and "stall_seconds" in message
 
 
 @pytest.mark.filterwarnings("error")
@@ -118,9 +151,12 @@ def test_a_size_that_no_memory_holds_is_refused_with_the_limit(tmp_path, stage):
         feedline.load(chain(rows, {"type": "repeat"}, {"type": "take", "count": 10**11}, stage))
 
 
-def test_too_many_workers_are_refused_with_the_limit(tmp_path):
+def test_too_many_workers_and_too_much_padding_are_refused_with_the_limit(tmp_path):
+    rows = table(tmp_path, "in", input_ids=[[0]])
     with pytest.raises(feedline.SpecError, match="the limit is 10,000"):
-        feedline.load(chain(table(tmp_path, "in", n=[0]), runner={"workers": 10**10}))
+        feedline.load(chain(rows, runner={"workers": 10**10}))
+    with pytest.raises(feedline.SpecError, match="the limit of 67,108,864"):
+        feedline.load(chain(rows, {"type": "bucketize", "budget": 1e11, "pad_to_multiple": 1e10}))
 
 
 def test_a_plugins_paths_start_where_a_sources_do(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from support import servers
 from support.commands import invoke, saved
 from support.exporting import checksums, export, files, stamps, write_tokenizer
 from support.helpers import chain, cli, corpus, run, table
+from support.recipes import REPO
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
@@ -151,6 +152,14 @@ def test_two_nodes_tokenize_into_s3(tmp_path, on_ray, bucket):
     assert "--overwrite" in cli("export", tmp_path / "spec.yaml", *args[:3]).stderr
     assert cli("export", tmp_path / "spec.yaml", *args[:3], "--overwrite").returncode == 0
     assert list(files(bucket.folder / "tokens")) == ["manifest.json", "s1-00000.parquet"]
+
+
+def test_the_manuals_export_format_is_written_on_the_nodes(tmp_path, on_ray):
+    page = (REPO / "docs/plugins.md").read_text("utf-8").partition("## An export format")[2]
+    (tmp_path / "ray_format.py").write_text(page.split("```")[1].removeprefix("python"))
+    spec = chain(table(tmp_path, "in", n=[7, 8, 9]), plugins=["ray_format"])
+    on_ray("export", spec, "--to", tmp_path / "out", "--format=jsonl", "--rows-per-file=2")
+    assert (tmp_path / "out/s0-00001.jsonl").read_text() == '{"n": 9, "id": 2}\n'
 
 
 def test_a_fault_on_a_worker_is_shown_without_a_traceback(tmp_path, on_ray):

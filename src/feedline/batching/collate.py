@@ -24,6 +24,7 @@ from feedline.batching.token_fields import (
 )
 from feedline.contract.order import feeding
 from feedline.contract.stage import Stage
+from feedline.contract.stalls import watched
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import CARRIERS, CODES, Spans, Table, bits, take, to_list
@@ -48,6 +49,7 @@ class Batcher:
         self._probes: list[Table] | None = None
         self._lock = new_lock()
         stages = list(feeding(output))
+        self._collating = next((each for each in stages if each.type_name == "collate"), output)
         self._droppers = [each for each in stages if isinstance(each, DropsPadding)]
         self._packed: set[str] = set()
         """The fields that pack gave, if a transform follows it."""
@@ -84,7 +86,9 @@ class Batcher:
             block = _Collator(
                 table, rows, replace(layout, single=None), self._is_variable, lost
             ).block()
-            return [self._delivery.move(layout.function(Delivery().send(block, len(rows))))], 0
+            with watched(self._collating, chunk):
+                made = layout.function(Delivery().send(block, len(rows)))
+            return [self._delivery.move(made)], 0
         block = _Collator(table, chunk, layout, self._is_variable, lost).block()
         return self._delivery.send(block, len(chunk)), _size(block, table)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from fractions import Fraction
 from typing import Annotated, Any, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 import pydantic
 
 from feedline.contract.stage import Context, Stage, StageConfig
+from feedline.contract.stalls import watched
 from feedline.contract.upstream import Lookups, checked
 from feedline.data import offsets
 from feedline.data.chunk import Chunk
@@ -156,7 +158,9 @@ class Source(Lookups, Stage):
             yield Chunk.of(self.id, self._rows_at(np.arange(start, min(start + (1 << 18), size))))
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
-        return _read(self, chunk.row, self.config.fields if names is None else names)
+        foreign = self.type_name == "python" or not type(self).__module__.startswith("feedline.")
+        with watched(self, chunk) if foreign else nullcontext():
+            return _read(self, chunk.row, self.config.fields if names is None else names)
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
         try:

@@ -86,6 +86,9 @@ class Bucketize(Lookups, Windowed):
     _looked = False
 
     def describe(self) -> Stream:
+        if self.config.pad_to_multiple > 2**26:
+            message, help = f"pads rows beyond the limit of {2**26:,}", "8, 64 and 128 are usual"
+            raise self.fault("bad-value", message, help, "pad_to_multiple")
         config = self.config
         for name in self.asks():
             field = self.need(name, "length_field")

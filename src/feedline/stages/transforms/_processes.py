@@ -52,8 +52,10 @@ class _Worker:
         self.line.send(sys.path)
         self.line.send(function)
 
-    def position(self, first: int) -> int:
-        return first + int.from_bytes(os.pread(self.note.fileno(), 8, 0))
+    def position(self, first: int) -> int | None:
+        """Return the task at hand, counted from `first`; None while the process starts."""
+        noted = os.pread(self.note.fileno(), 8, 0)
+        return first + int.from_bytes(noted) if noted else None
 
     def stop(self) -> int:
         with suppress(OSError):
