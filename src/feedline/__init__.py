@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import DataError, FeedlineError, FeedlineWarning, SpecError, StateError
 
 if TYPE_CHECKING:
-    from feedline.contract.file_source import FileSource
     from feedline.contract.mixer import Mixer
     from feedline.contract.registry import register
     from feedline.contract.source import Source
     from feedline.contract.stage import Stage
+    from feedline.contract.streaming import Streaming as FileSource
     from feedline.contract.transform import Transform
     from feedline.contract.windowed import Windowed
     from feedline.contract.writer import Writer
     from feedline.data.chunk import Chunk
     from feedline.data.fields import Field
+    from feedline.plan.codec import merge_states
     from feedline.plan.step import Step
     from feedline.runner.loader import Loader, load
 
@@ -39,6 +40,7 @@ __all__ = [
     "Windowed",
     "Writer",
     "load",
+    "merge_states",
     "register",
 ]
 
@@ -56,6 +58,7 @@ _HOMES = {
     "Windowed": "contract.windowed",
     "Writer": "contract.writer",
     "load": "runner.loader",
+    "merge_states": "plan.codec",
     "register": "contract.registry",
 }
 

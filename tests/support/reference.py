@@ -7,7 +7,7 @@ import copy
 import hashlib
 import math
 from fractions import Fraction
-from itertools import count, islice
+from itertools import count, cycle, islice
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def tokens_in(item):
 class Node:
     """A stage of a spec. `documents` holds the samples of each source, by name."""
 
-    def __init__(self, spec, name, documents, epoch=0):
+    def __init__(self, spec, name, documents, epoch=0, lane=0, lanes=1):
         self.options = options = spec["stages"][name]
         self.identity = spec.get("seed", 0), name, epoch
         self.documents = documents.get(name)
@@ -56,13 +56,26 @@ class Node:
             options.get("inputs") or options.get("weights") or filter(None, [options.get("input")])
         )
         self.names = list(names)
-        self.inputs = [Node(spec, each, documents, epoch) for each in self.names]
+        self.lane, self.lanes = lane, lanes
+        if options["type"] == "lanes":
+            self.names, lanes = self.names * options["count"], options["count"]
+        self.inputs = [
+            Node(spec, each, documents, epoch, at if lanes != self.lanes else lane, lanes)
+            for at, each in enumerate(self.names)
+        ]
         self.passes = 0
 
     def start(self):
         """Begin the next pass, here and in all that feeds this stage."""
         key, self.passes = key_of(*self.identity, self.passes), self.passes + 1
-        kind = self.options["type"]
+        self.shared, kind = key, self.options["type"]
+        key = key_of(key, "lane", self.lane) if self.lanes > 1 else key
+        if kind == "lanes":
+            return (next(each) for each in cycle([each.start() for each in self.inputs]))
+        if self.options.get("stream"):
+            return self.streamed(key, self.shared, self.passes - 1)
+        if kind == "megatron":
+            return self.indexed(self.shared, self.passes - 1)
         if kind in ("concat", "round_robin", "random_mix", "blend"):
             repeats = self.options.get("on_exhausted") == "repeat"
             most = self.options.get("max_passes", math.inf) if repeats else 1
@@ -87,18 +100,46 @@ class Node:
 
         return passes(one_pass(0))
 
-    def megatron(self, key):
+    def indexed(self, key, lap):
         low, high = (
             round(Fraction(str(x)) * len(self.documents)) for x in self.options.get("slice", [0, 1])
         )
         kept = self.documents[low:high]
-        yield from shuffled(key, kept) if self.options.get("shuffle") else kept
+        turn = next(m for m in count(len(kept)) if math.gcd(m, self.lanes) == 1)
+        for at, item in enumerate(shuffled(key, kept) if self.options.get("shuffle") else kept):
+            if (at + lap * turn) % self.lanes == self.lane:
+                yield item
+
+    def streamed(self, key, shared, lap):
+        """`documents` has a `support.streams.File` for each file."""
+        width = (self.options.get("shuffle") or {}).get("blocks")
+        files = shuffled(shared, self.documents) if width else self.documents
+        total, stretch = max(sum(file.size for file in files), 1), (self.lane - lap) % self.lanes
+
+        def mine(byte):
+            return min(math.floor(Fraction(byte) * self.lanes / total), self.lanes - 1) == stretch
+
+        waiting, start = [], 0
+        for file in files:
+            waiting.append(file.blocks(start, mine, Fraction(total, self.lanes)))
+            start += file.size
+        opened = []
+        for number in count(1):
+            opened = [rest[1:] for rest in opened if rest[1:]]
+            while waiting and len(opened) < (width or 1):
+                opened += filter(None, [waiting.pop(0)])
+            if not opened:
+                return
+            rows = [row for blocks in opened for row in blocks[0]]
+            yield from shuffled(key_of(key, number), rows) if width else rows
 
     def mix(self, key, streams):
         options, kind = self.options, self.options["type"]
         written = list(options.get("weights", dict.fromkeys(self.names, 1)).values())
         active = [at for at, weight in enumerate(written) if weight]
         base, taken = [0.0] * len(streams), [0] * len(streams)
+        if self.lanes > 1:
+            base = [uniform(key_of(key, "credit"), at) for at in range(len(streams))]
         given = since = 0
         pick = -1
         for turn in count():

@@ -152,6 +152,11 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
         stages = list(built.values())
         try:
             _demand(last, set())
+            if last.stream.lanes:
+                # Each rank runs them on its own lanes only.
+                context.warnings = {
+                    k: v for k, v in context.warnings.items() if k[1] != "forced-transform"
+                }
             graph = Graph(blueprint, context, stages, list(context.sources), branches(last))
         except SpecError as error:
             blueprint.report(error.diagnostics)

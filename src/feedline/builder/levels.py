@@ -12,6 +12,12 @@ def check_levels(stage: Stage) -> None:
         if each.kind == "loader":
             message = f'reads "{each.name}", which delivers batches and so must come last'
             raise stage.fault("wrong-level", message, f'put "{each.name}" at the end', *key)
+        if each.stream.lanes and not (
+            stage.kind in ("transform", "loader") or stage.type_name == "take"
+        ):
+            message = f'reads "{each.name}", whose batches are in lanes'
+            help = "only take, transforms and to_device may follow lanes: put this stage before it"
+            raise stage.fault("wrong-level", message, help, *key)
         if each.stream.level not in stage.accepts:
             wanted = " or ".join(_NOUNS[level] for level in stage.accepts)
             message = f'takes {wanted}, but "{each.name}" gives {_NOUNS[each.stream.level]}'

@@ -16,7 +16,9 @@ from feedline.errors import StateError
 from feedline.plan import codec
 from feedline.plan.cursor import Cursor
 from feedline.runner.differences import differences, latest
+from feedline.runner.ranks import Ranks
 from feedline.runner.restore import restore
+from feedline.runner.schedule import EVERY_LANE
 from feedline.util.words import printable
 
 StateFile = Annotated[
@@ -48,10 +50,12 @@ def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
     return (own or found)[0]
 
 
-def resume(path: Path, state: Mapping[str, Any], graph: Graph) -> tuple[Cursor, list[str]]:
+def resume(
+    path: Path, state: Mapping[str, Any], graph: Graph, ranks: Ranks = EVERY_LANE
+) -> tuple[Cursor, list[str]]:
     """Return where a run would go on, and the edits since the state, which are also printed."""
     try:
-        cursor = restore(graph, state, allow_changes=True)
+        cursor = restore(graph, state, True, ranks)
     except StateError as error:
         raise StateError(f"{path}: {error}") from None
     graph.announce()

@@ -83,9 +83,9 @@ def _find(
     graph: Graph, ranks: Ranks, step: int | None, epoch: int | None, state: Path | None
 ) -> Stretch:
     """Plan up to a step, which is numbered as `Loader.seek` numbers it."""
-    cursor = resume(state, read_state(state, graph), graph)[0] if state else None
+    cursor = resume(state, read_state(state, graph), graph, ranks)[0] if state else None
     if cursor is None or (epoch or 0) > cursor.epoch:
-        cursor = start_of(graph, epoch or 0)
+        cursor = start_of(graph, epoch or 0, ranks)
     first = cursor.batches // ranks.size
     step = first if step is None else step
     if step < first or epoch not in (None, cursor.epoch):
@@ -94,7 +94,7 @@ def _find(
             "give an earlier state, or none, with the spec as it was then",
             param_hint="--step" if epoch in (None, cursor.epoch) else "--epoch",
         )
-    schedule = Schedule(cursor.skipping(min((step - first) * ranks.size, 2**62)), ranks)
+    schedule = Schedule(graph, cursor.skipping(min((step - first) * ranks.size, 2**62)), ranks)
     if (stretch := schedule.next(1)) is None:
         steps = first + ranks.steps(schedule.cursor.batches - cursor.batches)
         raise typer.BadParameter(
@@ -154,7 +154,7 @@ def _text(found: dict[str, Any]) -> str:
     )
     parts = [printable(head)]
     if found["filler"]:
-        parts.append("This batch is filler: it repeats another rank's, to complete the last step.")
+        parts.append("This batch is filler: it only completes the last step.")
     if found["fields"] is None:
         parts.append("The batch cannot be read. It would hold these samples:")
     else:

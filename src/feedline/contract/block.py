@@ -58,7 +58,7 @@ class Block:
         self.names = list({n: None for part in cut.parts for n in (*part.names, *part.columns)})
         index = _in_memory(cut)
         self.nbytes = index.data.nbytes + (0 if cut.starts is None else cut.starts.nbytes)
-        self._unit, self.store = unit, Store([unit], [index], decode)
+        self.unit, self.store = unit, Store([unit], [index], decode)
         self.fields = {name: column.field for name, column in self.store.columns.items()}
         self._unparsed = np.array(sorted(bad), np.int64)
         self._converted: dict[str, Column] = {}
@@ -86,7 +86,7 @@ class Block:
         for name, field in fields.items():
             if typed and name not in have:
                 raise DataError(
-                    f'{self._unit} has no field "{name}", which the first file has. Leave it out '
+                    f'{self.unit} has no field "{name}", which the first file has. Leave it out '
                     "with the option fields, or read the files without stream: true."
                 )
             if have.get(name) == field or _takes_anything(field):
@@ -103,7 +103,7 @@ class Block:
         if typed and found.foreign:
             have = have and (have.filled or have)
             raise DataError(
-                f'{self._unit}: field "{name}" is {have} here, but {field} in the first file. Give '
+                f'{self.unit}: field "{name}" is {have} here, but {field} in the first file. Give '
                 "the files one type, or leave the field out with the option fields."
             )
         self._converted[name] = found.column

@@ -63,5 +63,13 @@ class Corrected(Stage):
         raise NotImplementedError
 
 
+def check_passes(stage: Repeats, option: str) -> None:
+    for at, each in enumerate(stage.inputs):
+        if each.stream.streamed and (stage.passes(at) or 0) % 1 > 0:
+            message = f'cannot read a fraction of "{each.name}", a stream whose size is not known'
+            help = "give a whole number, and end the run with a take stage"
+            raise stage.fault("needs-rows", message, help, option)
+
+
 def jobs_of(stage: Stage) -> Sequence[Job]:
     return stage.jobs() if isinstance(stage, Prepares) else ()

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.contract.hooks import Repeats
+from feedline.contract.hooks import Repeats, check_passes
 from feedline.contract.neighbours import makes_labels
 from feedline.contract.order import planned
 from feedline.contract.stage import Stage, StageConfig
@@ -86,6 +86,7 @@ class Mixer(Repeats):
     def describe(self) -> Stream:
         streams, config = [stage.stream for stage in self.inputs], self.config
         self._check_inputs()
+        check_passes(self, "max_passes")
         lasting = self.lasting().nonzero()[0].tolist()
         endless = [streams[at].endless or self.passes(at) == math.inf for at in lasting]
         sizes = [streams[at].size for at in lasting]
@@ -97,6 +98,7 @@ class Mixer(Repeats):
             endless=all(endless) if config.on_exhausted == "stop" else any(endless),
             unsized=any(stream.unsized for stream in streams),
             costly=any(stream.costly for stream in streams),
+            streamed=any(stream.streamed for stream in streams),
             blocks=any(stream.blocks for stream in streams),
         )
 

@@ -72,8 +72,9 @@ def planned(stage: Stage) -> Stage:
 
 
 def new_epoch(stage: Stage, number: int, chunk: int) -> Epoch:
-    slow = any(each.stream.costly or each.stream.unsized for each in feeding(stage))
-    return Epoch(stage.context.seed, number, min(chunk, 256) if slow else chunk)
+    streams = [each.stream for each in feeding(stage)]
+    ahead = [min(each.ahead, 256) for each in streams if each.costly or each.unsized]
+    return Epoch(stage.context.seed, number, min([chunk, *ahead]), bool(ahead))
 
 
 def first_pass(stage: Stage) -> Iterator[Chunk]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from fractions import Fraction
@@ -31,6 +33,15 @@ Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 def visit_of(epoch: int, pass_: int) -> int:
     # The stride is odd and large, so that no epoch's passes meet another's.
     return (epoch * 663_608_943 + pass_) % 2**30
+
+
+def lane_places(step: Step, size: int, count: int) -> Ints:
+    """Return a lane's next places in a pass: place i of pass p is lane (i + p * m) mod L's."""
+    lanes = step.lanes
+    # Coprime, so that even a source of one row comes round to every lane.
+    turn = next(m for m in itertools.count(size) if math.gcd(m, lanes) == 1)
+    first = (step.lane - step.pass_ * turn) % lanes + step.position * lanes
+    return np.arange(first, min(first + count * lanes, size), lanes)
 
 
 class Blocks(Options):
@@ -137,13 +148,12 @@ class Source(Lookups, Stage):
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         size, shuffle = len(self._kept()), self.config.shuffle
-        if step.position >= size:
+        if not len(places := lane_places(step, size, count)):
             return None
-        places = np.arange(step.position, min(step.position + count, size))
         if shuffle is True:
             from feedline.kernels.random import permute
 
-            places = permute(step.key, size, places)
+            places = permute(step.shared_key, size, places)
         elif shuffle:
             places = self._by_blocks(step, places)
         return Chunk.of(self.id, self._rows_at(places), self.visit(step))
@@ -217,14 +227,14 @@ class Source(Lookups, Stage):
         from feedline.kernels.random import permute
 
         made = step.epoch.scratch.get((self.name, "blocks"))
-        if made is None or made[0] != step.key:
+        if made is None or made[0] != step.shared_key:
             kept = self._kept()
             if self.config.slice_seed is None:
                 bounds = np.unique(np.clip(self.blocks(), kept.start, kept.stop)) - kept.start
             else:
                 bounds = np.unique(np.searchsorted(self._sorted_subset(), self.blocks()))
-            order = permute(step.key, len(bounds) - 1, np.arange(len(bounds) - 1))
-            made = step.key, bounds[order], offsets.from_sizes(offsets.sizes(bounds)[order])
+            order = permute(step.shared_key, len(bounds) - 1, np.arange(len(bounds) - 1))
+            made = step.shared_key, bounds[order], offsets.from_sizes(offsets.sizes(bounds)[order])
             step.epoch.scratch[self.name, "blocks"] = made
         _, starts, ends = made
         groups = ends[offsets.every(self.config.shuffle.blocks, len(starts))]
@@ -232,8 +242,8 @@ class Source(Lookups, Stage):
         mixed = []
         for group in range(first, last + 1):
             low, high = groups[group : group + 2].tolist()
-            inside = places[max(low - places[0], 0) : high - places[0]] - low
-            mixed.append(low + permute(random_key(step.key, group), high - low, inside))
+            inside = places[slice(*np.searchsorted(places, [low, high]))] - low
+            mixed.append(low + permute(random_key(step.shared_key, group), high - low, inside))
         places = np.concatenate(mixed)
         block = np.searchsorted(ends, places, side="right") - 1
         return starts[block] + places - ends[block]

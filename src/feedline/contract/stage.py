@@ -38,6 +38,8 @@ class Context:
     runner: RunnerOptions
     folder: Callable[[KeyPath], Path]
     """Where a relative path written at this key of the spec starts."""
+    lanes: int = 1
+    """How many copies of the plan share out the sources. Final once the graph is built."""
     world_size: int = 1
     """For warnings only: the order never depends on it."""
     warnings: dict[tuple[str, str], Diagnostic] = field(default_factory=dict)

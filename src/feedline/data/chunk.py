@@ -16,6 +16,19 @@ Level = Literal["samples", "rows", "batches"]
 ORIGIN, ROW, START, LENGTH = range(4)
 SEEN = 1 << 62
 WHOLE = -1
+HELD = "held"
+"""The extra that holds what a source cannot read again by row number alone."""
+
+
+class Saved:
+    """In place of what was held, after a resume: where it is, as its `saved(row)` said."""
+
+    def __init__(self, where: Any) -> None:
+        self.where = where
+        self.found: Any = None
+
+    def saved(self, row: int) -> Any:
+        return self.where
 
 
 class Chunk:

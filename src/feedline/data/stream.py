@@ -25,6 +25,12 @@ class Stream:
     """Whether planning reads or computes samples, and so should not run far ahead."""
     blocks: bool = False
     """Whether the order keeps to a few files at a time."""
+    streamed: bool = False
+    """Whether a source before it has `stream: true`."""
+    ahead: int = 256
+    """Where planning is costly: the most samples to plan at a time."""
+    lanes: int = 0
+    """After a lanes stage, its count."""
 
 
 @dataclass(frozen=True)

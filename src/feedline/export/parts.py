@@ -11,7 +11,6 @@ from feedline.contract.stage import Stage
 from feedline.contract.writer import Part
 from feedline.data.chunk import Chunk
 from feedline.plan.order import Drops, add_drops
-from feedline.plan.reader import Reader
 from feedline.runner.schedule import start_of
 from feedline.runner.stats import bad_rows
 
@@ -32,12 +31,15 @@ class Cutter:
 
     def _runs(self) -> Iterator[tuple[str, int, Chunk]]:
         graph, size = self._graph, self._size
-        reader = Reader(start_of(graph, 0).position)
+        cursor = start_of(graph, 0)
         held: dict[str, list[Chunk]] = {}
         seen: dict[str, int] = {}
         # A fixed count, so that the parts' numbers do not depend on how the plan was chunked.
         count = 4096 if graph.output.stream.level == "samples" else 256
-        while len(items := reader.read(count)):
+        while True:
+            items, cursor = cursor.read(count)
+            if not len(items):
+                break
             for group, rows in self._grouping(graph.output, items.lowered("rows")):
                 before = seen.get(group, 0)
                 seen[group] = before + len(rows)
@@ -50,4 +52,4 @@ class Cutter:
         for group, chunks in held.items():
             if len(rows := Chunk.concat(chunks)):
                 yield group, seen[group] - len(rows), rows
-        self.dropped = add_drops(bad_rows(graph), reader.position.drops())
+        self.dropped = add_drops(bad_rows(graph), cursor.drops())

@@ -20,7 +20,7 @@ def steps_left(loader: Loader) -> int | None:
         len(loader)
     except TypeError:
         return None
-    return loader._ranks.steps((loader._total or 0) - loader._here().batches)
+    return loader._steps((loader._total or 0) - loader._here().batches)
 
 
 def rewind(loader: Loader) -> Loader:

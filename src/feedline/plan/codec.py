@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from feedline.data.chunk import ORIGIN, Chunk
+from feedline.data.chunk import HELD, ORIGIN, Chunk, Saved
 from feedline.errors import StateError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import Order
@@ -19,45 +20,129 @@ from feedline.plan.snapshots import Epoch, Position, Revision, Snapshot
 from feedline.util.keys import digest, random_key
 
 FORMAT = "feedline-state"
-VERSION = 1
+VERSION = 2
 
 Node = dict[str, Any]
+_KEYS = {"format": str, "version": int, "epoch": int, "position": int, "stages": str}
 _SOURCE = 0xFFFFFFFF
 
 
-def save(cursor: Cursor, seed: int, sources: Sequence[str]) -> dict[str, Any]:
-    """The keys are fixed and the values flat, which is what distributed checkpoints need."""
-    encoder = _Encoder(sources)
-    top = encoder.position(cursor.position)
-    body = {"seed": seed, "edited": cursor.edited, "held": list(encoder.held), "top": top}
+def save(
+    cursor: Cursor, seed: int, sources: Sequence[str], laned: Revision | None, version: int
+) -> dict[str, Any]:
+    """The keys are fixed and the values flat, which is what distributed checkpoints need.
+
+    Under lanes, "stages" only describes the plan `laned`, and each lane has a key of its own.
+    """
+    lanes = {lane: _Encoder(sources).tree(each) for lane, each in cursor.positions.items()}
+    tree = {"lanes": cursor.lanes, "top": _described(laned)} if laned else lanes.pop(0)
+    body = {"seed": seed, "edited": cursor.edited, **tree}
     if cursor.removed:
         body["removed"] = cursor.removed
     state = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version,
         "epoch": cursor.epoch,
         "position": cursor.batches,
-        "stages": json.dumps(body, separators=(",", ":")),
+        "stages": _text(body),
     }
-    return {**state, "checksum": digest(state)}
+    state["checksum"] = digest(state)
+    for lane, tree in lanes.items():
+        saved = json.loads(_text({**_heading(state), "lane": lane, **tree}))
+        state[f"lane_{lane}"] = _text({**saved, "checksum": digest(saved)})
+    return state
 
 
 def opened(state: Any) -> Node:
     """Check that a state is whole and of a known version, and return its body."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise StateError("this is not a Feedline state. Pass what loader.state_dict() returned.")
-    if (version := state.get("version")) != VERSION and isinstance(version, int):
+    if isinstance(version := state.get("version"), int) and not 1 <= version <= VERSION:
         raise StateError(
-            f"the state has version {version}, but this Feedline reads version {VERSION}. "
+            f"the state has version {version}, but this Feedline reads up to version {VERSION}. "
             "Upgrade Feedline."
         )
-    kinds = {"format": str, "version": int, "epoch": int, "position": int, "stages": str}
-    for key, kind in kinds.items():
+    for key, kind in _KEYS.items():
         if not isinstance(state.get(key), kind):
             raise StateError(f'the state is damaged: "{key}" is missing or of another type')
-    if state.get("checksum") != digest({key: state[key] for key in kinds}):
+    if state.get("checksum") != digest({key: state[key] for key in _KEYS}):
         raise StateError("the state is damaged or was edited: its checksum does not match")
     return dict(json.loads(state["stages"]))
+
+
+def lanes_in(state: Mapping[str, Any], wanted: Iterable[int]) -> dict[int, Node]:
+    """Return the trees of those of the lanes that a state has, checked against the rest of it."""
+    found, heading = {}, _heading(state)
+    for lane in wanted:
+        if (key := f"lane_{lane}") not in state:
+            continue
+        try:
+            saved = found[lane] = json.loads(state[key])
+            whole = saved.pop("checksum") == digest(saved)
+        except (TypeError, ValueError, KeyError, AttributeError):
+            whole = False
+        if not whole:
+            raise StateError(f'the state is damaged or was edited: "{key}" fails its checksum')
+        for name, value in {**heading, "lane": lane}.items():
+            if saved.get(name) != value:
+                raise StateError(
+                    f'"{key}" does not belong to the rest of the state: its {name} is '
+                    f"{saved.get(name)}, not {value}. All ranks must save at the same step."
+                )
+    return found
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the states that all ranks took at one step into one, which any rank can load.
+
+    Raises `StateError` if a lane is missing, or if the states are of different steps or runs.
+    """
+    if isinstance(states, Mapping) or not (states := list(states)):
+        raise StateError("merge_states takes a list of states, with one from each rank")
+    lanes, merged = range(opened(states[0]).get("lanes", 0)), dict[str, Any]()
+    for state in states:
+        opened(state)
+        for key in (*_KEYS, "checksum", *(f"lane_{lane}" for lane in lanes_in(state, lanes))):
+            if merged.setdefault(key, state[key]) != state[key]:
+                how = f"{key}: {merged[key]} and {state[key]}" if _KEYS.get(key) is int else key
+                raise StateError(
+                    f"the states differ in their {how}. All ranks must load the same spec and "
+                    "data, and save at the same step."
+                )
+    if missing := [lane for lane in lanes if f"lane_{lane}" not in merged]:
+        raise StateError(f"the states lack {lane_names(missing)}. Give the state of every rank.")
+    return merged
+
+
+def lane_names(lanes: Sequence[int]) -> str:
+    more = f" and {len(lanes) - 20} more" * (len(lanes) > 20)
+    return ", ".join(f"lane_{lane}" for lane in lanes[:20]) + more
+
+
+def _heading(state: Mapping[str, Any]) -> Node:
+    """Return what ties a lane to its state."""
+    return {key: state[key] for key in ("version", "epoch", "position")} | _digests(state["stages"])
+
+
+@lru_cache(maxsize=1)
+def _digests(stages: str) -> Node:
+    nodes = revisions_in(json.loads(stages)["top"])
+    listings = [each["options"].get("data") for each in nodes if not wired(each)]
+    return {"listing": digest(listings), "spec": digest(stages)}
+
+
+def _described(revision: Revision) -> Node:
+    order, inputs = revision.order, list(map(_described, revision.fresh.values()))
+    return {
+        "name": order.name,
+        "type": order.type_name,
+        "options": order.signature(),
+        "inputs": inputs,
+    }
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 def wired(node: Node) -> tuple[str, ...]:
@@ -79,6 +164,10 @@ class _Encoder:
         self._sources = sources
         self.held: dict[str, int] = {}
         """The sources that saved references point to, which are numbered anew on each load."""
+
+    def tree(self, position: Position) -> Node:
+        top = self.position(position)
+        return {"held": list(self.held), "top": top}
 
     def position(self, position: Position) -> Node:
         segment, offset = position
@@ -119,7 +208,10 @@ class _Encoder:
             refs = value.refs.copy()
             refs[:, ORIGIN] = refs[:, ORIGIN] & ~_SOURCE | np.array(ids, np.int64)
             parts = {"$refs": refs.ravel(), "packs": value.packs, "batches": value.batches}
-            return {key: each.tolist() for key, each in parts.items() if each is not None}
+            out = {key: each.tolist() for key, each in parts.items() if each is not None}
+            pairs = zip(value.extras.get(HELD, ()), value.row.tolist(), strict=False)
+            held = [each.saved(row) if hasattr(each, "saved") else None for each, row in pairs]
+            return {**out, HELD: held} if any(held) else out
         if isinstance(value, np.ndarray):
             return {"$array": value.tolist(), "dtype": value.dtype.name}
         if isinstance(value, Mapping):
@@ -158,6 +250,8 @@ class Decoder:
                 revision.next = self._revisions[id(node["next"])]
         self._ids = np.array([source_id(name) for name in body["held"]], np.int64)
         self._windows: list[tuple[Node, Position]] = []
+        self.leaves: dict[str, Position] = {}
+        """Where each source is, in the last position that was made."""
 
     def position(self, epoch: Epoch) -> Position:
         self._windows = []
@@ -180,6 +274,8 @@ class Decoder:
             reopened=node.get("reopened", 0),
         )
         position = start(snapshot, node.get("skip", 0))
+        if not snapshot.inputs:
+            self.leaves[node["name"]] = position
         if "skipped" in node:
             self._windows.append((node, position))
         return position
@@ -197,7 +293,10 @@ class Decoder:
             packs, batches = (
                 value.get(key) and np.array(value[key]) for key in ("packs", "batches")
             )
-            return Chunk(refs, packs, batches)
+            # One for each block, so that it is read once.
+            saved = {_text(each): Saved(each) for each in value.get(HELD, ())}
+            held = np.array([saved[_text(each)] for each in value.get(HELD, ())], object)
+            return Chunk(refs, packs, batches, {HELD: held} if saved else None)
         if "$items" in value:
             return dict(self._value(value["$items"]))
         if "$tuple" in value:

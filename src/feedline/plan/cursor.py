@@ -1,33 +1,121 @@
-"""A point in the global sequence of batches."""
+"""A point in the global sequence of batches, in which batch b is the next of lane b mod L."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from feedline.data.chunk import Chunk
+from feedline.errors import FeedlineError
+from feedline.plan.order import Drops, add_drops
 from feedline.plan.reader import Reader
 from feedline.plan.snapshots import Position
+from feedline.util.threads import in_parallel
+
+_AT_ONCE = 8
+
+
+def lane_batches(batches: int, lane: int, lanes: int) -> int:
+    """Return how many of the first so many batches are one lane's."""
+    return (batches - lane + lanes - 1) // lanes
+
+
+def followed(lanes: int, rank: int, world_size: int) -> range:
+    """Return the lanes that hold a rank's batches."""
+    stride = math.gcd(lanes, world_size)
+    return range(rank % stride, lanes, stride)
 
 
 class Cursor(NamedTuple):
-    """It stays valid however far anything reads on."""
+    """It stays valid however far anything reads on. An output with no lanes is one lane."""
 
     epoch: int
     batches: int
-    """How many come before it, over all ranks."""
-    position: Position
+    """How many come before it, over all ranks and lanes."""
+    positions: Mapping[int, Position]
+    """In each lane that is followed."""
+    lanes: int = 1
+    limit: int | None = None
+    """With several lanes, where the sequence ends, since no rank sees another's lanes."""
     edited: bool = False
     """Whether the spec has been edited within this epoch."""
     removed: tuple[str, ...] = ()
     """Digests of the sources that those edits removed."""
 
-    def after(self, batches: int) -> Cursor:
-        segment, offset = self.position
-        return self.moved(batches, Position(segment, offset + batches))
+    @property
+    def stride(self) -> int:
+        """Every so many batches, one is in a lane that is followed."""
+        return self.lanes // len(self.positions)
 
-    def moved(self, batches: int, position: Position) -> Cursor:
-        return self._replace(batches=self.batches + batches, position=position)
+    def after(self, count: int) -> Cursor:
+        """Move on by batches that have been read."""
+        positions = {
+            lane: Position(segment, offset + self._share(lane, count))
+            for lane, (segment, offset) in self.positions.items()
+        }
+        return self._replace(batches=self.batches + count, positions=positions)
 
-    def skipping(self, batches: int) -> Cursor:
+    def ready(self) -> int:
+        """Return a handy number of batches to read at once, or 0 at the end."""
+        lane = min(self.positions, key=lambda lane: (lane - self.batches) % self.lanes)
+        return self._capped((Reader(self.positions[lane]).ready() or self.lanes > 1) * self.lanes)
+
+    def read(self, count: int) -> tuple[Chunk, Cursor]:
+        """Go through up to `count` batches. Return those of the followed lanes, in order."""
+        if self.lanes == 1:
+            reader = Reader(self.positions[0])
+            chunk = reader.read(count)
+            return chunk, self._moved(len(chunk), {0: reader})
+        count, parts = self._capped(count), {}
+        readers = {
+            at: Reader(each) for at, each in self.positions.items() if self._share(at, count)
+        }
+
+        def read(lane: int) -> None:
+            parts[lane] = readers[lane].read(self._share(lane, count))
+
+        slow = next(iter(self.positions.values())).segment.snapshot.epoch.slow
+        in_parallel([partial(read, lane) for lane in readers], _AT_ONCE if slow else 1)
+        moved = self._moved(count, readers)
+        first = (min(self.positions) - self.batches) % self.stride
+        picks = (self.batches + np.arange(first, count, self.stride)) % self.lanes
+        return Chunk.woven(parts, picks) if parts else Chunk.empty(), moved
+
+    def skipping(self, count: int) -> Cursor:
         """Plan on for so many batches, or to the end, keeping none of them."""
-        reader = Reader(self.position.detached())
-        return self.moved(reader.skip(batches), reader.position)
+        readers = {lane: Reader(each.detached()) for lane, each in self.positions.items()}
+        count = self._capped(count)
+        skipped = [reader.skip(self._share(lane, count)) for lane, reader in readers.items()]
+        return self._moved(skipped[0] if self.lanes == 1 else count, readers)
+
+    def spare(self) -> Chunk:
+        """Return a batch from beyond the limit, in a lane that is followed."""
+        position = next(iter(self.positions.values()))
+        while not len(chunk := Reader(position).peek(1)):
+            position = position.drawn()[0].inputs[0]
+        return chunk
+
+    def drops(self) -> Drops:
+        """Return all that the followed lanes have dropped on the way here."""
+        total: Drops = {}
+        for position in self.positions.values():
+            total = add_drops(total, position.drops())
+        return total
+
+    def _share(self, lane: int, count: int) -> int:
+        before = lane_batches(self.batches, lane, self.lanes)
+        return lane_batches(self.batches + count, lane, self.lanes) - before
+
+    def _capped(self, count: int) -> int:
+        return count if self.limit is None else max(min(count, self.limit - self.batches), 0)
+
+    def _moved(self, count: int, readers: Mapping[int, Reader]) -> Cursor:
+        for lane, reader in readers.items():
+            if reader.consumed != self._share(lane, count):
+                raise FeedlineError(f"lane {lane} has ended, though its stages said it is endless")
+        positions = {**self.positions, **{lane: each.position for lane, each in readers.items()}}
+        return self._replace(batches=self.batches + count, positions=positions)

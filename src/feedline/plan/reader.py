@@ -8,6 +8,9 @@ from fractions import Fraction
 from feedline.data.chunk import Chunk
 from feedline.plan.snapshots import Position, Segment
 
+# A lane's share of a small input is often empty, but the odds of so many in a row are e^-40.
+_EMPTY_PASSES = 40
+
 
 class Reader:
     """Reads an input from a position. Only `read` and `skip` move it."""
@@ -57,16 +60,21 @@ class Reader:
 
     @property
     def empty(self) -> bool:
-        """Whether the reader has reached the end of a pass that held nothing."""
+        """Whether the reader has reached the end of an input that holds nothing."""
         snapshot = self.position.segment.snapshot
-        return snapshot.ended and snapshot.given == 0
+        certain = snapshot.epoch.lanes == 1 or self._passes == math.inf
+        return certain and snapshot.ended and snapshot.given == 0
 
     def _walk(self, count: int, keep: bool) -> tuple[Chunk, int, Position]:
         (segment, offset), found, parts = self.position, 0, []
+        empty = 0
         while found < count:
             snapshot = segment.snapshot
-            if snapshot.ended and (snapshot.given == 0 or snapshot.lap + 1 >= (self._passes or 0)):
-                break
+            if snapshot.ended:
+                empty = 0 if snapshot.given else empty + 1
+                patience = _EMPTY_PASSES * snapshot.epoch.lanes * (snapshot.epoch.lanes > 1)
+                if empty > patience or snapshot.lap + 1 >= (self._passes or 0):
+                    break
             size = len(segment.chunk)
             allowed = self._allowed(segment)
             if (stop := min(size, allowed, offset + count - found)) > offset:

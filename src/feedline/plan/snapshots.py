@@ -16,12 +16,16 @@ Point = tuple[int, int, int]
 
 @dataclass(eq=False)
 class Epoch:
-    """What all stages share on one walk through an epoch."""
+    """What all stages share on one lane's walk through an epoch."""
 
     seed: int
     number: int
     chunk: int
     """About how many references to plan at a time. It never changes the result."""
+    slow: bool = False
+    """Whether planning reads or computes samples."""
+    lane: int = 0
+    lanes: int = 1
     lock: Any = field(default_factory=new_lock, init=False)
     scratch: dict[Any, Any] = field(default_factory=dict, init=False)
     sizes: dict[str, int] = field(default_factory=dict, init=False)

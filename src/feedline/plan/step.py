@@ -59,6 +59,7 @@ class Step:
         self.name = self._order.name
         self.pass_ = snapshot.pass_
         self.epoch = snapshot.epoch
+        self.lane, self.lanes = snapshot.epoch.lane, snapshot.epoch.lanes
         self.dropped = snapshot.dropped
 
     @property
@@ -67,7 +68,14 @@ class Step:
 
     @cached_property
     def key(self) -> int:
-        """The key of all randomness: of the seed, the stage's name, the epoch and the pass."""
+        """The key of all randomness: of the seed, the stage's name, epoch, pass and lane."""
+        return (
+            self.shared_key if self.lanes == 1 else random_key(self.shared_key, "lane", self.lane)
+        )
+
+    @cached_property
+    def shared_key(self) -> int:
+        """The key of what all lanes must agree on, such as the order that they share out."""
         return random_key(self.epoch.seed, self.name, self.epoch.number, self.pass_)
 
     def generator(self, *parts: int | str) -> Generator:

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.builder import Graph
 from feedline.contract.source import visit_of
+from feedline.contract.streaming import Streaming
 from feedline.contract.upstream import Lookups, lookups
 from feedline.data.chunk import Chunk
 from feedline.data.fields import ANY, Field, prefix_of
@@ -72,7 +73,10 @@ class Ledger:
         # Apart from the caller's cursor, which would keep every segment after it alive.
         cursor = start.skipping(0) if start else start_of(graph, 0)
         self.graph, self.epoch, self.origin = graph, cursor.epoch, cursor.batches
-        self.schedule = AllRanks(cursor, Ranks(0, world_size, graph.context.runner.uneven), steps)
+        self.schedule = AllRanks(
+            graph, cursor, Ranks(0, world_size, graph.context.runner.uneven), steps
+        )
+        self._read = _passes_read(graph, cursor)
         # One value, so that Ctrl-C cannot leave a stretch half counted.
         self._counted = _Counted(Tally.empty(graph), None, np.full(len(graph.sources), -1))
 
@@ -95,12 +99,14 @@ class Ledger:
         """Return the totals so far. Unless `interrupted`, the schedule has given its last."""
         graph, schedule, (tally, last, ends) = self.graph, self.schedule, self._counted
         size, drops = schedule.ranks.size, bad_rows(graph)
-        ended = schedule.end is not None and not interrupted
-        position = schedule.cursor.position if not interrupted else last and _after(last)
+        ended = schedule.ended and not interrupted
+        cursor: Cursor | None = schedule.cursor
+        if interrupted:
+            cursor = last.start.after(last.span) if last else None
         if ended and self.origin == 0:
             check_steps(graph, schedule)
-        if position:
-            drops = add_drops(drops, position.drops())
+        if cursor:
+            drops = add_drops(drops, cursor.drops())
         if ended:
             drops = add_drops(drops, left_over(graph, schedule.left_over))
         filler = -tally.batches % size if ended and schedule.ranks.uneven == "pad" else 0
@@ -108,7 +114,9 @@ class Ledger:
         by_tokens = bool(tally.tokens.any() and not blind.any())
         amounts = tally.tokens if by_tokens else tally.samples
         shares = (amounts / max(amounts.sum(), 1)).tolist()
-        spent = _spent(graph, position, self.epoch) if position else set()
+        lanes = cursor.positions.values() if cursor else ()
+        spent = set.intersection(*[_spent(graph, each, self.epoch) for each in lanes] or [set()])
+        read = {at: n - self._read.get(at, 0) for at, n in _passes_read(graph, cursor).items()}
         first = self.origin // size
         # Sums of durations, unlike those of tokens, end in digits that depend on the chunking.
         padding = tally.padding if tally.filled == tally.tokens.sum() else round(tally.padding, 9)
@@ -119,7 +127,7 @@ class Ledger:
                 "samples": int(tally.samples[at]),
                 "tokens": None if blind[at] else int(tally.tokens[at]),
                 "share": shares[at],
-                "passes": None if rows is None else int(tally.samples[at]) / max(rows, 1),
+                "passes": read.get(at) if rows is None else int(tally.samples[at]) / max(rows, 1),
                 "runs_out": first + int(ends[at]) // size
                 if at in spent and ends[at] >= 0
                 else None,
@@ -158,10 +166,6 @@ class Ledger:
         }
 
 
-def _after(stretch: Stretch) -> Position:
-    return stretch.start.after(stretch.span).position
-
-
 def _unknown(graph: Graph, tally: Tally) -> tuple[Mask, bool]:
     """Return which sources' tokens only a fetch would tell, and whether that goes for padding."""
     blind, unmeasured = np.zeros(len(graph.sources), bool), False
@@ -192,6 +196,17 @@ def _pass_sizes(graph: Graph) -> list[int | None]:
                 kept += np.bincount(chunk.source, minlength=len(sizes))
             sizes = [count or size for count, size in zip(kept.tolist(), sizes, strict=True)]
     return sizes
+
+
+def _passes_read(graph: Graph, cursor: Cursor | None) -> dict[int, float]:
+    """Return, for each streamed source, the bytes read so far over the bytes listed."""
+    streams = {each.name: each for each in graph.sources if each.stream.streamed}
+    read = {each.id: 0.0 for each in streams.values()}
+    for position in cursor.positions.values() if cursor and streams else ():
+        for snapshot, _ in position.all_drawn():
+            if isinstance(source := streams.get(snapshot.revision.order.name), Streaming):
+                read[source.id] += source.passes_read(snapshot) / snapshot.epoch.lanes
+    return read
 
 
 def _spent(graph: Graph, position: Position, epoch: int) -> set[int]:

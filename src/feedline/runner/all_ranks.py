@@ -8,7 +8,6 @@ from feedline.builder import Graph
 from feedline.contract.bad_samples import skip
 from feedline.data.chunk import Chunk
 from feedline.plan.cursor import Cursor
-from feedline.plan.reader import Reader
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.loader import workers_for
 from feedline.runner.prefetch import Pace, Prefetcher
@@ -19,8 +18,8 @@ from feedline.runner.schedule import Schedule, Stretch
 class AllRanks(Schedule):
     """Gives every batch that some rank gets, once, in the global order, for up to `steps`."""
 
-    def __init__(self, cursor: Cursor, ranks: Ranks, steps: int | None) -> None:
-        super().__init__(cursor, ranks)
+    def __init__(self, graph: Graph, cursor: Cursor, ranks: Ranks, steps: int | None) -> None:
+        super().__init__(graph, cursor, ranks)
         self._steps_left = 2**62 if steps is None else steps
         self._held = Stretch(cursor, 0, Chunk.empty())
 
@@ -34,18 +33,13 @@ class AllRanks(Schedule):
         return held if count == held.span else Stretch(held.start, count, held.chunk[:count])
 
     def _whole_steps(self, batches: int) -> Stretch | None:
-        if self.end is not None or not self._steps_left:
+        if self.ended or not self._steps_left:
             return None
-        start, size, reader = self.cursor, self.ranks.size, Reader(self.cursor.position)
-        steps = min(-(-min(batches, reader.ready()) // size) or 1, self._steps_left)
-        chunk = reader.read(steps * size)
-        self._steps_left -= steps
-        self.cursor = start.moved(len(chunk), reader.position)
-        if len(chunk) < steps * size:
-            self.end = reader.position
-            if self.ranks.uneven == "drop":
-                whole = len(chunk) // size * size
-                chunk, self.left_over = chunk[:whole], chunk[whole:]
+        start, size = self.cursor, self.ranks.size
+        chunk, span = self._read(min(-(-batches // size), self._steps_left))
+        self._steps_left -= -(-span // size)
+        if self.ended and self.ranks.uneven == "drop":
+            chunk, self.left_over = chunk[: span // size * size], chunk[span // size * size :]
         return Stretch(start, len(chunk), chunk)
 
 

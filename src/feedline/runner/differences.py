@@ -76,7 +76,8 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
         regroups = any(each in kept for each in _under(now, name)) and any(
             each.stream.level != stage.stream.level for each in stage.inputs
         )
-        found.append(Difference(f"{stage} is new", not regroups))
+        lanes = stage.stream.lanes != (stage.inputs or [stage])[0].stream.lanes
+        found.append(Difference(f"{stage} is new", not (regroups or lanes)))
     return found
 
 
@@ -118,10 +119,13 @@ def _changes(subject: str, old: Described, new: Described, stage: Stage) -> Iter
     ]
     for key in changed:
         was, now = old.options.get(key), new.options.get(key)
+        if key == "commits" and stage.stream.streamed and not stage.inputs:
+            continue  # What counts is the files, wherever they are.
         if key == "data" and not stage.inputs:
             rows = [(each or {}).get("rows") for each in (was, now)]
             how = f"had {rows[0]} rows, and now has {rows[1]}"
             how = how if rows[0] != rows[1] else "has as many rows, but its files differ"
+            how = "has files of other sizes, or in another order" if stage.stream.streamed else how
             yield Difference(f"{subject} reads other data: it {how}")
         else:
             text = f"{subject}: {key} was {_show(was)}, and is now {_show(now)}"

@@ -24,7 +24,7 @@ from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks, confirm, find_ranks
 from feedline.runner.restore import restore, save
-from feedline.runner.schedule import Schedule, start_of
+from feedline.runner.schedule import Schedule, dealt, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
@@ -82,7 +82,7 @@ class Loader:
         self._block: Fetched | None = None
         self._given = 0
         self._total: int | None = None
-        self._go(start_of(graph, 0))
+        self._go(start_of(graph, 0, self._ranks))
         if graph.tell is None:
             graph.tell_from_now(_warn)
 
@@ -144,13 +144,19 @@ class Loader:
         """This rank's steps in this epoch. Unless sizes tell, it costs one planning pass."""
         stream = self._graph.output.stream
         if stream.endless or stream.unsized:
-            why = "is endless" if stream.endless else "reads an iterable of unknown size"
+            why = (
+                "is endless" if stream.endless else "reads a stream or an iterable of unknown size"
+            )
             raise TypeError(f'the output "{self._graph.output.name}" {why}, so it has no length')
         if self._total is None:
-            known = stream.size is not None and not self._cursor.edited
-            self._total = stream.size if known else self._here().skipping(2**62).batches
+            here = self._here()
+            if here.limit is not None:
+                self._total = max(here.limit, here.batches)
+            else:
+                known = stream.size is not None and not here.edited
+                self._total = stream.size if known else here.skipping(2**62).batches
         assert self._total is not None
-        return self._ranks.steps(self._total - self._shift(self._total))
+        return self._steps(self._total - self._shift(self._total))
 
     def __getitem__(self, index: object) -> NoReturn:
         """A DataLoader or a trainer that took the loader for a dataset gets here."""
@@ -176,7 +182,7 @@ class Loader:
                 raise ValueError(
                     f"step {step} is before the edit of the spec that this run resumed with"
                 )
-            self._go(start_of(self._graph, self.epoch))
+            self._go(start_of(self._graph, self.epoch, self._ranks))
         target, here = step * size + self._resumed.batches % size, self._here()
         start = here if here.batches <= target else self._resumed
         found = start.skipping(target - start.batches)
@@ -188,12 +194,15 @@ class Loader:
         self._move(found)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch handed out: JSON-safe, the same on all ranks."""
+        """Return the position after the last batch handed out: JSON-safe, equal on all ranks.
+
+        Under lanes it also has a key for each lane that this rank follows: see `merge_states`.
+        """
         return self._bookmark()()
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
         """Go on from a saved state. If that fails, with a `StateError`, nothing has changed."""
-        cursor = restore(self._graph, state, allow_changes)
+        cursor = restore(self._graph, state, allow_changes, self._ranks)
         self._graph.announce()
         self._go(cursor)
 
@@ -203,7 +212,7 @@ class Loader:
         if block is not None:
             real = len(block.stretch.chunk) - block.stretch.repeat
             pending = block.stretch.chunk[: min(self._given, real)]
-        dropped = add_drops(bad_rows(self._graph), self._here().position.drops())
+        dropped = add_drops(bad_rows(self._graph), self._here().drops())
         found = self._stats.flat(pending, dropped, self._fetcher.clock.seconds)
         found["batches"] += self._given - len(pending)
         return found
@@ -237,6 +246,10 @@ class Loader:
         stretch = self._block.stretch
         return stretch.start.after(min(self._given * self._ranks.size, stretch.span))
 
+    def _steps(self, batches: int) -> int:
+        """Return this rank's steps through so many batches, from where it resumed."""
+        return dealt(self._graph, self._ranks, self._resumed.batches).steps(batches)
+
     def _shift(self, total: int) -> int:
         """Return by how many batches a state from another world size has put the steps back."""
         return self._resumed.batches % self._ranks.size if self._resumed.batches < total else 0
@@ -252,8 +265,8 @@ class Loader:
         """Give up the rest of this epoch, keeping the count of what it has dropped so far."""
         self._halt()
         if not self._chosen:
-            self._stats.dropped = add_drops(self._stats.dropped, self._cursor.position.drops())
-        self._go(start_of(self._graph, epoch))
+            self._stats.dropped = add_drops(self._stats.dropped, self._cursor.drops())
+        self._go(start_of(self._graph, epoch, self._ranks))
 
     def _move(self, cursor: Cursor) -> None:
         self._halt()
@@ -294,7 +307,7 @@ class Loader:
         self._chosen = False
         runner = self._graph.context.runner
         workers = workers_for(self._graph)
-        schedule = Schedule(self._cursor, self._ranks)
+        schedule = Schedule(self._graph, self._cursor, self._ranks)
         self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, workers, runner.prefetch)
         return self._prefetcher
 
@@ -316,13 +329,12 @@ class Loader:
             self._stats.skipped += 1
 
     def _end_epoch(self, schedule: Schedule) -> None:
-        assert schedule.end is not None
         graph = self._graph
         if self._resumed.batches == 0:
             check_steps(graph, schedule)
-        dropped = add_drops(schedule.end.drops(), left_over(graph, schedule.left_over))
+        dropped = add_drops(schedule.cursor.drops(), left_over(graph, schedule.left_over))
         self._stats.dropped = add_drops(self._stats.dropped, dropped)
-        self._go(start_of(graph, self.epoch + 1))
+        self._go(start_of(graph, self.epoch + 1, self._ranks))
 
 
 def _unpack(recipe: tuple[Any, ...], ranks: Ranks, state: Any, chosen: bool) -> Loader:
@@ -352,9 +364,8 @@ def check_steps(graph: Graph, schedule: Schedule) -> None:
 
 
 def _why_empty(schedule: Schedule) -> str:
-    assert schedule.end is not None
     found = [
         f'"{stage}" dropped {samples:,} samples ({reason})'
-        for (stage, reason), (samples, _) in schedule.end.drops().items()
+        for (stage, reason), (samples, _) in schedule.cursor.drops().items()
     ]
     return f"{'; '.join(found)}." if found else "Its sources, or their slices, are empty."

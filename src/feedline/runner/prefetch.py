@@ -12,13 +12,12 @@ from time import perf_counter
 
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.schedule import Schedule, Stretch
+from feedline.util.threads import PATIENCE
 
 # A hand-over costs up to a millisecond, so quick batches travel many at a time.
 _BLOCK_SECONDS = 0.03
 _MOST_STEPS = 4096
 _MOST_BYTES = 256 << 20
-# How long to wait for a thread that is stuck in the user's code or on the network.
-_PATIENCE = 5.0
 
 _running: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
@@ -109,7 +108,7 @@ class Prefetcher:
             self._slots.clear()
             self._room.notify_all()
             self._ready.notify_all()
-        deadline = perf_counter() + _PATIENCE
+        deadline = perf_counter() + PATIENCE
         for thread in self._threads:
             if thread.is_alive():
                 thread.join(max(deadline - perf_counter(), 0))

@@ -3,43 +3,108 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.contract.order import StageOrder, new_epoch, planned
+from feedline.contract.order import StageOrder, planned
 from feedline.contract.stage import Stage
+from feedline.contract.streaming import Streaming
 from feedline.errors import FeedlineError, StateError
 from feedline.plan import codec
 from feedline.plan.codec import Node, wired
-from feedline.plan.cursor import Cursor
+from feedline.plan.cursor import Cursor, lane_batches
 from feedline.plan.reader import Reader
-from feedline.plan.snapshots import Point, Position, Revision
+from feedline.plan.snapshots import Epoch, Point, Position, Revision
 from feedline.runner.differences import Described, check_edits, differences, latest, removals
+from feedline.runner.ranks import Ranks
 from feedline.runner.removed import stand_in
-from feedline.runner.schedule import start_of
+from feedline.runner.schedule import EVERY_LANE, epochs, start_of
+from feedline.util.keys import digest
+from feedline.util.threads import in_parallel
 
 
 def save(graph: Graph, cursor: Cursor) -> dict[str, Any]:
-    return codec.save(cursor, graph.context.seed, _names(graph))
+    top = Revision.of(StageOrder(graph.top)) if graph.output.stream.lanes else None
+    return codec.save(
+        cursor,
+        graph.context.seed,
+        _names(graph),
+        top,
+        2 if top or graph.output.stream.streamed else 1,
+    )
 
 
-def restore(graph: Graph, state: Any, allow_changes: bool) -> Cursor:
+def restore(graph: Graph, state: Any, allow_changes: bool, ranks: Ranks = EVERY_LANE) -> Cursor:
+    """Return the saved position in the lanes that a rank follows."""
     body = codec.opened(state)
     try:
         before = latest(body["top"])
-        found = differences(graph, body["seed"], before)
-        check_edits(found, allow_changes)
-        if state["position"] == 0 and not body["edited"]:
-            return start_of(graph, state["epoch"])
-        position = _Tree(graph, body, before).position(state["epoch"], bool(found), allow_changes)
-        removed = removals(graph, before, body.get("removed", ()))
+        with _listed_as(graph, before):
+            found = differences(graph, body["seed"], before)
+            check_edits(found, allow_changes)
+            cursor = start_of(graph, state["epoch"], ranks)
+            if state["position"] == 0 and not body["edited"]:
+                return cursor
+            edited = bool(found or body["edited"])
+            bodies = codec.lanes_in(state, cursor.positions) if "lanes" in body else {0: body}
+            positions = _replayed(graph, cursor, state["position"], bodies, edited)
+            stand_ins: dict[str, Stage] = {}
+            drawn_from: list[Position] = []
+            for lane, epoch in epochs(graph, state["epoch"], ranks).items():
+                if lane in bodies:
+                    tree = _Tree(graph, bodies[lane], before, stand_ins)
+                    positions[lane] = tree.position(epoch, bool(found), edited, allow_changes)
+                    drawn_from += tree.streams()
+            # Now, so that a file with other content fails the resume, and not a later step.
+            in_parallel([partial(Reader(each).available, 1) for each in drawn_from])
+            removed = removals(graph, before, body.get("removed", ()))
     except FeedlineError:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise StateError(f"the state does not fit this spec: {error!r}") from error
-    edited = bool(found or body["edited"])
-    return Cursor(state["epoch"], state["position"], position, edited, removed)
+    return cursor._replace(
+        batches=state["position"], positions=positions, edited=edited, removed=removed
+    )
+
+
+@contextmanager
+def _listed_as(graph: Graph, before: dict[str, Described]) -> Iterator[None]:
+    """List streamed sources as the state's run did. If the resume fails, as they were."""
+    with ExitStack() as undo:
+        for source in graph.sources:
+            if isinstance(source, Streaming) and source.streamed and source.name in before:
+                undo.callback(source.list_as(before[source.name].options))
+        yield
+        undo.pop_all()
+
+
+def _replayed(
+    graph: Graph, start: Cursor, batches: int, saved: Collection[int], edited: bool
+) -> dict[int, Position]:
+    """Plan the lanes that a state lacks from the start, if that is allowed."""
+    missing = [lane for lane in start.positions if lane not in saved]
+    if missing and (edited or graph.context.runner.missing_lanes != "replay"):
+        replay = "set runner.missing_lanes: replay, which plans them again from the start"
+        raise StateError(
+            f"the state lacks {codec.lane_names(missing)}, which this rank follows. Save the state "
+            "that feedline.integrations.gather_state gives, or join all ranks' states with "
+            "feedline.merge_states"
+            + (
+                ". They cannot be planned again, since the spec was edited."
+                if edited
+                else f"; or {replay}."
+            )
+        )
+    positions = dict(start.positions)
+    for lane in missing:
+        reader = Reader(positions.pop(lane).detached())
+        reader.skip(lane_batches(batches, lane, start.lanes))
+        positions[lane] = reader.position
+    return positions
 
 
 def _names(graph: Graph) -> list[str]:
@@ -49,8 +114,10 @@ def _names(graph: Graph) -> list[str]:
 class _Tree:
     """Rebuilds the plan of a state, with each stage under the options that it had."""
 
-    def __init__(self, graph: Graph, body: Node, before: dict[str, Described]) -> None:
-        self.graph, self.before, self.edited = graph, before, body["edited"]
+    def __init__(
+        self, graph: Graph, body: Node, before: dict[str, Described], stand_ins: dict[str, Stage]
+    ) -> None:
+        self.graph, self.before, self.stand_ins = graph, before, stand_ins
         self.present = {stage.name: stage for stage in graph.stages if stage.planned}
         self.known: dict[str, Stage] = {}
         """The last stage object made for each name."""
@@ -60,20 +127,29 @@ class _Tree:
         self.decoder = codec.Decoder(body, self._order, self._source_id)
         self._route(graph.output)
 
-    def position(self, epoch: int, changed: bool, allow_changes: bool) -> Position:
+    def position(self, epoch: Epoch, changed: bool, edited: bool, allow_changes: bool) -> Position:
         graph = self.graph
-        position = self.decoder.position(new_epoch(graph.output, epoch, graph.chunk))
+        position = self.decoder.position(replace(epoch))
         if name := self.decoder.differing(_names(graph)):
             self._refuse_replay(self.known[name], allow_changes)
         if changed:
             self.edit(position)
             for revision, until, following in self.endings:
                 revision.until, revision.next = until, following
-            position = self.decoder.position(new_epoch(graph.output, epoch, graph.chunk))
-        if changed or self.edited:
+            position = self.decoder.position(replace(epoch))
+        if edited:
             # Replay now, so that a window that cannot be found again fails here and not later.
             Reader(position).available(1)
         return position
+
+    def streams(self) -> list[Position]:
+        """Return the positions of the streamed sources that have open blocks."""
+        found = {name: each for name, each in self.decoder.leaves.items() if name in self.present}
+        return [
+            each
+            for name, each in found.items()
+            if self.present[name].stream.streamed and each.segment.snapshot.state["round"]
+        ]
 
     def edit(self, position: Position) -> bool:
         """End each changed stage's revision at the point to which its output has been drawn.
@@ -134,7 +210,11 @@ class _Tree:
                 "new stage another name, or add it at a later resume."
             )
         if stage is None:
-            stage = stand_in(name, node["type"], options, inputs, self.graph.context)
+            # One for all lanes, since each removed source takes a number.
+            if (key := digest([name, options, names])) not in self.stand_ins:
+                made = stand_in(name, node["type"], options, inputs, self.graph.context)
+                self.stand_ins[key] = made
+            stage = self.stand_ins[key]
         elif Described.of(stage) != Described(node["type"], options, names):
             values = stage.config.model_dump(exclude_unset=True, exclude=set(stage.editable))
             values.update({key: options[key] for key in stage.editable if key in options})

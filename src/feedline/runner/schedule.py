@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from feedline.builder import Graph
 from feedline.contract.order import StageOrder, new_epoch
 from feedline.data.chunk import Chunk
-from feedline.plan.cursor import Cursor
+from feedline.errors import FeedlineError
+from feedline.plan.cursor import Cursor, followed
 from feedline.plan.planner import begin
-from feedline.plan.reader import Reader
-from feedline.plan.snapshots import Position, Revision
+from feedline.plan.snapshots import Epoch, Revision
 from feedline.runner.ranks import Ranks
 
+EVERY_LANE = Ranks()
 
-def start_of(graph: Graph, epoch: int) -> Cursor:
-    revision = Revision.of(StageOrder(graph.top))
-    return Cursor(epoch, 0, begin(revision, new_epoch(graph.output, epoch, graph.chunk)))
+
+def start_of(graph: Graph, epoch: int, ranks: Ranks = EVERY_LANE) -> Cursor:
+    """Return the start of an epoch, in the lanes that hold a rank's batches."""
+    revision, lanes = Revision.of(StageOrder(graph.top)), graph.context.lanes
+    positions = {lane: begin(revision, at) for lane, at in epochs(graph, epoch, ranks).items()}
+    return Cursor(epoch, 0, positions, lanes, graph.output.stream.size if lanes > 1 else None)
+
+
+def epochs(graph: Graph, number: int, ranks: Ranks) -> dict[int, Epoch]:
+    own = followed(lanes := graph.context.lanes, ranks.rank, ranks.size)
+    # Together, a rank's lanes plan about as far ahead as one would.
+    epoch = new_epoch(graph.output, number, min(graph.chunk, max(graph.chunk // len(own), 1024)))
+    return {lane: replace(epoch, lane=lane, lanes=lanes) for lane in own}
+
+
+def dealt(graph: Graph, ranks: Ranks, batches: int) -> Ranks:
+    """Return a rank with its place in a step that starts after so many batches.
+
+    Under lanes it keeps to the batches b with b mod W = rank, wherever a resume has put the steps.
+    """
+    if not graph.output.stream.lanes:
+        return ranks
+    return replace(ranks, rank=(ranks.rank - batches) % ranks.size)
 
 
 @dataclass(frozen=True)
@@ -35,31 +54,47 @@ class Stretch:
 
 
 class Schedule:
-    def __init__(self, cursor: Cursor, ranks: Ranks) -> None:
+    def __init__(self, graph: Graph, cursor: Cursor, ranks: Ranks) -> None:
         self.cursor = cursor
-        self.ranks = ranks
+        self.ranks = dealt(graph, ranks, cursor.batches)
         self.left_over = Chunk.empty()
         """At the end: the batches of an incomplete step that was dropped."""
-        self.end: Position | None = None
+        self.ended = False
 
     def next(self, steps: int) -> Stretch | None:
         """Return up to so many steps, or None at the end of the epoch."""
-        if self.end is not None:
+        if self.ended:
             return None
-        start, rank, size = self.cursor, self.ranks.rank, self.ranks.size
-        reader = Reader(start.position)
-        # No further than what is planned, so that a fault further on spares the steps before it.
-        steps = min(steps, -(-reader.ready() // size) or 1)
-        chunk = reader.read(steps * size)
-        self.cursor = start.moved(len(chunk), reader.position)
-        if len(chunk) == steps * size:
-            return Stretch(start, len(chunk), chunk[rank::size] if size > 1 else chunk)
-        self.end = reader.position
-        tail, mine = len(chunk) % size, np.arange(rank, len(chunk), size)
-        whole = len(chunk) - tail
-        if self.ranks.uneven == "drop":
-            self.left_over, chunk, mine = chunk[whole:], chunk[:whole], mine[mine < whole]
+        start, rank, size, stride = (
+            self.cursor,
+            self.ranks.rank,
+            self.ranks.size,
+            self.cursor.stride,
+        )
+        chunk, span = self._read(steps)
+        tail = span % size if self.ended else 0
+        whole = (span - tail) // stride
+        mine = chunk[rank // stride :: size // stride] if size > stride else chunk
+        if tail and self.ranks.uneven == "drop":
+            self.left_over, span, mine = chunk[whole:], span - tail, mine[: span // size]
         repeat = self.ranks.uneven == "pad" and 0 < tail <= rank
         if repeat:
-            mine = np.append(mine, whole + rank % tail)
-        return Stretch(start, len(chunk), chunk.take(mine), repeat) if len(mine) else None
+            other = whole + rank % tail
+            filler = self.cursor.spare() if start.lanes > 1 else chunk[other : other + 1]
+            mine = Chunk.concat([mine, filler])
+        return Stretch(start, span, mine, repeat) if len(mine) else None
+
+    def _read(self, steps: int) -> tuple[Chunk, int]:
+        """Move on by up to so many steps. Return the followed lanes' batches, and the span."""
+        start, size = self.cursor, self.ranks.size
+        # No further than what is planned, so that a fault further on spares the steps before it.
+        steps = min(steps, -(-start.ready() // size) or 1) if steps > 1 else steps
+        try:
+            chunk, self.cursor = start.read(steps * size)
+        except FeedlineError:
+            if steps == 1 or start.lanes == 1:
+                raise
+            return self._read(1)
+        span = self.cursor.batches - start.batches
+        self.ended = span < steps * size
+        return chunk, span

@@ -63,6 +63,10 @@ class RunnerOptions(Options):
     stall_seconds: float = Field(
         120, gt=0, description="Warn when a transform takes longer than this on one sample."
     )
+    missing_lanes: Literal["error", "replay"] = Field(
+        "error",
+        description="For a state that lacks lanes of this rank: stop, or plan them from the start.",
+    )
     cache_limit: Size | None = Field(
         None, description="Most bytes of remote files kept on this machine, such as 200GB."
     )

@@ -16,6 +16,7 @@ from feedline.data.fields import TOKENS, Field, Fields
 from feedline.data.offsets import Ints
 from feedline.data.stream import Stream
 
+LANES = 3
 _SIZES = (23, 9, 14)
 _GROUPINGS = {"rows": {"type": "pack", "length": 7}, "batches": {"type": "batch", "size": 2}}
 
@@ -70,3 +71,20 @@ def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) ->
         "seed": 5,
         "stages": {**stages, "checked": {"type": stage.type_name, **wiring, **options}},
     }
+
+
+def in_lanes(spec: Mapping[str, Any], level: Level, early: bool) -> dict[str, Any]:
+    """Return such a spec in lanes. It repeats its sources if `early`, else the checked stage."""
+    stages = dict(spec["stages"])
+    for name, stage in spec["stages"].items():
+        if stage["type"] == "_numbered" if early else name == "checked":
+            stages[f"{name} once"], stages[name] = (
+                stage,
+                {"type": "repeat", "input": f"{name} once"},
+            )
+    last = "checked"
+    if level != "batches":
+        stages[last := "batched"] = {"type": "batch", "input": "checked", "size": 1}
+    stages["laned"] = {"type": "lanes", "input": last, "count": LANES}
+    stages["taken"] = {"type": "take", "input": "laned", "count": 8 * LANES}
+    return {**spec, "stages": stages}

@@ -13,10 +13,11 @@ from feedline.contract import registry
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.errors import SpecError
+from feedline.plan.codec import merge_states
 from feedline.plan.reader import Reader
 from feedline.runner.loader import Loader
 from feedline.runner.schedule import start_of
-from feedline.testing._inputs import spec_around
+from feedline.testing._inputs import LANES, in_lanes, spec_around
 
 _MOST_STEPS = 120
 
@@ -25,7 +26,8 @@ def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = No
     """Raise `AssertionError` unless a registered stage keeps the contract.
 
     It must give the same items under any chunking, worker count and world size; resume at every
-    step; and neither lose nor repeat a sample. `options` default to each of the class's `examples`.
+    step; and neither lose nor repeat a sample. So it must in lanes, unless it is refused there.
+    `options` default to each of the class's `examples`.
     A source needs options that name small data. Other stages are wired to samples with the fields
     `input_ids`, `label` and `text`, and also to packed rows and batches where they take those.
     The inputs are named `in0`, `in1` and `in2`. With `field: image`, they have such files too.
@@ -39,11 +41,19 @@ def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = No
         for level in levels:
             spec = spec_around(found, example, level)
             try:
-                build(spec).open()
+                (graph := build(spec)).open()
             except SpecError as error:
                 refusals.append(error)
                 continue
-            _Check(spec, f"{found.type_name} with {dict(example)}, on {level}").run()
+            subject = f"{found.type_name} with {dict(example)}, on {level}"
+            _Check(spec, subject).run()
+            for early in (True, False):
+                try:
+                    build(laned := in_lanes(spec, graph.output.stream.level, early)).open()
+                except SpecError:
+                    continue
+                _Check(laned, f"{subject}, in {LANES} lanes").run_lanes()
+                break
         if len(refusals) == len(levels):
             raise refusals[0]
 
@@ -67,6 +77,29 @@ class _Check:
         self._resume(expected, states)
         self._accounts()
 
+    def run_lanes(self) -> None:
+        expected, states = self._walk(self._loader())
+        self._expect(self._walk(self._loader(1, 2)) == (expected, states), "depends on chunking")
+        stop = len(expected) // (2 * LANES) * LANES
+        loaders = [self._loader(rank=rank, size=LANES) for rank in range(LANES)]
+        walks = [self._walk(loader, stop // LANES) for loader in loaders]
+        for rank, (items, _) in enumerate(walks):
+            self._expect(items == expected[rank:stop:LANES], f"gives other items as rank {rank}")
+        merged = merge_states(saved[-1] for _, saved in walks)
+        self._expect(merged == states[stop], "saves other states when its lanes run apart")
+        for rank in range(2):
+            with self._loader(3, rank=rank, size=2) as loader:
+                loader.load_state_dict(json.loads(json.dumps(states[stop + 1])))
+                rest = expected[stop + 1 :][(rank - stop - 1) % 2 :: 2]
+                self._expect(list(map(_plain, loader)) == rest, "gives other items when resumed")
+        self._once(start_of(self._graph(4, 0), 0).read(len(expected))[0])
+
+    def _once(self, chunk: Chunk) -> None:
+        opened = Counter(map(tuple, chunk.refs[chunk.opens, :2].tolist()))
+        self._expect(
+            max(opened.values(), default=1) == 1, "gives a sample twice in one pass of its source"
+        )
+
     def _ranks(self, expected: list[Any]) -> None:
         for size in (2, 3):
             for rank in range(size):
@@ -84,11 +117,12 @@ class _Check:
 
     def _accounts(self) -> None:
         graph = self._graph(4, 0)
-        reader = Reader(start_of(graph, 0).position)
+        reader = Reader(start_of(graph, 0).positions[0])
         chunk = reader.read(10 * _MOST_STEPS)
-        opened = chunk.refs[chunk.opens, :2].tolist()
-        repeats = [key for key, count in Counter(map(tuple, opened)).items() if count > 1]
-        self._expect(not repeats, "gives a sample twice in one pass of its source")
+        self._once(chunk)
+        if graph.output.stream.streamed:
+            return  # Its size is not known.
+        opened = int(chunk.opens.sum())
         taken = held = 0
         sizes = {source.name: source.stream.size or 0 for source in graph.sources}
         for snapshot, rest in reader.position.all_drawn():
@@ -97,8 +131,8 @@ class _Check:
                 taken += snapshot.pass_ * sizes[snapshot.revision.order.name] + snapshot.given
         dropped = sum(samples for samples, _ in reader.position.drops().values())
         self._expect(
-            taken == len(opened) + dropped + held,
-            f"reads {taken} samples, but gives {len(opened)}, drops {dropped} and holds {held}",
+            taken == opened + dropped + held,
+            f"reads {taken} samples, but gives {opened}, drops {dropped} and holds {held}",
         )
 
     def _graph(self, chunk: int, workers: int) -> Graph:

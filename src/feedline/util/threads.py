@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+PATIENCE = 5.0
+"""Seconds to wait, when closing, for a thread that is stuck in users' code or on a server."""
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -54,3 +60,32 @@ def in_parallel(tasks: Sequence[Callable[[], object]], width: int = 16) -> None:
             thread.join()
     if errors:
         raise errors[min(errors)]
+
+
+class Background(threading.Thread, Generic[T]):
+    """One task, started at once on a daemon thread. Its error comes with its result."""
+
+    def __init__(self, task: Callable[[], T]) -> None:
+        super().__init__(target=self._do, args=(task,), name="feedline-ahead", daemon=True)
+        self._error: BaseException | None = None
+        self.start()
+
+    def result(self) -> T:
+        self.join()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def _do(self, task: Callable[[], T]) -> None:
+        try:
+            self._result = task()
+        except BaseException as error:
+            self._error = error
+
+
+@atexit.register
+def _finish() -> None:
+    """A daemon thread that is inside PyArrow when the interpreter ends may abort the process."""
+    for thread in threading.enumerate():
+        if isinstance(thread, Background):
+            thread.join(PATIENCE)

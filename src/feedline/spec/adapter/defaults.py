@@ -148,7 +148,7 @@ class _Repository:
         return True  # Only the overrides of groups are handed to Hydra.
 
     def get_group_options(self, group_name: str, results_filter: Any = None) -> list[str]:
-        return self.tree.options(group_name)
+        return list(self.tree.options(group_name))
 
     def get_sources(self) -> list[Any]:
         return []

@@ -65,6 +65,9 @@ class Blend(WeightedMixer):
         from feedline.kernels.blending import even_turns
 
         state, run = step.state, self.config.run_length
+        if step.lanes > 1 and not state["turns"]:
+            # Or all lanes would come to a rare input in the same step.
+            state["base"] = step.generator("credit").uniform(len(self.inputs))
         phase = self._catch_up(state)
         live = ((phase.weights > 0) | (phase.slopes > 0)).nonzero()[0]
         if not len(live):

@@ -106,7 +106,8 @@ class WeightedMixer(Lookups, Mixer):
         for (key, name), stage in zip(self.config.wires(), self.inputs, strict=True):
             if self._by_size and (stage.stream.endless or stage.stream.unsized):
                 message = f'weighs its inputs by size, but "{name}" has none'
-                raise self.fault("endless-input", message, "give weights in place of inputs", *key)
+                code = "needs-rows" if stage.stream.streamed else "endless-input"
+                raise self.fault(code, message, "give weights in place of inputs", *key)
         stream = super().describe()
         # The inputs that have a weight may all run out before the schedule gives one to the others.
         return replace(stream, size=None) if self.config.schedule else stream
@@ -131,7 +132,7 @@ class WeightedMixer(Lookups, Mixer):
         return state
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
-        self._warn_of_past_edits(before, state["earlier"] + state["given"])
+        self._warn_of_past_edits(before, (state["earlier"] + state["given"]) * self.context.lanes)
         state.pop("sizes", None)
         if self._by_size:
             state["sizes"] = self._sizes()
@@ -175,15 +176,17 @@ class WeightedMixer(Lookups, Mixer):
         from_start = bool(config.schedule) and config.schedule[0].at == 0
         return config.temperature is not None and not config.weights and not from_start
 
-    def _points(self, sizes: Floats | None) -> tuple[list[int], list[Floats]]:
+    def _points(self, sizes: Floats | None) -> tuple[list[float], list[Floats]]:
         """Return where weights are given, starting at 0, and the weights there."""
         config = self.config
         if self.__dict__.get("_written", (None,))[0] is not config:
             given = {0: config.weights, **{each.at: each.weights for each in config.schedule}}
             names = self._names
             lines = [np.array([w[n] if w else 1 for n in names], float) for w in given.values()]
-            self._written = config, list(given), lines
-        _, points, lines = self._written
+            self._written = config, lines, list(given)
+        _, lines, points = self._written
+        if (lanes := self.context.lanes) > 1:
+            points = [each / lanes for each in points]
         return points, [sizes, *lines[1:]] if self._by_size and sizes is not None else lines
 
     def _shares(self, weights: Floats, active: Mask) -> Floats:

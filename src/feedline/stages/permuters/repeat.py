@@ -6,7 +6,7 @@ from dataclasses import replace
 import pydantic
 
 from feedline.contract import Chunk, InputConfig, Step, Stream, register
-from feedline.contract.hooks import Repeats
+from feedline.contract.hooks import Repeats, check_passes
 
 
 @register("repeat")
@@ -23,6 +23,7 @@ class Repeat(Repeats):
 
     def describe(self) -> Stream:
         stream, times = self.inputs[0].stream, self.config.times
+        check_passes(self, "times")
         if times is None:
             return replace(stream, size=None, endless=True)
         known = stream.size is not None and float(times).is_integer()

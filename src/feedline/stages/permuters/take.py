@@ -26,7 +26,8 @@ class Take(Lookups, Stage):
         )
 
     def plan(self, step: Step, count: int) -> Chunk | None:
-        return step.input.read(min(count, self.config.count - step.position)) or None
+        own = (self.config.count - step.lane + step.lanes - 1) // step.lanes
+        return step.input.read(min(count, own - step.position)) or None
 
     def candidates(self) -> Iterator[Chunk]:
         return iter(())

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from feedline.contract import Count, register
-from feedline.contract.blocks import Block, BlockSource
+from feedline.contract.blocks import Block
+from feedline.contract.streaming import Streaming
 from feedline.errors import suggest
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Doubt, Rows
@@ -16,7 +17,7 @@ from feedline.storage.index.store import Store
 
 
 @register("csv")
-class Csv(TableSource, BlockSource):
+class Csv(Streaming, TableSource):
     """Delimited text, plain or compressed. Each column is a field.
 
     A column is numeric if all its values in all files are numbers and none would change, so
@@ -24,7 +25,7 @@ class Csv(TableSource, BlockSource):
     lines. The files are parsed once, and the fields are kept in the cache.
     """
 
-    class Config(TextConfig):
+    class Config(TextConfig, Streaming.Config):
         separator: str | None = pydantic.Field(
             None,
             description="The character between values. By default a comma, tab, semicolon or bar, "
@@ -74,7 +75,8 @@ class Csv(TableSource, BlockSource):
 
     def open(self) -> None:
         super().open()
-        self._check_types(self.all_names())
+        if not self.streamed:
+            self._check_types(self.all_names())
 
     def first_block(self, units: Sequence[Unit]) -> Block | None:
         if block := super().first_block(units):

@@ -13,6 +13,7 @@ import pydantic
 from feedline.contract import Chunk, Source, Step, Stream, Target, register
 from feedline.contract.hooks import Demands
 from feedline.contract.options import imported
+from feedline.data.chunk import HELD
 from feedline.data.columns import Table
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import sizes_of
@@ -94,21 +95,24 @@ class Python(Demands, Source):
             return super().plan(step, count)
         key = (self.name, "walk", step.pass_)
         walk = step.epoch.scratch.setdefault(key, Walk(self._samples))
-        if not (found := walk.take(step.position, count)):
+        # Its size is not known, so the lanes move on by one row from pass to pass.
+        lanes = step.lanes
+        first = (step.lane - step.pass_) % lanes + step.position * lanes
+        if not (found := walk.take(first, (count - 1) * lanes + 1)[::lanes]):
             del step.epoch.scratch[key]
-            if walk.position < step.position:
-                raise self._changed(step.position - 1)
+            if walk.position <= first - lanes:
+                raise self._changed(first - lanes)
             return None
         held = np.empty(len(found), object)
         held[:] = found
-        rows = np.arange(step.position, step.position + len(found))
-        return Chunk.of(self.id, rows, self.visit(step)).with_extra("held", held)
+        rows = first + lanes * np.arange(len(found))
+        return Chunk.of(self.id, rows, self.visit(step)).with_extra(HELD, held)
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
         if not self._iterable:
             return super().read(chunk, names)
         rows = chunk.row.tolist()
-        held: list[Any] = chunk.extras.get("held", np.zeros(len(rows))).tolist()
+        held: list[Any] = chunk.extras.get(HELD, np.zeros(len(rows))).tolist()
         # References from a saved state come without their samples.
         if lost := [at for at, each in enumerate(held) if not isinstance(each, dict)]:
             found = self._recall.get([rows[at] for at in lost])

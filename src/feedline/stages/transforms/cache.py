@@ -79,6 +79,10 @@ class Cache(Lookups, Demands, Prepares):
             if path[0].stream.unsized:
                 message = f'stores values by row, but "{path[0].name}" can only be read in order'
                 help = "give that source something with __len__ and __getitem__"
+                if path[0].stream.streamed:
+                    help = (
+                        "use lanes in place of the cache, or write the results with feedline export"
+                    )
                 raise self.fault("needs-rows", message, help)
         dropping = self._bad_rows and self.context.runner.on_error == "skip"
         return replace(stream, fields=self._fields(), size=None if dropping else stream.size)
