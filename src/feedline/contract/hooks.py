@@ -63,6 +63,23 @@ class Corrected(Stage):
         raise NotImplementedError
 
 
+class CorrectedOrder(Corrected):
+    """A stage whose corrections may change what the plan sees, such as lengths."""
+
+    def touched(self, held: Sequence[Chunk], asked: Collection[str]) -> str | None:
+        """Name a sample with a corrected result, among `held` and all that were computed so far.
+
+        `asked` are the fields that the plan looks at.
+        """
+        raise NotImplementedError
+
+
+class Stores(Stage):
+    def revisions(self) -> Collection[int]:
+        """Return the `CACHE_REVISION` of each stored part, with 0 for one that records none."""
+        raise NotImplementedError
+
+
 def check_passes(stage: Repeats, option: str) -> None:
     for at, each in enumerate(stage.inputs):
         if each.stream.streamed and (stage.passes(at) or 0) % 1 > 0:

@@ -28,7 +28,12 @@ _SOURCE = 0xFFFFFFFF
 
 
 def save(
-    cursor: Cursor, seed: int, sources: Sequence[str], laned: Revision | None, version: int
+    cursor: Cursor,
+    seed: int,
+    sources: Sequence[str],
+    laned: Revision | None,
+    version: int,
+    corrected: Node,
 ) -> dict[str, Any]:
     """The keys are fixed and the values flat, which is what distributed checkpoints need.
 
@@ -39,6 +44,8 @@ def save(
     body = {"seed": seed, "edited": cursor.edited, **tree}
     if cursor.removed:
         body["removed"] = cursor.removed
+    if corrected:
+        body["corrected"] = corrected
     state = {
         "format": FORMAT,
         "version": version,

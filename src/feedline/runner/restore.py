@@ -19,6 +19,7 @@ from feedline.plan.codec import Node, wired
 from feedline.plan.cursor import Cursor, lane_batches
 from feedline.plan.reader import Reader
 from feedline.plan.snapshots import Epoch, Point, Position, Revision
+from feedline.runner import corrections
 from feedline.runner.differences import Described, check_edits, differences, latest, removals
 from feedline.runner.ranks import Ranks
 from feedline.runner.removed import stand_in
@@ -35,6 +36,7 @@ def save(graph: Graph, cursor: Cursor) -> dict[str, Any]:
         _names(graph),
         top,
         2 if top or graph.output.stream.streamed else 1,
+        corrections.applied(graph),
     )
 
 
@@ -61,6 +63,7 @@ def restore(graph: Graph, state: Any, allow_changes: bool, ranks: Ranks = EVERY_
                     drawn_from += tree.streams()
             # Now, so that a file with other content fails the resume, and not a later step.
             in_parallel([partial(Reader(each).available, 1) for each in drawn_from])
+            corrections.check(graph, body.get("corrected", {}), positions.values(), allow_changes)
             removed = removals(graph, before, body.get("removed", ()))
     except FeedlineError:
         raise

@@ -223,6 +223,13 @@ def test_alpacas_columns_become_turns(tmp_path):
     assert read(run(chat_spec(tmp_path, rows, **options))) == [QA, QA, longer]
 
 
+def test_columns_that_are_empty_in_every_row_add_nothing(tmp_path):
+    rows = [{"history": [], "prompt": "q", "messages": "a", "system": None, "tools": []}] * 2
+    options = {"prompt": ["history", "prompt"], "system": "system", "tools": "tools"}
+    for data in (rows, parquet(tmp_path, rows)):
+        assert read(run(chat_spec(tmp_path, data, template(), **options))) == [QA] * 2
+
+
 def test_a_plain_completion_ends_in_one_end_token_unless_it_is_cut(tmp_path):
     rows = [{"p": "q:", "c": each} for each in ("a", "a</s>", "", "abcdef")]
     options = {"field": "c", "prompt": "p", "max_length": 5}

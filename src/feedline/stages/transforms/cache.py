@@ -22,7 +22,7 @@ from feedline.contract import (
 )
 from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
 from feedline.contract.file_source import remember
-from feedline.contract.hooks import Demands, Job, Prepares
+from feedline.contract.hooks import Demands, Job, Prepares, Stores
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -44,7 +44,7 @@ _MACHINE = {errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOSPC, e
 
 
 @register("cache")
-class Cache(Lookups, Demands, Prepares):
+class Cache(Lookups, Demands, Prepares, Stores):
     """Run the transforms before it once, and keep their results on disk.
 
     It stores values by source row, for all rows, and never an order: shuffles, slices and filters
@@ -127,6 +127,9 @@ class Cache(Lookups, Demands, Prepares):
             for chunk in self.upstream.candidates():
                 for at, error in self._faults(chunk).items():
                     skip_or_raise(self, chunk[at : at + 1], error)
+
+    def revisions(self) -> set[int]:
+        return {part.index.meta.get("revision", 0) for part in self._parts if part.index}
 
     def signature(self) -> dict[str, Any]:
         if self._saved is not None:

@@ -1,12 +1,15 @@
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from feedline.contract import Chunk, Stream, Transform, register
-from feedline.contract.hooks import Counts
+from feedline.contract.early import distinct
+from feedline.contract.hooks import CorrectedOrder, Counts
 from feedline.data.columns import Spans, Table, to_list
 from feedline.data.fields import ANY, TOKENS, Field, Fields, find, prefix_of
 from feedline.errors import DataError, SpecError
@@ -24,11 +27,12 @@ from feedline.util.threads import new_lock
 _VERSION = 1
 _CHAT_FIELDS = ("messages", "conversation", "conversations")
 _ARROW = ("parquet", "arrow")
-_CORRECTED = "corrected"
+# Samples for which version 0.1 gave other ids, or may have given other labels.
+_CORRECTED, _RELABELLED = "corrected", "relabelled"
 
 
 @register("tokenize")
-class Tokenize(Transform, Counts):
+class Tokenize(Transform, CorrectedOrder, Counts):
     """Replace text by `input_ids`, with a Hugging Face tokenizer.
 
     A list of messages goes through the chat template, and also gives `labels`, which are -100
@@ -114,6 +118,18 @@ class Tokenize(Transform, Counts):
         columns = zip(self._names, (made.ids, made.labels), strict=True)
         return {name: Spans.of(each, made.lengths) for name, each in columns if each is not None}
 
+    def corrections(self) -> dict[int, str]:
+        fault = "it misread parts, tool calls, reasoning and weights, and could omit eos_token"
+        return {1: fault} if self._is_chat else {}
+
+    def touched(self, held: Sequence[Chunk], asked: Collection[str]) -> str | None:
+        for chunk in (each.lowered("samples") for each in held):
+            if len(own := chunk.take(np.isin(chunk.source, self.source_ids).nonzero()[0])):
+                with suppress(DataError):
+                    self._look(distinct(own)[0])
+        seen, by_labels = self._watch.seen, ANY in asked or self._names[1] in asked
+        return seen.get(_CORRECTED) or (seen.get(_RELABELLED) if by_labels else None)
+
     def counts(self) -> dict[str, int]:
         return {"no_labels": self._unlabelled} if self._unlabelled else {}
 
@@ -175,6 +191,9 @@ class Tokenize(Transform, Counts):
 
     def _encode(self, table: Table, chunk: Chunk) -> Encoded:
         columns = {name: to_list(column) for name, column in table.items()}
+        for name in self.config.beside:
+            if isinstance(table[name], Spans):  # Its lists are all empty, or it is no text at all.
+                columns[name] = [np.asarray(each).tolist() for each in columns[name]]
         padded, watch = [], self._watch
         if self._is_chat:
             rows, sources = chunk.lowered("rows"), self.context.sources
@@ -187,6 +206,9 @@ class Tokenize(Transform, Counts):
             watch.tell(chunk, at, finding)
         for at in made.corrected:
             watch.saw(_CORRECTED, chunk, at)
+        for at, each in enumerate(made.conversations):
+            if each.hidden or any("tool_calls" in message for message in each.messages):
+                watch.saw(_RELABELLED, chunk, at)
         return made
 
     def _check_unused(self, table: Table, made: Encoded, chunk: Chunk) -> None:

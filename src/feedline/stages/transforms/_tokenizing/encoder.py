@@ -150,7 +150,7 @@ class Encoder:
         if options.engine == "gigatoken":
             what = "labels need each token's place in the text, so gigatoken is not used"
             made.findings.append((0, Finding("unused-option", what, "remove engine", "engine")))
-        counts = offsets.sums(made.labels != IGNORED, offsets.from_sizes(made.lengths))
+        counts = offsets.sums(np.asarray(made.labels) != IGNORED, offsets.from_sizes(made.lengths))
         for row in (counts == 0).nonzero()[0].tolist():
             why, fix = "it has no turn of the assistant to train on", "check its roles and weights"
             if (most := options.max_length) == made.lengths[row]:

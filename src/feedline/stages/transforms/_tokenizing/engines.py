@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -87,7 +87,7 @@ class Tokenizers:
             (self.last[:1], bounds[rows + 1] - len(self.last) - 1),
         ):
             if token and len(found := rows[ids[places] == token[0]]):
-                return int(found[0]), self.tokenizer.id_to_token(token[0])
+                return int(found[0]), str(self.tokenizer.id_to_token(token[0]))
         return None
 
     def _call(self, encode: Callable[..., Any], texts: list[str]) -> list[Any]:
@@ -109,7 +109,7 @@ class Gigatoken:
     def __init__(self, content: str, exact: Tokenizers) -> None:
         import gigatoken
 
-        self._make = lambda: gigatoken.Tokenizer.from_json(content)
+        self._make = partial(gigatoken.Tokenizer.from_json, content)
         self._exact, self._lock = exact, new_lock()
         self._seen, self._next_check = 0, 0
         try:

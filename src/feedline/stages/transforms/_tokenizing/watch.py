@@ -12,7 +12,7 @@ import numpy as np
 from feedline.contract import Chunk, Stage
 from feedline.contract.bad_samples import bisected, where
 from feedline.data.offsets import Mask
-from feedline.errors import DataError, FeedlineError
+from feedline.errors import DataError
 from feedline.stages.transforms._tokenizing.findings import Finding
 from feedline.storage import cache
 from feedline.util.keys import digest
@@ -42,24 +42,16 @@ class Watch:
         if stage.inputs[0].stream.level != "samples" or stage.inputs[0].stream.unsized:
             return
 
-        def checked(chunk: Chunk) -> None:
-            try:
-                check(chunk)
-            except FeedlineError:
-                raise
-            except Exception as error:
-                raise DataError(str(error)) from error
-
-        with suppress(FeedlineError):
+        with suppress(Exception):
             self._key = digest(list(filter(None, map(_values_of, [stage, *before(stage)]))))
             if (noted := cache.recall(_NOTES, self._key)) is None:
                 first = next(stage.upstream.candidates(), Chunk.empty())[:FIRST_ROWS]
-                answers = [each for *_, each in bisected(checked, first)] if len(first) else []
+                answers = [each for *_, each in bisected(check, first)] if len(first) else []
                 if None in answers:
                     self._note({})
             for source, row in (noted or {}).values():
                 with suppress(DataError):
-                    checked(Chunk.of(stage.source_ids[source], np.array([row])))
+                    check(Chunk.of(stage.source_ids[source], np.array([row])))
 
     def tell(self, chunk: Chunk, at: int, finding: Finding) -> None:
         if place := self.saw(finding.code, chunk, at):
@@ -111,5 +103,5 @@ def before(stage: Stage) -> Iterator[Stage]:
 def _values_of(stage: Stage) -> Any:
     """What decides the rows and their values. A cache serves every order, so notes must too."""
     if not stage.inputs:
-        return stage.signature()["data"], list(stage.stream.fields)
+        return stage.signature().get("data"), list(stage.stream.fields)
     return stage.signature() if stage.kind == "transform" or stage.type_name == "filter" else None

@@ -1,0 +1,82 @@
+"""A state or a cache from before a correction never repeats or loses data in silence."""
+
+import json
+from itertools import islice
+
+import pytest
+from support.chatting import SIMPLE, assistant, chat_spec, told, user
+from support.helpers import plain
+from support.transforming import functions
+
+import feedline
+from feedline.stages.transforms import cache as stage
+from feedline.util.keys import digest
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*(forced-transform|stale-cache)")
+
+CACHE, PACK = {"type": "cache"}, {"type": "pack", "length": 8}
+PARTS = [user(), assistant([{"type": "text", "text": "a"}])]
+WEIGHTED = [user(), assistant(weight=0), user(), assistant()]
+
+
+def spec_with(folder, messages, *later):
+    rows = [{"messages": [user(str(n)), assistant()]} for n in range(40)]
+    return chat_spec(folder, [*rows, {"messages": messages}], SIMPLE, *later)
+
+
+def stopped(spec, before_the_end=2):
+    """Return a state, the same as the first release wrote it, and the batches that follow."""
+    with feedline.load(spec) as loader:
+        steps = [(plain(batch), loader.state_dict()) for batch in loader]
+    state = steps[-before_the_end - 1][1]
+    body = {key: each for key, each in json.loads(state["stages"]).items() if key != "corrected"}
+    old = {key: each for key, each in state.items() if key != "checksum"}
+    old["stages"] = json.dumps(body)
+    return state, {**old, "checksum": digest(old)}, [batch for batch, _ in steps[-before_the_end:]]
+
+
+def resumed(spec, state, **options):
+    with feedline.load(spec) as loader:
+        loader.load_state_dict(state, **options)
+        return plain(list(islice(loader, 9)))
+
+
+@pytest.mark.parametrize("later", [[PACK], [CACHE, PACK]], ids=["computed", "cached anew"])
+def test_an_old_state_is_refused_if_its_lengths_were_corrected(tmp_path, monkeypatch, later):
+    new, old, rest = stopped(spec := spec_with(tmp_path, PARTS, *later))
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "another machine"))
+    with pytest.raises(feedline.StateError, match=r"row 40 of .*corrected: it misread parts"):
+        resumed(spec, old)
+    with pytest.warns(feedline.FeedlineWarning, match="replay-differs"):
+        assert resumed(spec, old, allow_changes=True) == rest
+    assert resumed(spec, new) == rest
+
+
+@pytest.mark.parametrize(
+    ("messages", "later"),
+    [(WEIGHTED, [PACK]), (WEIGHTED, [CACHE, PACK]), (PARTS, [{"type": "shuffle", "window": 9}])],
+)
+def test_an_old_state_goes_on_if_its_order_is_untouched(tmp_path, messages, later):
+    _, old, rest = stopped(spec := spec_with(tmp_path, messages, *later))
+    assert resumed(spec, old) == rest
+
+
+def test_an_old_state_is_refused_if_a_filter_read_corrected_labels(tmp_path):
+    module = functions(tmp_path, "def keep(sample): return max(sample['labels']) > 0")
+    later = {"type": "filter", "fn": f"{module.__name__}:keep"}, {"type": "shuffle", "window": 9}
+    _, old, _ = stopped(spec := spec_with(tmp_path, WEIGHTED, CACHE, *later))
+    with pytest.raises(feedline.StateError, match="row 40 of"):
+        resumed(spec, old)
+
+
+def test_an_old_cache_is_doubted_and_serves_an_old_state(tmp_path, monkeypatch):
+    def fill(out, real=stage.fill, **options):
+        real(out, **options)
+        del out.meta["revision"]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stage, "fill", fill)
+        _, old, rest = stopped(spec := spec_with(tmp_path, PARTS, CACHE, PACK))
+    (message,) = told(spec)[1]
+    assert "stale-cache" in message and "misread parts" in message
+    assert resumed(spec, old) == rest
