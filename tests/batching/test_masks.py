@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 from support.commands import invoke
-from support.helpers import chain, run
+from support.helpers import chain, run, write_megatron
 from support.transforming import batch, column, functions, jsonl, mapping, spelt, tiny_tokenizer
 
 import feedline
@@ -221,6 +221,29 @@ def test_a_mask_that_only_some_inputs_have_works_through_pack(rows):
     assert "dropped-mask" in told(spec)[1][0]
 
 
+def test_packed_rows_that_get_labels_in_a_mix_get_none_on_padding(rows):
+    spec = chain({"type": "concat", "inputs": ["c", "d"]}, batch(2), collate(labels="copy"))
+    spec["stages"] |= {"a": rows([{"input_ids": [1] * 4, "labels": [-100, 1, 1, 1]}])}
+    spec["stages"] |= {"b": rows(PADDED, "b"), "c": pack(4, input="a"), "d": pack(4, input="b")}
+    assert told(spec)[0][0]["labels"] == [[-100, 1, 1, 1], [5, 6, -100, -100]]
+
+
+def test_a_mask_of_any_name_serves_samples_that_are_cut(rows):
+    source = rows([{"input_ids": [1, 2, 3, 4, 5], "train": [0, 1, 0, 1, 1]}])
+    (found,) = run(chain(source, CUT, collate(labels="copy", mask="train")))
+    assert found["labels"] == [[-100, 2, -100, 4]]
+
+
+@pytest.mark.parametrize("name", ["labels", "assistant_masks"])
+def test_what_keep_leaves_out_of_the_labels_is_told_of(rows, name):
+    stages = rows([{"input_ids": [1, 2], name: [-100 * (name == "labels"), 1]}]), batch(1)
+    batches, [said] = told(chain(*stages, collate(labels="copy", keep=["input_ids"])))
+    assert batches[0]["labels"] == [[1, 2]]
+    assert "dropped-mask" in said and f'"{name}"' in said
+    assert told(chain(*stages, collate(labels="copy", keep=["input_ids", name])))[1] == []
+    assert told(chain(*stages, collate(keep=["input_ids"])))[1] == []
+
+
 def test_images_that_pack_drops_are_told_of(rows, tmp_path):
     from PIL import Image
 
@@ -251,6 +274,16 @@ def test_validate_tells_from_the_first_rows_and_needs_no_device(rows, tmp_path, 
     done = invoke("validate", tmp_path / "spec.yaml", "--data", "--format", "json")
     assert done.returncode == 0
     assert [each["code"] for each in json.loads(done.stdout)["diagnostics"]] == [code]
+
+
+def test_validate_reads_no_stored_tokens(tmp_path, web):
+    write_megatron(web.folder / "a", [[1, 2, 3]] * 4)
+    stages = {"type": "megatron", "path": f"{web.url}/a"}, pack(4), collate(vocab_size=9)
+    (tmp_path / "spec.yaml").write_text(json.dumps(chain(*stages)))
+    assert invoke("validate", tmp_path / "spec.yaml", "--data", "--strict").returncode == 0
+    assert ".bin" not in str(web.gets)
+    assert run(chain(*stages))
+    assert ".bin" in str(web.gets)
 
 
 def test_a_first_row_that_fails_is_no_error_of_validate(rows, tmp_path):

@@ -13,7 +13,6 @@ import numpy as np
 from feedline.batching.branches import Branch
 from feedline.batching.delivery import Block, Delivery, Slab
 from feedline.batching.filler import sound_rows
-from feedline.batching.masks import DropsPadding, lost_mask
 from feedline.batching.pictures import is_picture, stacked
 from feedline.batching.shapes import row_bounds, shapes
 from feedline.batching.token_fields import (
@@ -22,6 +21,7 @@ from feedline.batching.token_fields import (
     flat_boundaries,
     with_token_fields,
 )
+from feedline.contract.masks import DropsPadding, lost_mask
 from feedline.contract.order import feeding
 from feedline.contract.stage import Stage
 from feedline.contract.stalls import watched
@@ -161,11 +161,8 @@ class _Collator:
         varies: Callable[[str], bool],
         lost: LostMask,
     ) -> None:
-        self.table, self.read, self.chunk = (
-            with_token_fields(table, chunk, layout, lost),
-            table,
-            chunk,
-        )
+        self.table = with_token_fields(table, chunk, layout, lost)
+        self.read, self.chunk = table, chunk
         self.layout, self.varies, self.lost = layout, varies, lost
         self.ids = ids_by_field(tuple(self.table), layout.lengths)
         self.batched = chunk.batches is not None

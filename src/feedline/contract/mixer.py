@@ -11,13 +11,12 @@ import numpy as np
 import pydantic
 
 from feedline.contract.hooks import Repeats, check_passes
-from feedline.contract.neighbours import makes_labels
+from feedline.contract.mixed_labels import with_labels
 from feedline.contract.order import planned
-from feedline.contract.stage import Stage, StageConfig
+from feedline.contract.stage import StageConfig
 from feedline.data.chunk import Chunk
-from feedline.data.fields import ANY, Field, Fields, find, prefix_of, unify
+from feedline.data.fields import ANY, Field, Fields, find, unify
 from feedline.data.offsets import Array, Ints, Mask
-from feedline.data.per_token import labels_field
 from feedline.data.stream import Stream
 from feedline.errors import KeyPath, suggest
 from feedline.plan.order import State
@@ -93,7 +92,7 @@ class Mixer(Repeats):
         whole = config.on_exhausted == "continue" and len(lasting) == len(streams)
         return Stream(
             streams[0].level,
-            _shared_fields(_input_fields(self)),
+            _shared_fields(with_labels(self)),
             sum(filter(None, sizes)) if whole and None not in sizes else None,
             endless=all(endless) if config.on_exhausted == "stop" else any(endless),
             unsized=any(stream.unsized for stream in streams),
@@ -226,29 +225,6 @@ class Mixer(Repeats):
                     suggest(name, self._names, "Inputs"),
                 )
                 raise self.fault("unknown-input", message, help, "max_passes", name)
-
-
-def _input_fields(mixer: Stage) -> dict[str, Fields]:
-    """Return each input's fields, with the labels that it lacks if `collate` makes labels."""
-    found: dict[str, Fields] = {stage.name: stage.stream.fields for stage in mixer.inputs}
-    mixer.upstream.labels = None
-    prefixes = {
-        name: prefix
-        for fields in found.values()
-        for name, field in fields.items()
-        if (prefix := prefix_of(name, "labels")) is not None and not field.is_number
-        if not all(name in others for others in found.values())
-    }
-    unsure = any(ANY in fields for fields in found.values())
-    if (prefixes or unsure) and mixer.upstream.level != "batches" and makes_labels(mixer):
-        mixer.upstream.labels = list(prefixes)
-        for own, fields in found.items():
-            ids = {name: fields.get(f"{prefix}input_ids") for name, prefix in prefixes.items()}
-            made = {
-                n: labels_field(each) for n, each in ids.items() if each and not find(fields, n)
-            }
-            found[own] = {**fields, **made}
-    return found
 
 
 def _shared_fields(inputs: Mapping[str, Fields]) -> Fields:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from feedline.data import columns, offsets
 from feedline.data.chunk import Chunk, Level
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Directory, Located
-from feedline.data.fields import ANY, Field, prefix_of, unify
+from feedline.data.fields import Field, unify
 from feedline.data.offsets import Array, Ints
-from feedline.data.per_token import copied_labels
 from feedline.data.stream import Stream
 from feedline.errors import DataError
 from feedline.util.clock import Clock
@@ -96,6 +95,16 @@ def partition(chunk: Chunk, groups: Ints) -> tuple[list[tuple[int, Chunk]], Ints
     return [(group, ordered[ends[group] : ends[group + 1]]) for group in present], places
 
 
+class Completion(Protocol):
+    """Makes fields for the inputs of a mix that lack them."""
+
+    def read(
+        self, parts: Sequence[tuple[Any, Chunk]], names: Collection[str] | None
+    ) -> list[Table]: ...
+
+    def origin(self, stage: Node, name: str) -> str: ...
+
+
 class Upstream:
     """The inputs of a stage, seen as one. A source's id tells which input holds it."""
 
@@ -103,8 +112,7 @@ class Upstream:
         self._stages: list[Node] = []
         self._groups: dict[int, int] = {}
         self._inputs = inputs
-        self.labels: Collection[str] | None = None
-        """Unless None, inputs that lack labels get copies of their ids. It names those known."""
+        self.completion: Completion | None = None
         self._shared: dict[str, Field | None] = {}
         self._names: list[str] | None = None
         self._directories: dict[str, Directory | None] = {}
@@ -138,10 +146,10 @@ class Upstream:
         if len(self._inputs) > 1 and (table := self._read_directly(chunk, names)):
             return table
         parts, places = self.split(chunk)
-        if self.labels is None:
+        if self.completion is None:
             tables = [read(stage, part, names) for stage, part in parts]
         else:
-            tables = _labelled(parts, names, self.labels)
+            tables = self.completion.read(parts, names)
         if len(self._inputs) > 1 and self.level != "batches":
             # Or a batch's types would depend on which of the inputs it happens to hold.
             tables = [{n: self._widened(n, each) for n, each in table.items()} for table in tables]
@@ -197,8 +205,7 @@ class Upstream:
 
     def _like(self, stage: Node, name: str) -> str:
         """Name the field of an input that is as long as this one."""
-        made = name in (self.labels or ()) and name not in stage.stream.fields
-        return name.removesuffix("labels") + "input_ids" if made else name
+        return self.completion.origin(stage, name) if self.completion else name
 
     def _widened(self, name: str, column: Column) -> Column:
         if name not in self._shared:
@@ -241,27 +248,6 @@ class Upstream:
         if places is None:
             return answers[0]
         return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]
-
-
-def _labelled(
-    parts: Sequence[tuple[Node, Chunk]], names: Collection[str] | None, labels: Collection[str]
-) -> list[Table]:
-    """Read each part, and make the labels that only other inputs have."""
-    tables = []
-    labels = [name for name in labels if names is None or name in names]
-    for stage, part in parts:
-        fields, wanted = stage.stream.fields, names
-        if names is not None and (made := [name for name in labels if name not in fields]):
-            roles = ("input_ids", "attention_mask")
-            more = {name.removesuffix("labels") + role for name in made for role in roles}
-            wanted = None if ANY in fields else [n for n in fields if n in names or n in more]
-        tables.append(read(stage, part, wanted))
-    for name in dict.fromkeys([*labels, *(name for table in tables for name in table)]):
-        if (prefix := prefix_of(name, "labels")) is not None:
-            for table in tables:
-                if name not in table and f"{prefix}input_ids" in table:
-                    table[name] = copied_labels(table, prefix)
-    return tables if names is None else [{n: t[n] for n in names if n in t} for t in tables]
 
 
 def _inner(places: Ints, bounds: Sequence[Ints | None]) -> Ints:

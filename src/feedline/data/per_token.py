@@ -9,14 +9,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from feedline.data.columns import Column, Spans, Table
+from feedline.data.columns import Column, Spans
 from feedline.data.fields import INTEGERS, Field
-from feedline.data.values import numeric, sequences
+from feedline.data.values import numeric
 
 IGNORE = -100
 
 _IDS = re.compile(r"(.*_|)input_ids(_.*|)")
 _PER_TOKEN = re.compile(r".*_masks?|(.*_)?(token_type_ids|position_ids)")
+_NOT_FOR_LOSS = re.compile(r".*(_ids|special_tokens_mask|attention_mask)(_.*)?")
 
 
 @lru_cache(256)
@@ -44,6 +45,11 @@ def ids_by_field(names: tuple[str, ...], measured: tuple[str, ...] = ()) -> Mapp
     if "labels" in names and "decoder_input_ids" in ids:
         found_ids["labels"] = "decoder_input_ids"
     return found_ids
+
+
+def bears_on_loss(name: str) -> bool:
+    """Whether a per-token field may say what to train on, as labels and most masks do."""
+    return not _NOT_FOR_LOSS.fullmatch(name)
 
 
 def flags(column: Column | None) -> Spans | None:
@@ -74,13 +80,6 @@ def hidden(labels: Spans, mask: Spans | None) -> Spans:
     return replace(Spans.of(values, lengths), field=labels.field)
 
 
-def copied_labels(table: Table, prefix: str) -> Spans:
-    """Make labels of the ids with this prefix, apart from those that are stored padding."""
-    ids = sequences(table[f"{prefix}input_ids"], f"{prefix}input_ids")
-    ids = ids.cast("int64") if ids.field.dtype in INTEGERS else ids
-    return hidden(ids, flags(table.get(f"{prefix}attention_mask")))
-
-
 def labels_field(ids: Field) -> Field:
-    """Return the type of `copied_labels`."""
+    """Return the type of labels that are made of these ids."""
     return replace(ids, dtype="int64") if ids.dtype in INTEGERS else ids

@@ -8,21 +8,19 @@ from contextlib import suppress
 
 import numpy as np
 
-from feedline.batching.masks import sample_masks
 from feedline.contract import Chunk, Stage
 from feedline.contract.bad_samples import where
+from feedline.contract.masks import sample_masks
 from feedline.contract.neighbours import later, makes_labels
 from feedline.contract.order import feeding
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, START
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, prefix_of
-from feedline.data.per_token import IGNORE, flags, ids_by_field
+from feedline.data.per_token import IGNORE, bears_on_loss, flags, ids_by_field
 from feedline.errors import DataError
 
 _MEDIA = re.compile(r"(.*_)?(images?|audios?|videos?)|pixel_values.*|input_(features|values)")
-# Their zeros say nothing of what to train on.
-_HARMLESS = re.compile(r".*(_ids|special_tokens_mask|_attention_mask)")
 # Reading every mask would slow a run by a third, so after the first documents few are read.
 _FIRST, _THEN_ONE_READ_IN = 1 << 15, 64
 
@@ -78,7 +76,7 @@ class LeftOut:
             name
             for name, ids in ids_by_field(tuple(sorted(names)), (self._ids,)).items()
             if ids == self._ids and name not in self._packed and name not in self._used
-            if name == self._padding or not _HARMLESS.fullmatch(name)
+            if name == self._padding or bears_on_loss(name)
             if name != self._labels or self._makes_labels
         ]
 

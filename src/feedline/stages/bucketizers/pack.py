@@ -7,7 +7,6 @@ from typing import Literal, Self
 import numpy as np
 import pydantic
 
-from feedline.batching.masks import DropsPadding
 from feedline.contract import (
     Chunk,
     Count,
@@ -24,6 +23,7 @@ from feedline.contract import (
 )
 from feedline.contract.bad_samples import sifted
 from feedline.contract.hooks import Regroups
+from feedline.contract.masks import DropsPadding
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, START
 from feedline.data.columns import Spans, Table, bits

@@ -10,10 +10,19 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from feedline.batching.masks import DropsPadding, check_mask, fields_within_reach, lost_mask
+import numpy as np
+
 from feedline.contract import Chunk, Stage
+from feedline.contract.masks import (
+    DropsPadding,
+    check_mask,
+    fields_within_reach,
+    lost_mask,
+    made_labels,
+)
 from feedline.contract.neighbours import makes_labels
 from feedline.contract.order import feeding
+from feedline.data.chunk import LENGTH, WHOLE
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, Fields, prefix_of
 from feedline.data.per_token import flags, hidden, ids_by_field, labels_field
@@ -71,21 +80,23 @@ class Masking:
 
     def _labels(self, table: Table, chunk: Chunk, prefix: str) -> Spans | None:
         mask, keep = self._mask, self._stage.config.keep
-        ids, padding, origin = (prefix + n for n in ("input_ids", "attention_mask", "labels"))
-        if origin not in table or (keep is not None and origin not in keep):
-            if not self._makes:
-                return None
-            origin = ids
-        labels = sequences(table[origin], origin)
+        ids, origin = f"{prefix}input_ids", f"{prefix}labels"
+        if origin in table and (keep is None or origin in keep):
+            labels = sequences(table[origin], origin)
+        elif self._makes:
+            origin, labels = ids, made_labels(self._input, chunk, table, prefix, self._droppers)
+        else:
+            return None
         lost = partial(lost_mask, self._input, chunk, ids, labels.lengths, chunk.extras.get("bad"))
-        if origin == ids:
-            dropped = padding not in table and any(each.drops_padding() for each in self._droppers)
-            labels = hidden(labels, lost([padding]) if dropped else flags(table.get(padding)))
         # chosen_labels go by chosen_MASK, or else by MASK unless that belongs to other ids.
         shared = ids_by_field((*table, mask)).get(mask, ids) == ids
         names = [prefix + mask, mask] if shared else [prefix + mask]
         if not (name := next((each for each in names if each in table), None)):
             return hidden(labels, lost(names, strict=True, needed=shared and not self._declared))
         found = flags(table[name])
+        if found and chunk.packs is None and self._input.stream.level == "batches":
+            # bucketize cuts only the fields whose names say that they are masks.
+            caps = chunk.refs[:, LENGTH]
+            found = found.crop(0, np.where(caps == WHOLE, found.lengths, caps))
         check_mask(name, found, origin, labels.lengths)
         return hidden(labels, found)

@@ -6,15 +6,16 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from feedline.batching.masks import DropsPadding
 from feedline.contract import Chunk, Count, InputConfig, Layout, Stream, Target, register
 from feedline.contract.hooks import Demands
-from feedline.contract.neighbours import later
+from feedline.contract.masks import DropsPadding
+from feedline.contract.neighbours import later, makes_labels
 from feedline.contract.options import imported
 from feedline.contract.upstream import Lookups
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, Fields, find, holds_ids, prefix_of
 from feedline.data.offsets import Array
+from feedline.data.per_token import bears_on_loss, ids_by_field
 from feedline.data.values import numeric, without_nulls
 from feedline.errors import DataError
 from feedline.stages.transforms._masking import Masking
@@ -129,6 +130,7 @@ class Collate(Lookups, DropsPadding, Demands):
         return self.upstream.sizes(chunk, self._origin(name))
 
     def open(self) -> None:
+        self._check_left_out()
         if self.config.fn is not None:
             self._function = _Function(imported(self, self.config.fn, "fn"), str(self))
 
@@ -168,6 +170,21 @@ class Collate(Lookups, DropsPadding, Demands):
     def _origin(self, name: str) -> str:
         """Name the input's field that this one is made of."""
         return name.removesuffix("labels") + "input_ids" if name in self._made else name
+
+    def _check_left_out(self) -> None:
+        """Warn if labels will be made for all tokens, though the data says which to train on."""
+        known, keep = self.inputs[0].stream.fields, self.config.keep
+        if keep is None or self.config.mask or not makes_labels(self):
+            return
+        for name, ids in ids_by_field(tuple(known)).items():
+            labels = ids.replace("input_ids", "labels")
+            stored = labels in keep and labels in known
+            lost = name not in keep and ids in keep and len(known[name].shape) == 1
+            if lost and bears_on_loss(name) and not stored:
+                message = f'leaves out "{name}", so labels are made for every token'
+                way = f'add "{name}" to keep' if name == labels else f"set mask: {name}"
+                help = f"{way}; or, if this is meant, leave it out with `fields` on the source"
+                self.warn("dropped-mask", message, help, "keep")
 
     def _check_later(self) -> None:
         chosen = self.config.model_dump(exclude_defaults=True).keys() - {"input"}

@@ -13,11 +13,11 @@ from feedline.contract.stage import Stage
 from feedline.contract.upstream import Node, read
 from feedline.data import columns
 from feedline.data.chunk import LENGTH, START, Chunk
-from feedline.data.columns import Spans
-from feedline.data.fields import TOKENS, Fields, find
+from feedline.data.columns import Spans, Table
+from feedline.data.fields import INTEGERS, TOKENS, Fields, find
 from feedline.data.offsets import Ints, Mask
-from feedline.data.per_token import flags
-from feedline.data.values import sizes_of
+from feedline.data.per_token import flags, hidden
+from feedline.data.values import sequences, sizes_of
 from feedline.errors import DataError
 
 
@@ -27,6 +27,17 @@ class DropsPadding:
     def drops_padding(self) -> bool:
         """Whether a row that it has given may have had a 0 there. Else no mask is looked for."""
         raise NotImplementedError
+
+
+def made_labels(
+    stage: Stage, chunk: Chunk, table: Table, prefix: str, droppers: Sequence[DropsPadding]
+) -> Spans:
+    """Make labels of the ids in a table that `stage` gave, apart from any stored padding."""
+    name, padding = f"{prefix}input_ids", f"{prefix}attention_mask"
+    ids, mask = sequences(table[name], name), flags(table.get(padding))
+    if padding not in table and any(each.drops_padding() for each in droppers):
+        mask = lost_mask(stage, chunk, name, ids.lengths, chunk.extras.get("bad"), [padding])
+    return hidden(ids.cast("int64") if ids.field.dtype in INTEGERS else ids, mask)
 
 
 def fields_within_reach(stage: Stage) -> Iterator[Fields]:
