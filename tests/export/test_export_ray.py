@@ -139,6 +139,17 @@ def test_two_nodes_fill_the_cache_as_one_machine_does(tmp_path, on_ray, cache, m
     assert checksums(local / "indexes-v1") == checksums(cache / "indexes-v1")
 
 
+def test_two_nodes_measure_files_that_the_run_then_need_not_open(tmp_path, on_ray):
+    for at in range(4):
+        (tmp_path / f"{at}.pgm").write_bytes(b"P5 %d 1 255 " % (at + 1) + bytes(at + 1))
+        table(tmp_path, f"in{at}", image=[f"{at}.pgm"])
+    source = {"type": "jsonl", "path": "in*.jsonl"}
+    on_ray("index", chain(source, {"type": "measure", "field": "image"}))
+    for file in tmp_path.glob("*.pgm"):
+        file.unlink()
+    assert [row["width"] for row in run(tmp_path / "spec.yaml")] == [1, 2, 3, 4]
+
+
 def test_two_nodes_tokenize_into_s3(tmp_path, on_ray, bucket):
     if bucket is None:
         pytest.skip("needs rclone and s3fs")

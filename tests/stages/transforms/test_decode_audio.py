@@ -60,6 +60,7 @@ PLAIN = {
     "notes": lambda: with_notes(written(VOICE, RATE, "WAV")),
     "thin mp3": lambda: recorded(VOICE, RATE, "mp3", "libmp3lame", bit_rate=8000),
     "bare mp3": lambda: recorded(VOICE, RATE, "mp3", "libmp3lame", write_xing="0"),
+    "mp3 in wav": lambda: recorded(VOICE, RATE, "wav", "libmp3lame"),
     "tagged mp3": lambda: TAG + recorded(VOICE, RATE, "mp3", "libmp3lame") + b"TAG" + bytes(125),
 }
 OTHERS = {
@@ -234,6 +235,15 @@ def test_an_array_with_its_rate_is_those_samples(tmp_path):
 def test_an_array_that_is_not_sound_is_refused(tmp_path, value, message):
     with pytest.raises(feedline.DataError, match=message):
         run(chain(jsonl(tmp_path / "a.jsonl", [{"audio": value}]), decode("audio")))
+
+
+def test_a_cache_of_audio_from_before_these_corrections_is_told_of(tmp_path, monkeypatch):
+    stages = tar(tmp_path, "wav", wav(np.ones((3, 1)))), decode("wav"), {"type": "cache"}
+    with monkeypatch.context() as patch:
+        patch.setattr("feedline.stages.transforms._stored.CACHE_REVISION", 0)
+        with pytest.warns(feedline.FeedlineWarning, match="stale-cache.*part of some recordings"):
+            assert len(run(chain(*stages))[0]["wav"]) == 3
+    assert run(chain(*stages[:2], {"type": "cache", "version": 1}))
 
 
 def kaldi(folder, segments, **options):

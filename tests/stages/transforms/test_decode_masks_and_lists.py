@@ -175,6 +175,17 @@ def test_an_image_is_read_whatever_its_metadata(tmp_path):
         one(tmp_path, "png", saved(image, pnginfo=notes)[:-30])
 
 
+@pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 2}])
+def test_a_jpeg_that_lacks_only_its_end_mark_is_whole(tmp_path, options):
+    noise = np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)
+    data = saved(Image.fromarray(noise), "JPEG", **options)
+    assert torch.equal(one(tmp_path, "jpg", data[:-2]), one(tmp_path, "jpg", data))
+    cuts = [data[:end] for end in range(len(data) - 5, 600, -37)]
+    stages = tar(tmp_path, "jpg", data, *cuts), decode("jpg"), batch(99)
+    (found,) = feedline.load(chain(*stages, runner={"on_error": "skip", "max_errors": 99}))
+    assert found["is_filler"].tolist() == [False] + [True] * len(cuts)
+
+
 def test_the_first_field_that_is_not_null_is_decoded(tmp_path):
     small, large = saved(photo(2, 2)), saved(photo(3, 3))
     source = shard(tmp_path, {"jpg": small}, {"png": large}, {"png": large, "jpg": small})

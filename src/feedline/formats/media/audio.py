@@ -92,8 +92,10 @@ def seconds(stream: IO[bytes]) -> tuple[float, float | None]:
             return found.frames / sound.samplerate, claimed
         if claimed is not None and not (found.misread or found.runs):
             return claimed, claimed
-        if claimed is None and not found.runs and (stated := ffmpeg.stated_seconds(stream)):
-            return stated, None
+        if claimed is None and not found.runs:
+            with ffmpeg.opened(stream, "audio") as (container, track):
+                if listed := ffmpeg.listed_seconds(container, track):
+                    return listed, None
         sizes = [(len(block), rate) for block, rate in _blocks(data, found)]
         return sum(size for size, _ in sizes) / sizes[0][1], claimed
 
@@ -109,13 +111,13 @@ def _opened(stream: IO[bytes], thorough: bool) -> Iterator[tuple[Bytes, Any, Fra
         return
     try:
         with sound:
-            if (kind := sound.format) in ("MP3", "FLAC"):
-                at = stream.tell()
-                if kind == "MP3":
-                    found = mp3.check(data, sound.frames, thorough)
-                else:
-                    found = flac.check(data, sound.frames)
-                stream.seek(at)
+            at = stream.tell()
+            # A WAV file may hold MP3 frames too.
+            if sound.subtype.startswith("MPEG"):
+                found = mp3.check(data, sound.frames, thorough)
+            elif sound.format == "FLAC":
+                found = flac.check(data, sound.frames)
+            stream.seek(at)
             yield data, sound, found
     except soundfile.LibsndfileError as error:
         raise DataError(f"the audio cannot be decoded: {error.error_string}") from error

@@ -66,46 +66,38 @@ class _Reader:
 
 
 def sound(stream: IO[bytes]) -> Blocks:
-    """Yield a file's samples, from its start."""
+    """Yield a file's samples, from its start, at the rate and channels of its first frame."""
     with opened(stream, "audio") as (container, track):
-        import av
-
-        resampler, first, given, count, stated = None, None, None, 0, _stated(container, track)
-        for frame in container.decode(track):
-            first = first or frame
-            rate, form = (
-                first.sample_rate,
-                (frame.sample_rate, frame.layout.name, frame.format.name),
-            )
-            blocks = []
-            if form != given:
-                blocks = resampler.resample(None) if resampler else []
-                resampler, given = av.AudioResampler("flt", first.layout, rate), form
-            assert resampler
-            for block in (*blocks, *resampler.resample(frame)):
-                samples = np.frombuffer(block.planes[0], np.float32)
-                width = block.layout.nb_channels
-                samples = samples[: block.samples * width].reshape(-1, width)
-                # An MP4 file states where its sound ends, inside the last frame.
-                if container.format.name.startswith("mov") and stated:
-                    left = round(stated * rate) - count
-                    samples = samples[:left] if 0 < left < len(samples) else samples
-                count += len(samples)
-                yield samples, rate
-        if first is None:
+        listed, count, rate = listed_seconds(container, track), 0, 0
+        for block in _as_floats(container.decode(track)):
+            rate, width = block.sample_rate, block.layout.nb_channels
+            samples = np.frombuffer(block.planes[0], np.float32, block.samples * width)
+            # An MP4 file states where its sound ends, inside the last frame.
+            left = round(listed * rate) - count
+            samples = samples.reshape(-1, width)[: left if left > 0 else None]
+            count += len(samples)
+            yield samples, rate
+        if not rate:
             raise DataError("the audio cannot be decoded: it holds no samples")
-        if container.format.name == "flac" and count < round(stated * first.sample_rate):
-            raise DataError(f"the audio is cut short: it ends after {count:,} frames")
+        if container.format.name == "flac" and count < (track.duration or 0):
+            raise DataError(f"the audio is cut short: it has {count} of {track.duration} frames")
 
 
-def stated_seconds(stream: IO[bytes]) -> float:
-    """Return the length of the sound of an MP4 file, which lists its frames; else 0."""
-    with opened(stream, "audio") as (container, track):
-        return _stated(container, track) if container.format.name.startswith("mov") else 0.0
+def _as_floats(frames: Iterator[Any]) -> Iterator[Any]:
+    import av
+
+    first = resampler = given = None
+    for frame in frames:
+        first = first or frame
+        if (form := (frame.sample_rate, frame.layout.name, frame.format.name)) != given:
+            yield from resampler.resample(None) if resampler else ()
+            resampler, given = av.AudioResampler("flt", first.layout, first.sample_rate), form
+        yield from resampler.resample(frame) if resampler else ()
+    yield from resampler.resample(None) if resampler else ()
 
 
-def _stated(container: Any, track: Any) -> float:
-    """Return the seconds that the header gives. A file in fragments has no such header."""
-    if not track.duration or (container.format.name.startswith("mov") and not track.frames):
-        return 0.0
-    return float(track.duration * track.time_base)
+def listed_seconds(container: Any, track: Any) -> float:
+    """Return the length of a stream of an MP4 file, whose header lists every frame; else 0."""
+    if container.format.name.startswith("mov") and track.frames and track.duration:
+        return float(track.duration * track.time_base)
+    return 0.0

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "ICO")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _WIDTH, _HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
+_MOST_COMPARED = 1 << 26
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
 
@@ -61,7 +62,7 @@ def using(value: Any, use: Callable[[Image.Image, Any], T]) -> T:
             return use(opened(value), value)
         except _DAMAGE:
             # Pillow refuses a whole image for a large colour profile, or for one damaged note.
-            if not isinstance(value, bytes) or len(bare := without_metadata(value)) == len(value):
+            if not isinstance(value, bytes) or (bare := _closed(without_metadata(value))) == value:
                 raise
             return use(opened(bare), bare)
     except UnidentifiedImageError:
@@ -70,6 +71,20 @@ def using(value: Any, use: Callable[[Image.Image, Any], T]) -> T:
         raise DataError("the image has more pixels than max_pixels allows") from None
     except _DAMAGE as error:
         raise DataError(f"the image is damaged: {error}") from None
+
+
+def _closed(data: bytes) -> bytes:
+    """Add the end mark to a JPEG file that lacks nothing else.
+
+    With the mark, the decoder makes up what is missing. So the file is whole only if its pixels
+    are the same whatever follows its last byte.
+    """
+    if not data.startswith(b"\xff\xd8") or data.endswith(b"\xff\xd9"):
+        return data
+    one, other = (opened(data + fill * 64 + b"\xff\xd9") for fill in (b"\0", b"\xaa"))
+    if "progressive" in one.info or one.width * one.height > _MOST_COMPARED:
+        return data
+    return data + b"\xff\xd9" if one.tobytes() == other.tobytes() else data
 
 
 @cache

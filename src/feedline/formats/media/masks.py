@@ -20,7 +20,7 @@ def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Array
     """Return height by width; or channels first, where `recipe` asks for several."""
     labels, _ = _labels(value, recipe, recipe.channels)
     labels = recipe.cut((len(labels), labels.shape[1]), rng).apply(labels, _nearest, PAD)
-    return labels[0] if recipe.channels == 1 else labels
+    return labels.squeeze(0) if recipe.channels == 1 else labels
 
 
 def beside(value: Any, recipe: Recipe, picture: images.Picture) -> Array:
@@ -35,7 +35,7 @@ def beside(value: Any, recipe: Recipe, picture: images.Picture) -> Array:
             f"a mask of {labels.shape[1]} x {len(labels)} does not fit its image of "
             f"{whole[1]} x {whole[0]}"
         )
-    return picture.cut.apply(labels, _nearest, PAD)[0]
+    return picture.cut.apply(labels, _nearest, PAD).squeeze(0)
 
 
 def _fits(labels: Array, whole: Size) -> bool:

@@ -73,23 +73,17 @@ def describe(stream: IO[bytes]) -> tuple[float, Size]:
     """Return the seconds and the upright size. Only the first frame is decoded."""
     _checked(stream)
     with _opened(stream, 1 << 27) as (container, track):
-        if container.format.name.startswith("mov") and track.frames and track.duration:
-            seconds, packets = float(track.duration * track.time_base), container.demux(track)
-        else:
-            # Other headers give an estimate, or the length of the longest stream, or nothing.
-            times = [(p.pts, p.duration) for p in container.demux(track) if p.size]
-            seconds, packets = _length(container, track, times), None
-        if packets:
-            return seconds, _first_size(track, packets)
-    with _opened(stream, 1 << 27) as (container, track):
-        return seconds, _first_size(track, container.demux(track))
-
-
-def _first_size(track: Any, packets: Iterator[Any]) -> Size:
-    for packet in packets:
-        for frame in packet.decode():
-            return _upright(track, frame)[0]
-    raise DataError("the video has no frames")
+        # Only MP4 lists its frames. Other headers give an estimate, or the longest stream's length.
+        stated, size, times = ffmpeg.listed_seconds(container, track), None, []
+        for packet in container.demux(track):
+            if not size and (frames := packet.decode()):
+                size = _upright(track, frames[0])[0]
+            if size and stated:
+                break
+            times += [(packet.pts, packet.duration)] * bool(packet.size)
+        if not size:
+            raise DataError("the video has no frames")
+        return stated or _length(container, track, times), size
 
 
 def _length(container: Any, track: Any, times: list[tuple[int | None, int | None]]) -> float:
@@ -102,7 +96,9 @@ def _length(container: Any, track: Any, times: list[tuple[int | None, int | None
 
 def _checked(stream: IO[bytes]) -> int:
     data = framing.Bytes(stream)
-    ogg.check(data, False) if data.head[:4] == b"OggS" else framing.check(data)
+    if data.head[:4] == b"OggS":
+        ogg.check(data, False)
+    framing.check(data)
     return data.size
 
 
@@ -155,7 +151,8 @@ def _window(
     back = 0.0
     while True:
         container.seek(round((start - back) / tick), stream=track)
-        packets, after, beyond, ended = [], 0, 0, True
+        packets: list[Any] = []
+        after, beyond, ended = 0, 0, True
         for packet in _packets(container, track):
             time = packet.pts * tick if packet.pts is not None else start
             if not packets and time > start + _SLACK and start - back >= first:
@@ -185,7 +182,7 @@ class _Timeline:
         # Edit lists hide some frames, and some refer to what came before the first packet.
         hidden = np.array([packet.is_discard for packet in packets], bool)
         order = np.argsort(self.stamps, kind="stable")
-        self.order = order[~(hidden | (self.stamps < self.stamps[:1]))[order]]
+        self.order: Ints = order[~(hidden | (self.stamps < self.stamps[:1]))[order]]
         if not len(self.order):
             raise DataError("the video has no frames")
         tick = float(track.time_base) if self.timed else 1 / _rate(track)
@@ -247,8 +244,8 @@ class _Timeline:
                     raise DataError("the video is damaged: a frame cannot be decoded whole")
                 yield frame
 
-    def _shown_at(self, time: Any) -> Any:
-        return np.searchsorted(self.times, time + _SLACK, "right") - 1
+    def _shown_at(self, time: Any) -> Ints:
+        return np.asarray(np.searchsorted(self.times, time + _SLACK, "right") - 1)
 
 
 def _upright(track: Any, frame: Any) -> tuple[Size, int | None]:

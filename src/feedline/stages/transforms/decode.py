@@ -160,7 +160,9 @@ class Decode(Corrected, Transform):
         def decode(recipe: Recipe, rng: Any, value: Any) -> Any:
             return masks.decode(content(value), recipe, rng)
 
-        found = (self._each(row, partial(decode, *how)) for row, *how in followed(work))
+        found = (
+            self._each(row, partial(decode, recipe, rng)) for row, recipe, rng in followed(work)
+        )
         return {self.config.result: self._column(self.config.result, found, len(work))}
 
     def _videos(self, work: list[_Work]) -> Table:
@@ -174,8 +176,8 @@ class Decode(Corrected, Transform):
                 return video.decode(stream, clip, recipe, rng)
 
         def frames() -> Iterator[Any]:
-            for row, *how in followed(work):
-                found = self._each(row, partial(decode, *how))
+            for row, recipe, rng in followed(work):
+                found = self._each(row, partial(decode, recipe, rng))
                 lengths.append(_part(found, 1))
                 yield _part(found, 0)
 
