@@ -147,6 +147,7 @@ class Ledger:
             "filler_batches": filler,
             "samples": int(tally.samples.sum()),
             "tokens": None if blind.any() else int(tally.tokens.sum()),
+            **({"hours": tally.microseconds / 3.6e9} if tally.microseconds else {}),
             "padding": None if unmeasured else padding,
             "dropped": {
                 "samples": sum(samples for samples, _ in drops.values()),

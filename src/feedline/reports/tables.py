@@ -59,6 +59,7 @@ def totals(figures: Figures) -> Rows:
         ["batches", count(figures["batches"]) + f" ({filler:,} of them filler)" * bool(filler)],
         ["samples", count(figures["samples"])],
         ["tokens", count(figures["tokens"])],
+        *([["hours", f"{figures['hours']:,.3f}"]] if "hours" in figures else []),
         ["padding", percent(figures["padding"])],
         ["dropped", lost if figures["drops"] else "nothing"],
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,8 +13,11 @@ from feedline.batching.shapes import planned_lengths, planned_shapes
 from feedline.builder import Graph
 from feedline.contract.upstream import partition
 from feedline.data.chunk import Chunk
+from feedline.data.fields import Field
 from feedline.data.offsets import Ints
 from feedline.data.stream import Layout
+
+_SECONDS = re.compile(r"(?i)(.*[\W_])?(duration|duration_s|dur|seconds|secs?)")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Tally:
     """The lengths of all rows, in the unit of the length fields."""
     room: float = 0
     """The same with padding."""
+    microseconds: int = 0
+    """Of the rows that are batched by their duration. Whole, so that any chunking sums alike."""
 
     @classmethod
     def empty(cls, graph: Graph) -> Tally:
@@ -38,13 +44,16 @@ class Tally:
         from feedline.kernels.references import count_by_source
 
         tokens = graph.lookups.tokens(chunk).astype(np.int64, copy=False)
-        filled = room = 0.0
+        filled, room, microseconds = 0.0, 0.0, 0
         for branch, part, _ in by_branch(graph, chunk):
             own = tokens if part is chunk else graph.lookups.tokens(part)
             more = _padding(graph, branch.layout, part, own)
             filled, room = filled + more[0], room + more[1]
+            if name := _seconds_field(branch):
+                seconds = graph.lookups.sizes(part, name).astype(np.float64)
+                microseconds += int(np.rint(seconds * 1e6).astype(np.int64).sum())
         samples, tokens = count_by_source(chunk.refs, tokens, len(graph.sources))
-        return cls(len(chunk), samples, tokens, filled, room)
+        return cls(len(chunk), samples, tokens, filled, room, microseconds)
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(
@@ -53,11 +62,20 @@ class Tally:
             self.tokens + other.tokens,
             self.filled + other.filled,
             self.room + other.room,
+            self.microseconds + other.microseconds,
         )
 
     @property
     def padding(self) -> float:
         return 1 - self.filled / self.room if self.room else 0.0
+
+
+def _seconds_field(branch: Branch) -> str | None:
+    """Return the number that batches are made by, if its name says that it is in seconds."""
+    for name in branch.layout.lengths:
+        if not branch.fields.get(name, Field()).shape and _SECONDS.fullmatch(name):
+            return name
+    return None
 
 
 def by_branch(graph: Graph, chunk: Chunk) -> Iterator[tuple[Branch, Chunk, Ints | None]]:

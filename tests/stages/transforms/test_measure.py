@@ -1,6 +1,7 @@
 """`measure` gives what decoding would find, once, and the plan can use it."""
 
 import json
+import re
 import struct
 import zlib
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.commands import invoke
+from support.commands import as_json, invoke
 from support.commands import saved as saved_spec
 from support.helpers import chain, plain, run
 from support.media import decode, filmed, photo, recorded, saved, tar, wav, written
@@ -171,6 +172,17 @@ def test_it_is_stored_and_then_planned_with_and_resumed_without_the_files(tmp_pa
         assert plain(list(second)) == wanted[1:]
     with pytest.raises(feedline.DataError, match="does not exist"):
         run(spec, ["+stages.s1.version=2"])
+
+
+@pytest.mark.parametrize("later", [[], [{"type": "collate", "keep": ["audio"]}]])
+def test_plan_gives_the_hours_of_a_run_that_is_bucketed_by_seconds(tmp_path, later):
+    source = listed(tmp_path, "audio", [wav(np.ones((n, 1)), rate=1) for n in (900, 1800, 2700)])
+    bucket = {"type": "bucketize", "length_field": "duration", "budget": 4000}
+    path = saved_spec(tmp_path, chain(source, measure("audio"), bucket, *later))
+    assert as_json("plan", path)["hours"] == 1.5
+    assert re.search(r"hours +1\.500", invoke("plan", path).stdout)
+    path = saved_spec(tmp_path, chain(source, measure("audio"), batch(2)))
+    assert "hours" not in as_json("plan", path)
 
 
 def test_a_measured_source_can_leave_a_mix_while_a_window_holds_its_samples(tmp_path):
