@@ -18,6 +18,7 @@ COMMANDS = (
     "peek",
     "graph",
     "index",
+    "cache",
     "export",
     "stages",
     "schema",
