@@ -10,7 +10,7 @@ from results import Report, parser_for, start
 from timing import row
 
 WORKLOADS = "tokens", "ragged", "rows", "tar", "images", "blend", "resume", "plan", "export"
-ON_REQUEST = "video", "busy", "startup", "cached"
+ON_REQUEST = "video", "busy", "startup", "cached", "many_indexed", "cold_disk", "far_tokens"
 EXPORT_TARGET = 0.85
 
 

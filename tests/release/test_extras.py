@@ -29,7 +29,8 @@ USERS = {
     "gigatoken": {"engines.py"},
     "audio": {"audio.py", "ffmpeg.py"},
     "video": {"ffmpeg.py", "video.py"},
-    "s3": {"clients.py"},
+    "s3": {"s3.py"},
+    "hub": {"hub.py"},
     "ray": {"cluster.py"},
     "lightning": {"lightning.py"},
     "transformers": {"transformers.py"},
@@ -51,6 +52,7 @@ def without(extra, code, *args, folder=None):
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_EC2_METADATA_DISABLED": "true",
         "HF_HUB_OFFLINE": "1",
+        "HF_ENDPOINT": "http://127.0.0.1:9",
     }
     done = subprocess.run(
         [sys.executable, "-c", f"{block}; {code}", *map(str, args)],
@@ -98,6 +100,7 @@ FEATURES = {
         [{"type": "kaldi", "path": "kaldi/wav.scp", "fields": ["duration"]}],
     ),
     "read-s3": ("s3", RUN, [{"type": "text", "path": "s3://bucket/rows.txt"}]),
+    "read-hub": ("hub", RUN, [{"type": "text", "path": "hf://datasets/some/name/rows.txt"}]),
     "write-s3": ("s3", ["export", "--format=parquet", "--to=s3://bucket/out"], [TEXT]),
 }
 

@@ -7,6 +7,7 @@ from support.helpers import chain, corpus, run
 from support.shards import write_shards
 
 import feedline
+from feedline.storage.paths import Finder
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +81,59 @@ def test_a_missing_extra_is_named(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(feedline.DataError, match=r"feedline\[s3\]"):
         run(tars(s3.url, s3.options))
+
+
+def test_keys_that_expire_during_a_run_are_read_again(s3, web, tmp_path, monkeypatch):
+    def issue(key):
+        keys.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=made-up\n")
+        expired = 400, {}, b"<Error><Code>ExpiredToken</Code><Message>old</Message></Error>"
+        web.fault = lambda it: (
+            None if key in f"{it.headers['Authorization']}{it.query}" else expired
+        )
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "keys"))
+    (web.folder / "bucket").mkdir()
+    samples = write_shards(web.folder / "bucket", 1, 4, 100)
+    spec = tars("s3://bucket/shard-0.tar", {"endpoint_url": web.url})
+    issue("first-key")
+    with feedline.load({**spec, "runner": {"cache_limit": 1}}) as loader:
+        issue("second-key")
+        assert list(loader) == samples
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the calls that reach botocore."""
+    from aiobotocore.client import AioBaseClient
+
+    made, real = [], AioBaseClient._make_api_call
+    monkeypatch.setattr(
+        AioBaseClient, "_make_api_call", lambda *it: made.append(it[1]) or real(*it)
+    )
+    return made
+
+
+def test_many_files_are_listed_with_no_request_for_each(s3, calls, tmp_path):
+    (s3.folder / "a+b c").mkdir()
+    names = [f"a+b c/{at:04}.txt" for at in range(1100)]
+    for name in names:
+        (s3.folder / name).write_text(name)
+
+    for path in "a+b c", "a+b c/*.txt", "**/*.txt", "a+b c/{0000..1099}.txt", "a*":
+        calls.clear()
+        found = Finder(s3.options, None).find(f"{s3.url}/{path}", tmp_path, bool)
+        assert [file.path for file in found] == [f"{s3.url}/{name}" for name in names], path
+        assert len(calls) < 10
+    assert found[-1] == Finder(s3.options, None).file(found[-1].path)
+    assert found[-1].read() == names[-1].encode()
+
+
+def test_shuffled_documents_share_one_signature(s3, calls):
+    local = corpus(s3.folder, 1, [20] * 3000, shuffle=True)
+    remote = {**local, "path": f"{s3.url}/corpus1", "storage_options": s3.options}
+    rest = {"type": "batch", "size": 100}, {"type": "take", "count": 1}
+
+    assert run(chain(remote, *rest, runner={"cache_limit": 1})) == run(chain(local, *rest))
+    assert calls.count("GetObject") < 5

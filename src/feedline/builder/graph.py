@@ -9,7 +9,7 @@ from functools import partial
 
 from feedline.batching.branches import Branch, branches
 from feedline.builder.blueprint import Blueprint, crashed
-from feedline.builder.jobs import run_jobs
+from feedline.builder.jobs import is_remote, run_jobs
 from feedline.builder.levels import check_levels
 from feedline.builder.stand_in import CERTAIN, stand_in
 from feedline.contract.hooks import Demands, Job, jobs_of
@@ -20,6 +20,7 @@ from feedline.contract.stage import Consumer, Context, Stage
 from feedline.contract.upstream import Lookups, Upstream, lookups
 from feedline.contract.windowed import Windowed
 from feedline.errors import DataError, Diagnostic, SpecError
+from feedline.util.threads import in_parallel
 
 
 @dataclass
@@ -66,14 +67,7 @@ class Graph:
             # All stages of one height at once, so that many small sources are indexed in parallel.
             for height in range(1, heights[self.output.name] + 1):
                 ready = [stage for stage in self.stages if heights[stage.name] == height]
-                jobs: list[Job] = []
-                for stage in ready:
-                    with _blamed(stage):
-                        if stage.inputs:
-                            _check_window(stage)
-                            stage.stream = stage.describe()
-                        jobs += [partial(_do, stage, job) for job in jobs_of(stage)]
-                run(jobs)
+                run(_listed_jobs(ready))
                 for stage in ready:
                     with _blamed(stage):
                         stage.open()
@@ -187,6 +181,24 @@ def _shared(name: str, first: str, second: str, key: tuple[str | int, ...]) -> D
 def _do(stage: Stage, job: Job) -> None:
     with _blamed(stage):
         job()
+
+
+def _listed_jobs(stages: Sequence[Stage]) -> list[Job]:
+    """Ask each stage for its jobs. Those that list files on servers do so at the same time."""
+    found: dict[str, list[Job]] = {}
+
+    def ask(stage: Stage) -> None:
+        with _blamed(stage):
+            if stage.inputs:
+                _check_window(stage)
+                stage.stream = stage.describe()
+            found[stage.name] = [partial(_do, stage, job) for job in jobs_of(stage)]
+
+    in_parallel([partial(ask, stage) for stage in stages if is_remote(stage)])
+    for stage in stages:
+        if stage.name not in found:
+            ask(stage)
+    return [job for stage in stages for job in found[stage.name]]
 
 
 @contextmanager

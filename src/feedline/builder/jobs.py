@@ -7,20 +7,33 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 
+from feedline.contract.file_source import FileSource
 from feedline.contract.hooks import Job
 from feedline.util.cpus import usable_cpus
 from feedline.util.threads import in_parallel
+
+_DOWNLOADS = 8
+"""Jobs that mostly wait for a server run at least this many at a time."""
+
+
+def is_remote(stage: object) -> bool:
+    if not isinstance(stage, FileSource):
+        return False
+    return "://" in f"{stage.config.path}{stage.context.folder(('stages', stage.name, 'path'))}"
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:
     """Run the jobs, showing progress if they take a while. Raise the first one's error."""
     done: list[object] = []
+    # `Graph.open` gives each job as a partial function of its stage.
+    stages = {id(stage): stage for job in jobs for stage in getattr(job, "args", ())[:1]}
+    width = max(usable_cpus() + 1, _DOWNLOADS * any(map(is_remote, stages.values())))
     over = threading.Event()
     bar = threading.Thread(target=_show, args=(len(jobs), done, over), daemon=True)
     try:
         if jobs and os.environ.get("LOCAL_RANK", "0") == "0":
             bar.start()
-        in_parallel([partial(_do, job, done) for job in _in_turn(jobs)], usable_cpus() + 1)
+        in_parallel([partial(_do, job, done) for job in _in_turn(jobs)], width)
     finally:
         over.set()
         if bar.is_alive():

@@ -23,6 +23,7 @@ from feedline.formats.compressed import SUFFIXES
 from feedline.storage import cache
 from feedline.storage.files import File
 from feedline.storage.index import values
+from feedline.storage.index.bundle import Bundle
 from feedline.storage.index.file import Index, Unit, build_index, open_index
 from feedline.storage.index.store import Store, decode_json
 from feedline.storage.index.writer import IndexWriter
@@ -122,16 +123,16 @@ class FileSource(Prepares, Source):
     def jobs(self) -> Sequence[Job]:
         self._declared = vars(self).get("_declared", self.fields)
         self._units = self.units()
-        self._identities = [unit.identity(cache.known_digest) for unit in self._units]
-        self._indexes = [
-            (known and open_index(self._key(known))) or None for known in self._identities
-        ]
+        self._bundle = Bundle(self._reader, self._units)
+        self._identities, self._indexes = self._bundle.recall() or self._cached()
         missing = [at for at, index in enumerate(self._indexes) if not index]
         tell_of_large(self, [self._units[at] for at in missing])
         return [partial(self._index, at) for at in missing]
 
     def open(self) -> None:
         indexes = [index or self._index(at) for at, index in enumerate(self._indexes)]
+        indexes = self._bundle.gather(self._identities, indexes, self._whole)
+        self._indexes = [*indexes]
         self.bad_rows = sum(index.bad_count for index in indexes)
         self._check_bad_rows(indexes)
         self.store = Store(self._units, indexes, self.decode)
@@ -139,6 +140,11 @@ class FileSource(Prepares, Source):
         found = {name: column.field for name, column in self.store.columns.items()}
         self.fields = found or self.fields
         remember(self, "source", self.store)
+
+    def close(self) -> None:
+        if "finder" in vars(self):
+            self.finder.close()
+        super().close()
 
     def describe(self) -> Stream:
         if "finder" in vars(self):
@@ -178,13 +184,22 @@ class FileSource(Prepares, Source):
     def _key(self, identity: str) -> str:
         return digest([*self._reader, identity])
 
+    def _cached(self) -> tuple[list[str | None], list[Index | None]]:
+        identities = [unit.identity(cache.known_digest) for unit in self._units]
+        keys = (known and self._key(known) for known in identities)
+        indexes = (open_index(key) if key else None for key in keys)
+        return identities, [index and self._bundle.light(index) for index in indexes]
+
     def _index(self, at: int) -> Index:
+        index = self._indexes[at] = self._bundle.light(self._whole(at))
+        return index
+
+    def _whole(self, at: int) -> Index:
         unit = self._units[at]
         with unit.held():
             identity = self._identities[at] = unit.identity(cache.content_digest)
             assert identity is not None
-            index = self._indexes[at] = build_index(self._key(identity), partial(self._scan, unit))
-        return index
+            return build_index(self._key(identity), partial(self._scan, unit))
 
     def _scan(self, unit: Unit, out: IndexWriter) -> None:
         self.scan(unit, out)

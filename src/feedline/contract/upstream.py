@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import DataError
 from feedline.util.clock import Clock
+from feedline.util.turns import in_turns
 
 
 class Node:
@@ -147,7 +148,7 @@ class Upstream:
             return table
         parts, places = self.split(chunk)
         if self.completion is None:
-            tables = [read(stage, part, names) for stage, part in parts]
+            tables = in_turns([partial(read, stage, part, names) for stage, part in parts])
         else:
             tables = self.completion.read(parts, names)
         if len(self._inputs) > 1 and self.level != "batches":
@@ -244,7 +245,7 @@ class Upstream:
         if not len(chunk.refs):
             return np.empty(0, np.int64)
         parts, places = self.split(chunk)
-        answers = [ask(stage, part) for stage, part in parts]
+        answers = in_turns([partial(ask, stage, part) for stage, part in parts])
         if places is None:
             return answers[0]
         return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data import deferred, offsets
+from feedline.data import deferred, offsets, pages
 from feedline.data.fields import Field, unify
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.errors import DataError
@@ -26,6 +26,7 @@ CARRIERS = {name: np.dtype("int16" if name == "bfloat16" else name) for name in 
 CONSTANT, RAMP = 13, 14
 ADDRESS, COUNT, CODE = range(3)
 _STRIDES = np.array([*(CARRIERS[name].itemsize for name in DTYPES), 0, 1])
+_STORED = _STRIDES * (np.arange(len(_STRIDES)) < CONSTANT)
 
 
 def bits(value: float, dtype: str) -> int:
@@ -161,6 +162,7 @@ class Spans:
 
         dtype, rows = self.field.dtype, self.rows
         source: Any = near({"": self})[""] if deferred.in_use() else self
+        pages.expect(source.pieces, _STORED * self.inner)
         if pads is None:
             ends = [0, len(self.pieces)] if rows is None else rows[[0, -1]]
             rows, pads = np.array(ends, np.int64), np.zeros(1, np.int64)

@@ -16,6 +16,7 @@ import numpy as np
 from feedline.data import offsets
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.util.threads import in_parallel
+from feedline.util.turns import waiting
 
 FIRST = 1 << 60
 """No real address is this high."""
@@ -97,5 +98,7 @@ def _read(addresses: Ints, sizes: Ints) -> tuple[Ints, tuple[Array, ...]]:
         region = _regions[slot]
         reads.append(region.file.request(addresses[chosen] - region.origin, sizes[chosen]))
         near[chosen] = reads[-1][0].ctypes.data + offsets.from_sizes(sizes[chosen])[:-1]
-    finish([task for _, tasks in reads for task in tasks])
+    if tasks := [task for _, own in reads for task in own]:
+        with waiting():
+            finish(tasks)
     return near, tuple(data for data, _ in reads)

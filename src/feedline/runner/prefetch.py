@@ -13,6 +13,7 @@ from time import perf_counter
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.schedule import Schedule, Stretch
 from feedline.util.threads import PATIENCE
+from feedline.util.turns import idle_seconds
 
 # A hand-over costs up to a millisecond, so quick batches travel many at a time.
 _BLOCK_SECONDS = 0.03
@@ -115,10 +116,12 @@ class Prefetcher:
         _running.discard(self)
 
     def _fetch(self, stretch: Stretch) -> Fetched:
-        start = perf_counter()
+        start, idle = perf_counter(), idle_seconds()
         fetched = self._fetcher.fetch(stretch)
         size = min(self._fetcher.delivery.block_bytes, _MOST_BYTES // (len(self._threads) + 2))
-        self._pace.learn(fetched, perf_counter() - start, size)
+        # A server's delay is paid once for a block, so it calls for larger blocks, not smaller.
+        seconds = perf_counter() - start - (idle_seconds() - idle) * 15 / 16
+        self._pace.learn(fetched, seconds, size)
         return fetched
 
     def _work(self) -> None:

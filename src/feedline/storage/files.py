@@ -46,6 +46,11 @@ class File:
     def folder(self) -> str:
         return self.path.rpartition("/")[0]
 
+    @property
+    def encoded(self) -> bool:
+        """Whether a server says that it sends the file compressed, whatever its name."""
+        return False
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """Open the file for reading and seeking."""
@@ -159,6 +164,9 @@ class FileSystem:
 
     def expect(self, paths: Sequence[str]) -> None:
         """Hear of paths that will be asked for, to look them up together where each is slow."""
+
+    def close(self) -> None:
+        """Let go of connections. It may be used again afterwards."""
 
     def _walk(self, folder: str, above: tuple[Path, ...]) -> Iterator[File]:
         if (real := Path(folder).resolve()) in above:

@@ -1,45 +1,36 @@
-"""Map files into memory without keeping a descriptor open, as Python's own mmap would."""
+"""Map files into memory, as far as the system allows."""
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import os
-import weakref
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from feedline.data.offsets import Array
-
-# Linux allows a process 65,530 maps by default, and other libraries need some.
-MOST_MAPS = 30_000
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_live: weakref.WeakSet[_Map] = weakref.WeakSet()
+from feedline.data.pages import Map
 
 
-class _Map:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (size,),
-            "data": (address, True),
-        }
-        # Not at exit, when a fetching thread may still be reading.
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
-        _live.add(self)
+def _system_limit() -> int:
+    with suppress(OSError, ValueError):
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    return 65_530
 
 
-def mapped(descriptor: int) -> Array | None:
-    """Return an open file's bytes as a read-only array, or None where it cannot be mapped."""
+# Other libraries need some too.
+MOST_MAPS = _system_limit() * 3 // 4
+
+
+def mapped(descriptor: int, *, needed: bool = False) -> Array | None:
+    """Return an open file's bytes as a read-only array, or None where it cannot be mapped.
+
+    Some maps are kept for what is `needed`, and would otherwise be read into private memory.
+    """
     size = os.fstat(descriptor).st_size
     if not size:
         return np.empty(0, np.uint8)
-    if len(_live) >= MOST_MAPS:
-        return None
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    return None if address == ctypes.c_void_p(-1).value else np.asarray(_Map(address, size))
+    with suppress(OSError):
+        if len(Map.live) < MOST_MAPS + needed * MOST_MAPS // 6:
+            return np.asarray(Map(descriptor, size))
+    return None

@@ -14,12 +14,14 @@ from feedline.errors import DataError, suggest
 from feedline.storage.files import File, FileSystem
 from feedline.storage.leftovers import without_leftovers
 from feedline.storage.urls import SCHEME, Url, is_commit, public, with_suffix
+from feedline.util.garbage import uncollected
 
 MOST_PATHS = 2_000_000
 UNFINISHED = ".feedline-unfinished"
 """The folder that an export keeps beside its files until it has written them all."""
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_NUMBERS = re.compile(r"([0-9]{1,100})")
 _EXPORTED = re.compile(r".*(-\d{5,}\.(bin|idx|tar|parquet)|_batch_\d+|_\d+-\d+\.pt)")
 # So that a wrong range of a million URLs fails before all of them are asked for.
 _LOOKED_UP_TOGETHER = 256
@@ -27,8 +29,9 @@ _LOOKED_UP_TOGETHER = 256
 
 def natural(text: str) -> tuple[list[str | int], str]:
     """A sort key under which shard-2 comes before shard-10."""
-    parts = re.split(r"([0-9]{1,100})", text)
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)], text
+    parts: list[Any] = _NUMBERS.split(text)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, text
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -82,6 +85,10 @@ class Finder:
             self._systems.setdefault(scheme, self._connect(scheme, path))
         return self._systems[scheme]
 
+    def close(self) -> None:
+        for system in list(self._systems.values()):
+            system.close()
+
     def unpinned(self) -> dict[str, str]:
         """Return how to write each repository whose revision may move, so that it cannot."""
         return {
@@ -124,6 +131,7 @@ class Finder:
         for system in {self.system(url) for url in urls}:
             system.expect([url for url in urls if self.system(url) is system])
 
+    @uncollected()
     def find(
         self, pattern: str, folder: Path, wanted: Callable[[File], bool], implied: str = ""
     ) -> list[File]:

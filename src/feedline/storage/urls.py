@@ -68,6 +68,8 @@ class Url:
     @property
     def selector(self) -> list[str]:
         """The parts of the query that may choose the file, as a signature does not."""
+        if not self.query:
+            return [""]
         return [part for part in self.query[1:].split("&") if not _SIGNING.fullmatch(part)]
 
     def whole(self) -> str:

@@ -7,7 +7,8 @@ import pydantic
 
 from feedline.contract import FileSource, Natural, register
 from feedline.data.fields import TOKENS, Field, Fields
-from feedline.formats.tokens.flat import document_ends, find_tokens
+from feedline.formats.compressed import SUFFIXES
+from feedline.formats.tokens.flat import document_ends, find_tokens, refuse_compressed
 from feedline.storage.index.file import Unit
 from feedline.storage.index.writer import IndexWriter, InFile
 
@@ -29,6 +30,14 @@ class Tokens(FileSource):
 
     fields: Fields = {"input_ids": TOKENS}
     suffixes = (".bin", ".npy", ".tokens")
+
+    def units(self) -> list[Unit]:
+        units = super().units()
+        # Not only in `scan`: the cache may hold an index that took such bytes for ids.
+        for file in (unit.files[0] for unit in units):
+            if file.encoded or file.path.lower().endswith(SUFFIXES):
+                refuse_compressed(file, file.read(0, 16))
+        return units
 
     def scan(self, unit: Unit, out: IndexWriter) -> None:
         file, eos = unit.files[0], self.config.eos

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from feedline.errors import DataError
 from feedline.storage.files import File
 from feedline.storage.index.copying import bytes_at
 from feedline.storage.index.file import Unit
-from feedline.storage.index.reconcile import field_of, reconcile
+from feedline.storage.index.reconcile import field_of, fields_of, reconcile
 from feedline.storage.index.writer import unit_bytes
 
 # Words of a line of the table that the `resolve` kernel reads.
@@ -47,7 +48,7 @@ class StoredColumn:
         self._parts, self._firsts, self._origin, self._decode = parts, firsts, origin, decode
         self.field, self._entries = reconcile([part.columns.get(name) for part in parts])
         present = [entry for entry in self._entries if entry]
-        kinds = {field_of(entry) for entry in present}
+        kinds = fields_of(present)
         coded = any(entry.get("codec") or "arrow" in entry for entry in present)
         # Whether one call of the kernel gives the whole answer, whichever parts are asked for.
         self._uniform = not coded and self.field.kind != "object"
@@ -55,7 +56,8 @@ class StoredColumn:
             self._uniform &= len({kind.dtype for kind in kinds}) == 1
         lines = [self._line(*pair) for pair in zip(parts, self._entries, strict=True)]
         self._table = np.array(lines, np.int64)
-        self._outside = np.array([bool(entry and "file" in entry) for entry in self._entries])
+        self._outside = self._table[:, _ORIGIN] == 0
+        self._outside &= [bool(entry and "file" in entry) for entry in self._entries]
         self._unmapped = bool(self._outside.any())
         self._arrows: dict[int, Any] = {}
         if self.field.kind == "object":
@@ -79,19 +81,14 @@ class StoredColumn:
     def _line(part: Part, entry: dict[str, Any] | None) -> list[int]:
         if entry is None or "arrow" in entry:
             return [0, 0, 0, -1, 0, 1, 0, 0]
-        field, codec, index = field_of(entry), entry.get("codec"), part.index.ctypes.data
+        index = part.index.ctypes.data
         place = [index + entry["pairs"], 0, 0, 0] if "pairs" in entry else [0, *entry["even"]]
-        code = CODES["uint8" if codec else field.dtype or "uint8"]
+        kind, dtype, shape = entry["field"]
+        place += _code_and_unit(kind, dtype, tuple(shape), entry.get("codec"))
         if "file" not in entry:
-            return [*place, code, unit_bytes(field, codec), len(part.index), index]
-        files = part.unit.files
-        return [
-            *place,
-            code,
-            unit_bytes(field, codec),
-            files[entry["file"]].size if files else 2**62,
-            0,
-        ]
+            return [*place, len(part.index), index]
+        size = part.unit.files[entry["file"]].size if part.unit.files else 2**62
+        return [*place, size, index + entry["copy"] if "copy" in entry else 0]
 
     def located(self) -> Located | None:
         if self._uniform and self.field.kind == "array":
@@ -214,6 +211,12 @@ class StoredColumn:
 
     def _file(self, part: int) -> File:
         return self._parts[part].unit.files[(self._entries[part] or {})["file"]]
+
+
+@lru_cache(1024)
+def _code_and_unit(kind: Any, dtype: str, shape: Any, codec: str | None) -> tuple[int, int]:
+    unit = unit_bytes(Field(kind, dtype, shape), codec)
+    return CODES["uint8" if codec else dtype or "uint8"], unit
 
 
 def read_together(stored: Sequence[StoredColumn], rows: Ints) -> list[Column]:

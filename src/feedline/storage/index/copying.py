@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import ADDRESS, COUNT
+from feedline.data.columns import ADDRESS, CODES, COUNT
 from feedline.data.offsets import Ints
+from feedline.data.pages import MEMORY, expect
 
 _LARGE = 4096
-# A slice of this copies from any address, several times sooner than `ctypes.string_at`.
-_MEMORY = (ctypes.c_char * (1 << 60)).from_address(0)
+_BYTES = np.ones(len(CODES), np.int64)
 # Given no source, this makes bytes that their maker may fill before anyone else sees them.
 _blank = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -23,10 +23,11 @@ _HEADER = bytes.__basicsize__ - 1
 
 def bytes_at(pieces: Ints) -> list[Any]:
     """Return each piece's bytes, or None where its count is -1."""
+    expect(pieces, _BYTES)
     starts, sizes = pieces[:, ADDRESS], pieces[:, COUNT]
     if sizes.sum() <= _LARGE * len(sizes):
         pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [None if end < start else _MEMORY[start:end] for start, end in pairs]
+        return [None if end < start else MEMORY[start:end] for start, end in pairs]
     from feedline.kernels.memory import scatter
 
     _keep_freed_memory()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import struct
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,7 +31,8 @@ MAGIC = b"FEEDLINE"
 VERSION = 1
 
 _TAIL = struct.Struct("<QIII8s")
-_SMALL = 1 << 16
+SMALL = 1 << 16
+_DAY = 24 * 3600
 # Each takes two descriptors.
 _MOST_HELD = 4
 
@@ -84,7 +86,7 @@ def open_index(key: str) -> Index | None:
     path = cache.entry("indexes", key)
     with suppress(OSError, ValueError, struct.error), path.open("rb") as stream:
         found = os.fstat(stream.fileno())
-        data = mapped(stream.fileno()) if found.st_size > _SMALL else None
+        data = mapped(stream.fileno(), needed=True) if found.st_size > SMALL else None
         if data is None:
             data = np.frombuffer(stream.read(), np.uint8)
         size, version, body_crc, footer_crc, magic = _TAIL.unpack(data[-_TAIL.size :].tobytes())
@@ -93,11 +95,14 @@ def open_index(key: str) -> Index | None:
         if (magic, version, footer_crc) != (MAGIC, VERSION, zlib.crc32(footer)):
             return None
         # A large index is read through only if something has written or copied it since.
-        if len(data) <= _SMALL or int(found.st_mtime) != _seal(body_crc):
+        if len(data) <= SMALL or int(found.st_mtime) != _seal(body_crc):
             if zlib.crc32(data[:end].data) != body_crc:
                 return None
-            if len(data) > _SMALL:
+            if len(data) > SMALL:
                 _stamp(path, body_crc)
+        if time.time() - found.st_atime > _DAY:
+            # Pruning goes by this time, which some disks do not keep by themselves.
+            _stamp(path, body_crc)
         return Index(key, data, **json.loads(footer))
     return None
 
@@ -117,11 +122,12 @@ def build_index(key: str, scan: Callable[[IndexWriter], None]) -> Index:
             stream.write(footer)
             stream.write(_TAIL.pack(len(footer), VERSION, writer.crc, zlib.crc32(footer), MAGIC))
             stream.flush()
-            if stream.tell() > _SMALL:
+            if stream.tell() > SMALL:
                 os.fsync(stream.fileno())
         _stamp(path, writer.crc)
-    if index := open_index(key):
-        return index
+        # Still under the lock, which keeps `feedline cache prune` away.
+        if index := open_index(key):
+            return index
     raise DataError(
         f"the index {path} does not read back as written. Check that disk.", transient=True
     )
@@ -134,4 +140,4 @@ def _seal(crc: int) -> int:
 
 def _stamp(path: Path, crc: int) -> None:
     with suppress(OSError):
-        os.utime(path, (path.stat().st_atime, _seal(crc)))
+        os.utime(path, (time.time(), _seal(crc)))

@@ -18,6 +18,14 @@ def field_of(entry: Entry) -> Field:
     return Field(kind, dtype, tuple(shape))
 
 
+def fields_of(entries: Sequence[Entry]) -> set[Field]:
+    """A source may have a hundred thousand parts, nearly all of one type."""
+    written = (entry["field"] for entry in entries)
+    return {
+        Field(*each) for each in {(kind, dtype, tuple(shape)) for kind, dtype, shape in written}
+    }
+
+
 def reconcile(entries: Sequence[Entry | None]) -> tuple[Field, list[Entry | None]]:
     """Return the column's type, and the entries to read it by. None stands for nulls."""
     if _must_stay_text(list(filter(None, entries))):
@@ -48,7 +56,7 @@ def _must_stay_text(entries: list[Entry]) -> bool:
 
 def _common(entries: list[Entry]) -> Field:
     """Return the type that holds them all. What has no common type stays as it is."""
-    kinds = set(map(field_of, entries))
+    kinds = fields_of(entries)
     whole = {kind for kind in kinds if kind.dtype in INTEGERS}
     dtypes = {kind.dtype for kind in whole}
     if any(kind.dtype.startswith("float") for kind in kinds):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from feedline.data import offsets
+from feedline.data import offsets, pages
 from feedline.data.columns import Table
 from feedline.data.deferred import Region
 from feedline.data.offsets import Array, Ints
@@ -16,6 +17,8 @@ from feedline.storage.cache import check_unchanged
 from feedline.storage.files import File
 from feedline.storage.index.column import Part, StoredColumn, read_together
 from feedline.storage.index.file import Index, Unit
+from feedline.storage.unmapped import Unmapped
+from feedline.util.garbage import uncollected
 from feedline.util.threads import new_lock
 
 Decode = Callable[[str, bytes, Unit], Any]
@@ -28,6 +31,7 @@ def decode_json(codec: str, data: bytes, unit: Unit) -> Any:
 class Store:
     """Rows are numbered through all units. A data file is opened when it is first read."""
 
+    @uncollected()
     def __init__(
         self, units: Sequence[Unit], indexes: Sequence[Index], decode: Decode = decode_json
     ) -> None:
@@ -46,7 +50,7 @@ class Store:
         """The offsets of the files or row groups that hold any rows."""
         parts = [part for part in parts if part.rows] or parts
         firsts = offsets.from_sizes([part.rows for part in parts])
-        files = _Maps()
+        files = _Maps(units)
         self.columns = {
             name: StoredColumn(name, parts, firsts, files.origin, decode)
             for name in dict.fromkeys(name for part in parts for name in part.columns)
@@ -69,16 +73,30 @@ class Store:
 class _Maps:
     """Maps each file once, for all the columns that point into it."""
 
-    def __init__(self) -> None:
-        self._maps: dict[File, Array | Region] = {}
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self._units = units
+        self._maps: dict[File, tuple[int, Array | Region]] = {}
         self._lock = new_lock()
 
     def origin(self, file: File) -> int:
         """Return the address of a file's first byte."""
         with self._lock:
             if file not in self._maps:
-                data = file.mapped()
-                check_unchanged(file)
-                self._maps[file] = Region(file) if data is None else data
-            found = self._maps[file]
-        return found.origin if isinstance(found, Region) else int(found.ctypes.data)
+                self._maps[file] = self._placed(file)
+            return self._maps[file][0]
+
+    def _placed(self, file: File) -> tuple[int, Array | Region]:
+        data = file.mapped()
+        check_unchanged(file)
+        if data is not None:
+            pages.read_exactly(address := data.ctypes.data, len(data))
+            return address, data
+        if type(file) is not File:
+            return (region := Region(file)).origin, region
+        rest, region = self._rest
+        return region.origin + rest.starts[file], region
+
+    @cached_property
+    def _rest(self) -> tuple[Unmapped, Region]:
+        rest = Unmapped([file for unit in self._units for file in unit.files if type(file) is File])
+        return rest, Region(rest)

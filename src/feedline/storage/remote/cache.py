@@ -108,9 +108,8 @@ class RemoteCache:
             )
             before = usage.bytes
             usage.set(before + growth)
-            if not length:
-                with suppress(FileExistsError):
-                    os.mkdir(path.rpartition("/")[0])  # noqa: PTH102 (Path is slow)
+            if not (length or os.access(folder := path.rpartition("/")[0], os.F_OK)):
+                Path(folder).mkdir()
             with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
                 if os.pwrite(fd, data, start) == len(data):
                     os.pwrite(fd, records, size + tail)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Info:
     stamp: str = ""
     """What the server says of the version, after a word for the kind of evidence."""
     folder: bool = False
+    encoded: bool = False
 
     def differs(self, size: int | None, stamp: str) -> bool:
         """Whether a reply shows that it is from another version of the file."""
@@ -68,6 +69,10 @@ class Client:
 
     def glob(self, url: Url) -> dict[str, Info | None]:
         return self._listed(url, self.fs.glob(url.public, detail=True))
+
+    def around(self, urls: Sequence[Url]) -> dict[str, Info]:
+        """Return what a few requests tell of many files. The rest are looked up one by one."""
+        return {}
 
     def get(self, url: Url, start: int, end: int) -> Reply:
         steps = range(start, end, 8 * PIECE)

@@ -72,6 +72,10 @@ class RemoteFile(File):
                     stack.callback(_spools.of.pop, self.holding.key)
             yield
 
+    @property
+    def encoded(self) -> bool:
+        return self.info.encoded
+
     def touched(self) -> File | None:
         # Each reply is checked against the version that was listed.
         return None

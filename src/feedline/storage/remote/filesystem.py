@@ -8,14 +8,17 @@ from functools import partial
 
 from feedline.errors import DataError
 from feedline.storage.cache import cache_folder
-from feedline.storage.files import File, FileSystem, is_hidden
+from feedline.storage.files import File, FileSystem, Forbidden, is_hidden
 from feedline.storage.remote import cache
 from feedline.storage.remote.clients import Info
 from feedline.storage.remote.file import RemoteFile
 from feedline.storage.remote.retries import Link
+from feedline.storage.remote.volley import close_idle
 from feedline.storage.urls import Url
 from feedline.util.keys import digest
 from feedline.util.threads import in_parallel
+
+_MANY = 32
 
 
 class RemoteSystem(FileSystem):
@@ -26,6 +29,7 @@ class RemoteSystem(FileSystem):
         self._cache = cache.shared(cache_folder(), cache_limit)
         self._cache.trim()
         self._known: dict[Url, Info | None] = {}
+        self._listable = True
         self._logins: dict[str, str] = {}
         self._queries: dict[str, Url] = {}
 
@@ -55,8 +59,24 @@ class RemoteSystem(FileSystem):
     def expect(self, paths: Sequence[str]) -> None:
         # The error comes again when that file is asked for, unless another name serves instead.
         with suppress(DataError):
-            new = [path for path in paths if self._url(path) not in self._known]
+            new = {path: url for path in paths if (url := self._url(path)) not in self._known}
+            for origin in {url.origin for url in new.values()}:
+                if len(urls := [url for url in new.values() if url.origin == origin]) >= _MANY:
+                    self._list_around(urls)
+            new = {path: url for path, url in new.items() if url not in self._known}
             in_parallel([partial(self._find, path) for path in new])
+
+    def close(self) -> None:
+        close_idle()
+
+    def _list_around(self, urls: Sequence[Url]) -> None:
+        if self._listable:
+            try:
+                found = self.link.ask(urls[0], lambda client, _: client.around(urls)) or {}
+            except Forbidden:
+                self._listable = False
+            else:
+                self._known.update({Url(name): info for name, info in found.items()})
 
     def _file(self, path: str, url: Url, info: Info) -> File:
         stamp = digest([info.stamp, url.selector])

@@ -70,7 +70,7 @@ class Http(Client):
                 return FOLDER
             _check_encoding(url, response)
             if response.content_length:
-                return Info(response.content_length, version_of(response.headers))
+                return _info(response, response.content_length)
         try:
             response, data = self._ask("GET", url, "bytes=0-0")
         except Refused as error:
@@ -85,7 +85,7 @@ class Http(Client):
                 size = sum(map(len, self._reply(*self._ask("GET", url)).pieces))
         finally:
             reply.close()
-        return FOLDER if _is_listing(response) else Info(size, reply.stamp)
+        return FOLDER if _is_listing(response) else _info(response, size)
 
     def walk(self, url: Url) -> dict[str, Info | None]:
         return self.glob(Url(f"{url.public.rstrip('/')}/**", url.login, url.query))
@@ -175,7 +175,8 @@ class Http(Client):
 
     def _reply(self, response: Any, data: bytes) -> Reply:
         loop, content = self.fs.loop, response.content
-        if response.status == 206:
+        # Some servers, such as rclone's for S3, send a range with the status 200.
+        if response.status == 206 or "Content-Range" in response.headers:
             first, size = span_of(response.headers.get("Content-Range", "none"), None)
         else:
             first, size = None, response.content_length
@@ -202,6 +203,10 @@ def _legal_request(method: str, url: Any, **options: Any) -> Any:
     import aiohttp
 
     return aiohttp.ClientRequest(method, _legal(url.with_fragment(None)), **options)
+
+
+def _info(response: Any, size: int) -> Info:
+    return Info(size, version_of(response.headers), encoded="Content-Encoding" in response.headers)
 
 
 def _check_encoding(url: Url, response: Any) -> None:

@@ -13,7 +13,6 @@ import resource
 import select
 import socket
 import ssl
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,12 +20,13 @@ from functools import cache, partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from feedline.util.threads import in_parallel
+from feedline.util.threads import in_parallel, new_lock
 
 LONGEST = 1 << 18
 """A longer range gains nothing here, and would wait in the socket for those before it."""
-FEWEST, _FIRST, _MOST = 16, 64, 256
+FEWEST, _FIRST, _MOST = 16, 64, 512
 _LONGEST_HEAD = 1 << 16
+_PATIENCE = 5
 
 _Server = tuple[bool, str, int]
 Answer = tuple[dict[str, str], bytes]
@@ -50,7 +50,7 @@ class Target:
         lines = [f"GET {url.path}{url.query and '?'}{url.query} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in sent.items()]
         server = secure, url.hostname or "", url.port or (443 if secure else 80)
-        return cls(server, "\r\n".join([*lines, "Range: bytes="]).encode(), timeout)
+        return cls(server, "\r\n".join([*lines, "Range: bytes="]).encode(), min(timeout, _PATIENCE))
 
 
 class Ask(NamedTuple):
@@ -66,18 +66,26 @@ def volley(asks: Sequence[Ask]) -> list[Answer | None]:
     while len(answers) < len(asks):
         rest = asks[len(answers) : len(answers) + _MOST]
         sockets = pool.take([ask.target.server for ask in rest])
+        stalled = False
         try:
-            found = _exchange(rest[: len(sockets)], sockets)
+            found, stalled = _exchange(rest[: len(sockets)], sockets)
         finally:
-            pool.give_back([ask.target.server for ask in rest], sockets)
+            pool.give_back([ask.target.server for ask in rest], sockets, stalled)
         answers += found
         if not (found and all(found)):
             break
     return answers + [None] * (len(asks) - len(answers))
 
 
-def _exchange(asks: Sequence[Ask], sockets: list[socket.socket | None]) -> list[Answer | None]:
-    """Fill in the sockets that are missing, and close those that cannot be used again."""
+def close_idle() -> None:
+    """Give back the descriptors. Any loader that is still running connects again."""
+    _pool(os.getpid()).close()
+
+
+def _exchange(
+    asks: Sequence[Ask], sockets: list[socket.socket | None]
+) -> tuple[list[Answer | None], bool]:
+    """Also return whether it timed out. Missing sockets are filled in, and spent ones closed."""
     answers: list[Answer | None] = [None] * len(asks)
     reusable = set()
 
@@ -85,22 +93,23 @@ def _exchange(asks: Sequence[Ask], sockets: list[socket.socket | None]) -> list[
         sockets[at] = _connected(asks[at].target)
 
     try:
-        with suppress(OSError, ValueError):
-            in_parallel([partial(connect, at) for at, it in enumerate(sockets) if not it], _FIRST)
-            ready = [each for each in sockets if each]
-            for each, (target, start, end) in zip(ready, asks, strict=True):
-                each.sendall(b"%b%d-%d\r\n\r\n" % (target.head, start, end - 1))
-            for at, (each, ask) in enumerate(zip(ready, asks, strict=True)):
-                with suppress(ConnectionError, ValueError):
-                    answers[at] = headers, _ = _answer(each, ask)
-                    if headers.get("connection", "").lower() != "close":
-                        reusable.add(at)
+        in_parallel([partial(connect, at) for at, it in enumerate(sockets) if not it], _FIRST)
+        ready = [each for each in sockets if each]
+        for each, (target, start, end) in zip(ready, asks, strict=True):
+            each.sendall(b"%b%d-%d\r\n\r\n" % (target.head, start, end - 1))
+        for at, (each, ask) in enumerate(zip(ready, asks, strict=True)):
+            with suppress(ConnectionError, ValueError):
+                answers[at] = headers, _ = _answer(each, ask)
+                if headers.get("connection", "").lower() != "close":
+                    reusable.add(at)
+    except (OSError, ValueError) as error:
+        return answers, isinstance(error, TimeoutError)
     finally:
         for at, used in enumerate(sockets):
             if used and at not in reusable:
                 used.close()
                 sockets[at] = None
-    return answers
+    return answers, False
 
 
 def _answer(connection: socket.socket, ask: Ask) -> Answer:
@@ -115,7 +124,7 @@ def _answer(connection: socket.socket, ask: Ask) -> Answer:
     if (
         border < 0
         or left < 0
-        or not status.startswith("HTTP/1.1 206")
+        or not status.startswith(("HTTP/1.1 206", "HTTP/1.1 200"))
         or "transfer-encoding" in headers
         or headers.get("content-length") != str(size)
         or not headers.get("content-range", "").startswith(f"bytes {ask.start}-{ask.end - 1}/")
@@ -144,14 +153,20 @@ _tls = cache(ssl.create_default_context)
 
 
 class _Pool:
-    """A process's connections. A server is asked for more at once until it fails, then for half."""
+    """A process's connections. How many a server gets at once is found as TCP finds its pace."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._idle: dict[_Server, list[socket.socket]] = {}
-        self._widths: dict[_Server, int] = {}
+        self._widths: dict[_Server, float] = {}
+        self._growth: dict[_Server, float] = {}
+        """What a good round adds, for a server that has failed. Until then the width doubles."""
         self._free = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 1024)
-        atexit.register(self._trim, 0)
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        with self._lock:
+            self._trim(0)
 
     def take(self, servers: Sequence[_Server]) -> list[socket.socket | None]:
         """Return a place for each of the first requests: an open connection, or None."""
@@ -160,9 +175,11 @@ class _Pool:
             if width < FEWEST:
                 # Sit this one out, and so try a server that keeps failing only now and then.
                 for server in set(servers):
-                    self._widths[server] = self._widths.get(server, _FIRST) + 1
+                    self._widths[server] = self._widths.get(server, _FIRST) + self._growth.get(
+                        server, 0
+                    )
                 return []
-            chosen = servers[: min(width, self._free)]
+            chosen = servers[: min(int(width), self._free)]
             found = [idle.pop() if (idle := self._idle.get(each)) else None for each in chosen]
             self._free -= len(found)
             self._trim(self._free)
@@ -177,17 +194,26 @@ class _Pool:
                 found[at] = None
         return found
 
-    def give_back(self, servers: Sequence[_Server], sockets: list[socket.socket | None]) -> None:
+    def give_back(
+        self, servers: Sequence[_Server], sockets: list[socket.socket | None], stalled: bool
+    ) -> None:
         with self._lock:
             self._free += len(sockets)
             for server, each in zip(servers, sockets, strict=False):
                 if each:
                     self._idle.setdefault(server, []).append(each)
             # Servers end a connection after so many requests, so a few losses mean nothing.
-            failed = sockets.count(None) > len(sockets) // 4
+            failed = stalled or sockets.count(None) > len(sockets) // 4
             for server in set(servers[: len(sockets)]):
                 width = self._widths.get(server, _FIRST)
-                self._widths[server] = width // 2 if failed else min(2 * width, _MOST)
+                if failed:
+                    self._widths[server] = min(width, max(len(sockets), FEWEST)) / 2
+                    self._growth[server] = 1 / 32 if stalled else 1
+                else:
+                    self._widths[server] = min(width + self._growth.get(server, width), _MOST)
+            # A server with a thread for each connection has none left while these are open.
+            if stalled:
+                self._trim(0)
 
     def _trim(self, most: int) -> None:
         extra = sum(map(len, self._idle.values())) - most
