@@ -18,7 +18,7 @@ from support.chatting import (
 )
 from support.commands import invoke, saved
 from support.helpers import chain, run
-from support.transforming import batch, column, from_hub, jsonl, spelt, tiny_tokenizer
+from support.transforming import batch, column, from_hub, functions, jsonl, spelt, tiny_tokenizer
 
 import feedline
 
@@ -104,6 +104,14 @@ def test_a_fault_in_a_late_row_is_told_in_every_run(tmp_path, later):
         assert len(warned) == 2 and all("row 99 of" in each for each in warned)
     spec["stages"]["s0"]["fields"] = ["messages"]
     assert ["no-labels" in each for each in told(spec)[1]] == [True]
+
+
+def test_a_column_of_an_iterable_is_told_of(tmp_path):
+    module = functions(tmp_path, f"def rows(): yield {{'messages': {QA!r}, 'system': 'Be brief.'}}")
+    found, (message,) = told(
+        chat_spec(tmp_path, {"type": "python", "target": f"{module.__name__}:rows"})
+    )
+    assert len(found) == 1 and "system: system" in message
 
 
 def test_rows_that_a_filter_removes_are_not_told_of(tmp_path):

@@ -51,6 +51,7 @@ class Tokenize(Transform, CorrectedOrder, Counts):
     _seen_chat: bool | None = None
     _loaded: Encoder | None = None
     _unlabelled = 0
+    _looked = False
     _tokenized_later: frozenset[str] = frozenset()
 
     def reads(self) -> Collection[str]:
@@ -108,11 +109,17 @@ class Tokenize(Transform, CorrectedOrder, Counts):
     def compute(self, table: Table, chunk: Chunk) -> Table:
         made = self._encode(table, chunk)
         # Reading a computed field again would run its transform twice.
-        fields = self.inputs[0].stream.fields
+        stream = self.inputs[0].stream
+        fields = stream.fields
         stored = [n for n in self._suspects if n in fields and not fields[n].computed_by]
         if names := findings.worth_reading(stored, made.conversations):
             with suppress(DataError):
                 self._check_unused(self.upstream.read(chunk, names), made, chunk)
+        elif ANY in fields and stream.unsized and self._suspects and not self._looked:
+            # An iterable can't be looked at in advance, and only a sample tells its fields.
+            self._looked = True
+            with suppress(DataError):
+                self._look(chunk[:1])
         with self._lock:
             self._unlabelled += made.unlabelled
         columns = zip(self._names, (made.ids, made.labels), strict=True)
