@@ -114,7 +114,18 @@ RANDOM = {
 }
 
 # Each runs on the small files, and is saved after three steps.
+STREAM = {"stream": True, "block_bytes": 150, "shuffle": {"blocks": 2}}
+IN_LANES = stage("repeat"), batch(2), stage("lanes", count=5), stage("take", count=40)
+STREAMED = ("arrow", "csv", "jsonl", "mds", "parquet", "text", "webdataset")
 RESUMED = {
+    **{f"stream-{name}": pipeline(SOURCES[name] | STREAM, batch(2)) for name in STREAMED},
+    **{f"lanes-{name}": pipeline(SOURCES[name] | STREAM, *IN_LANES) for name in STREAMED},
+    "lanes-indexed": mixed(
+        stage("blend", weights=WEIGHTS, schedule=SCHEDULE, on_exhausted="repeat"),
+        stage("pack", length=7),
+        stage("shuffle", window=5),
+        *IN_LANES[1:],
+    ),
     **{
         f"source-{name}": pipeline({**each, "shuffle": {"blocks": 2}}, batch(2))
         for name, each in SOURCES.items()

@@ -31,9 +31,10 @@ class Stretch:
         self._number, self._count, self._total = number, count, max(int(starts[-1]), 1)
         # A byte is in the stretch if it is at or after `low`, and before `high`.
         self._low, self._high = (-(-self._total * at // count) for at in (number, number + 1))
-        # With the files that only touch it, since a row group may be too small to have a byte.
-        first = int(np.searchsorted(starts[1:], self._total * number // count))
-        last = int(np.searchsorted(starts[:-1], self._high, side="right"))
+        overlapping = np.searchsorted(starts[1:], self._total * number // count, side="right")
+        # An empty file is opened too, since in some formats that is a fault.
+        first = int(min(overlapping, np.searchsorted(starts[:-1], self._low)))
+        last = int(np.searchsorted(starts[:-1], self._high + (number == count - 1)))
         self.files: list[int] = order[first:last].tolist()
         self._starts: list[int] = starts[first : last + 1].tolist()
 

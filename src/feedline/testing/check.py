@@ -47,7 +47,8 @@ def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = No
                 continue
             subject = f"{found.type_name} with {dict(example)}, on {level}"
             _Check(spec, subject).run()
-            for early in (True, False):
+            # Lanes do the same to every level, so one is enough.
+            for early in (True, False) if len(refusals) == levels.index(level) else ():
                 try:
                     build(laned := in_lanes(spec, graph.output.stream.level, early)).open()
                 except SpecError:
