@@ -137,8 +137,8 @@ class Early:
             for at, (start, stop) in enumerate(pairwise(chunk.batches.tolist())):
                 if None in known[start:stop]:
                     with suppress(DataError):
-                        made = self._results(chunk[at : at + 1])
-                        known[start:stop] = self._note(keys[start:stop], made)
+                        table = self._results(chunk[at : at + 1])
+                        known[start:stop] = self._note(keys[start:stop], table)
         missing = np.array([at for at, facts in enumerate(known) if facts is None], np.int64)
         for start in range(0, len(missing), _AT_ONCE):
             places = missing[start : start + _AT_ONCE]
