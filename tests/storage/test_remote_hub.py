@@ -60,6 +60,7 @@ def test_the_hubs_own_client_reads_this_server(hub, tmp_path):
 def test_every_way_to_name_a_repository_is_read(hub, tmp_path, name, branch, path):
     hub.publish(write(tmp_path), name, branch)
     assert names(f"{path}/data/*.jsonl") == NAMES[1:4]
+    assert names(f"{path}/a.jsonl") == NAMES[:1]
 
 
 def test_a_renamed_repository_is_followed_with_the_token(hub, tmp_path):

@@ -3,21 +3,26 @@
 import gzip
 import json
 import os
+import shutil
+import ssl
+import subprocess
 import threading
 import time
 import warnings
 from email.utils import formatdate
+from functools import cache
 from itertools import count, islice
 
 import numpy as np
 import pytest
 from support.helpers import chain, corpus, json_lines, plain, run, write_megatron
-from support.servers import serve_http
+from support.servers import WebServer, serve_http
 from support.transforming import functions, mapping
 
 import feedline
 from feedline.contract import downloads
 from feedline.storage.paths import Finder
+from feedline.storage.remote import volley
 
 NO_ROOM = {"cache_limit": 1}
 IDS = np.random.default_rng(0).integers(50_000, size=3001, dtype=np.uint16)
@@ -184,6 +189,35 @@ def test_faults_among_many_small_ranges_change_nothing(web, fault):
         web.lengths = fault != "no lengths"
         web.fault = lambda request: None if next(seen) % 9 else fault
         assert plain(list(loader)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["127.0.0.1", "127.0.0.2"])
+def test_small_ranges_over_tls_need_the_right_certificate(tmp_path, monkeypatch, name):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    line = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    line += f" -addext subjectAltName=IP:{name} -keyout key -out cert"
+    subprocess.run(line.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    monkeypatch.setattr(volley, "_tls", cache(ssl.create_default_context))
+    (tmp_path / "a").write_bytes(data := IDS.tobytes() * 20)
+
+    class Secure(WebServer):
+        def server_activate(self):
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+            super().server_activate()
+
+    with serve_http(tmp_path, Secure) as server:
+        target = volley.Target.of(f"https://127.0.0.1:{server.server_port}/a", {}, 5)
+        for _ in range(2):
+            answers = volley.volley([volley.Ask(target, at, 5000 * at) for at in range(1, 21)])
+            bodies = [each and each[1] for each in answers]
+            trusted = name == "127.0.0.1"
+            assert bodies == [data[at : 5000 * at] if trusted else None for at in range(1, 21)]
+    volley.close_idle()
 
 
 def test_a_server_with_few_threads_is_not_starved_by_idle_connections(web):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from feedline.contract.masks import DropsPadding, made_labels
 from feedline.contract.neighbours import makes_labels
@@ -13,6 +14,7 @@ from feedline.data.chunk import Chunk
 from feedline.data.columns import Table
 from feedline.data.fields import ANY, Fields, find, prefix_of
 from feedline.data.per_token import labels_field
+from feedline.util.turns import in_turns
 
 
 def with_labels(mixer: Stage) -> dict[str, Fields]:
@@ -48,14 +50,15 @@ class _Labels:
         self, parts: Sequence[tuple[Stage, Chunk]], names: Collection[str] | None
     ) -> list[Table]:
         labels = [name for name in self._prefixes if names is None or name in names]
-        tables = []
+        reads = []
         for stage, part in parts:
             fields, wanted = stage.stream.fields, names
             if names is not None and (made := [name for name in labels if name not in fields]):
                 roles = ("input_ids", "attention_mask")
                 more = {self._prefixes[name] + role for name in made for role in roles}
                 wanted = None if ANY in fields else [n for n in fields if n in names or n in more]
-            tables.append(read(stage, part, wanted))
+            reads.append(partial(read, stage, part, wanted))
+        tables = in_turns(reads)
         for name in dict.fromkeys([*labels, *(name for table in tables for name in table)]):
             if (prefix := prefix_of(name, "labels")) is not None:
                 for (stage, part), table in zip(parts, tables, strict=True):

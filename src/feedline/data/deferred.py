@@ -41,7 +41,7 @@ class Shared:
 def finish(tasks: Sequence[Callable[[], object]]) -> None:
     left = [task for task in tasks if not isinstance(task, Shared)]
     shared = [task for task in tasks if isinstance(task, Shared)]
-    for kind in set(map(type, shared)):
+    for kind in {type(task) for task in shared}:
         left += kind.together([task for task in shared if type(task) is kind])
     in_parallel(left)
 

@@ -206,7 +206,7 @@ class _Range(Shared):
             for task in tasks
             if (target := targets[id(task._file)]) and task._end - task._start <= LONGEST
         }
-        done = set()
+        done: set[_Range] = set()
         with ExitStack() as stack:
             for task, answer in zip(asks, volley(list(asks.values())), strict=True):
                 if answer and not task._is_changed(answer[0]):

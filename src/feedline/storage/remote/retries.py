@@ -157,7 +157,7 @@ class Link:
                 _clients[key].answered = True
             # Only S3's own word for it shows that new keys may be on their way.
             if failures > 1 and _reply_of(error).get("Error", {}).get("Code") != "ExpiredToken":
-                raise DataError(f"{url} {cause}", transient=True)
+                raise Forbidden(f"{url} {cause}", transient=True)
         elif _ending.is_set() or not _may_pass(error):
             kind = Forbidden if status in (401, 403) else DataError
             raise kind(f"{url} {cause}", transient=True)
