@@ -3,9 +3,11 @@
 import json
 from itertools import islice
 
+import numpy as np
 import pytest
 from support.chatting import SIMPLE, assistant, chat_spec, told, user
-from support.helpers import plain
+from support.helpers import chain, plain
+from support.media import decode, tar, wav, written
 from support.transforming import functions
 
 import feedline
@@ -80,3 +82,21 @@ def test_an_old_cache_is_doubted_and_serves_an_old_state(tmp_path, monkeypatch):
     (message,) = told(spec)[1]
     assert "stale-cache" in message and "misread parts" in message
     assert resumed(spec, old) == rest
+
+
+@pytest.mark.parametrize("fault", ["none", "cut wav", "no size", "cut ogg"])
+def test_an_old_state_is_refused_if_the_length_of_a_recording_was_corrected(tmp_path, fault):
+    whole = wav(np.ones((50, 1)))
+    last = {"none": whole, "cut wav": whole[:-9], "no size": whole[:40] + bytes(4) + whole[44:]}
+    last["cut ogg"] = written(np.zeros(99), 8000, "OGG")[:-3]
+    source = tar(tmp_path, "wav", *[whole] * 6, last[fault], *[whole] * 3)
+    bucket = {"type": "bucketize", "length_field": "wav", "budget": 100, "window": 20}
+    new, old, rest = stopped(
+        spec := chain(source, decode("wav"), bucket, runner={"on_error": "skip"})
+    )
+    assert resumed(spec, new) == rest
+    if fault in ("none", "cut wav"):
+        assert resumed(spec, old) == rest
+    else:
+        with pytest.raises(feedline.StateError, match=r"row 6 of .*part of some recordings"):
+            resumed(spec, old)

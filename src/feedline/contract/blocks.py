@@ -53,6 +53,9 @@ class BlockSource:
     samples: Callable[..., Any]
     decode: Callable[..., Any]
 
+    first_names: tuple[str, ...] = ()
+    """All the fields of a stream's first block, whether or not they are read."""
+
     _block_fields: Fields | None = None
     _streamed = False
     _numbered: tuple[tuple[File, Ints], ...] = ()
@@ -88,6 +91,7 @@ class BlockSource:
         """
         if (block := self.first_block(units)) is None:
             return self.fields
+        self.first_names = tuple(block.names)
         if not set(self.config.fields or ()) <= set(block.fields):
             return {name: block.fields.get(name, Field()) for name in block.names}
         self._block_fields = block.fields

@@ -272,14 +272,16 @@ def test_a_field_named_channel_means_nothing_elsewhere(tmp_path):
     assert levels(chain(jsonl(tmp_path / "a.jsonl", [row]), decode("audio"))) == [[20]]
 
 
-@pytest.mark.parametrize("nemo", [False, True])
+@pytest.mark.parametrize("nemo", [{}, {"stream": False}, {"stream": True}])
 @pytest.mark.parametrize(
     ("kept", "lost", "size"), [("duration", "offset", 80), ("offset", "duration", 70)]
 )
 def test_segments_that_fields_leave_uncut_are_told_of(tmp_path, nemo, kept, lost, size):
     source = kaldi(tmp_path, "a r 1 1.2\n")
     if nemo:
-        source = jsonl(tmp_path / "a.jsonl", [{"audio": "r.wav", "offset": 1, "duration": 0.2}])
+        source = jsonl(
+            tmp_path / "a.jsonl", [{"audio": "r.wav", "offset": 1, "duration": 0.2}], **nemo
+        )
     source["fields"] = ["audio", kept]
     with pytest.warns(feedline.FeedlineWarning, match=f"(?s)uncut-segments.*add {lost} to"):
         assert len(levels(chain(source, decode("audio")))[0]) == size

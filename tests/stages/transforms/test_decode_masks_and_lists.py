@@ -6,6 +6,8 @@ import tarfile
 import zlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image, PngImagePlugin
@@ -218,6 +220,15 @@ def test_a_list_of_images_gives_a_list_of_tensors(tmp_path, options, cached):
     lists = [images for each in found for images in each["images"]]
     assert [len(each) for each in lists] == counts and {type(each) for each in lists} == {list}
     assert all(torch.equal(image, pixels(photo(3, 2))) for each in lists for image in each)
+
+
+def test_lists_in_parquet_hold_bytes_or_structs(tmp_path):
+    data = saved(photo(3, 2))
+    columns = {"png": [[data, data]], "images": [[{"bytes": data, "path": None}] * 2]}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    source = {"type": "parquet", "path": str(tmp_path / "a.parquet")}
+    (found,) = run(chain(source, decode("png"), decode("images")))
+    assert found["png"] == found["images"] == [pixels(photo(3, 2)).tolist()] * 2
 
 
 def test_lists_of_images_pair_with_lists_of_masks_and_other_kinds_are_lists_too(tmp_path):

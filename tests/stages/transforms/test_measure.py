@@ -240,6 +240,13 @@ def test_what_cannot_work_is_refused(tmp_path, stages, code, message):
         run(chain(tar(tmp_path, "jpg", saved(photo(1, 1))), *stages))
 
 
+def test_a_stream_is_decoded_but_not_measured(tmp_path):
+    source = {**listed(tmp_path, "png", [saved(photo(3, 2))]), "stream": True}
+    assert np.shape(run(chain(source, decode("png")))[0]["png"]) == (3, 2, 3)
+    with pytest.raises(feedline.SpecError, match=r"needs-rows.*type measure"):
+        run(chain(source, measure("png")))
+
+
 def test_a_source_that_is_read_in_order_is_refused(tmp_path):
     module = functions(tmp_path, "def rows(): yield {'jpg': b''}")
     with pytest.raises(feedline.SpecError, match="needs-rows"):

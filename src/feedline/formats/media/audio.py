@@ -62,23 +62,26 @@ class Sound(NamedTuple):
     """Float32, time first."""
     rate: int
     unfinished: bool = False
+    plain: bool = True
+    """Whether libsndfile, taking the header at its word, reads as many samples."""
 
 
 def decode(stream: IO[bytes], wanted: Wanted) -> Sound:
     wanted.check()
     with _opened(stream, wanted.duration is None) as (data, sound, found):
-        if sound is None or found.misread or found.runs:
-            samples, rate = _cut(_blocks(data, found), wanted)
-        else:
+        if plain := not (sound is None or found.misread or found.runs):
             samples, rate = _read(sound, found, wanted), sound.samplerate
-    return _finished(samples, rate, wanted, found.unfinished)
+        else:
+            samples, rate = _cut(_blocks(data, found), wanted)
+    return Sound(*_finished(samples, rate, wanted), found.unfinished, plain)
 
 
 def from_array(value: Mapping[str, Any], wanted: Wanted) -> Sound:
     """Take Hugging Face's `{array, sampling_rate}`."""
     wanted.check()
     samples, rate = _floats(value), value["sampling_rate"]
-    return _finished(*_cut((each for each in [(samples, int(rate))]), wanted), wanted)
+    part = _cut((each for each in [(samples, int(rate))]), wanted)
+    return Sound(*_finished(*part, wanted), plain=False)
 
 
 def seconds(stream: IO[bytes]) -> tuple[float, float | None]:
@@ -173,7 +176,7 @@ def _blocks(data: Bytes, found: Framing) -> ffmpeg.Blocks:
     else:
         shape = None
         for run in runs:
-            samples, rate, _ = decode(io.BytesIO(run), Wanted(mono=False))
+            samples, rate, *_ = decode(io.BytesIO(run), Wanted(mono=False))
             if (shape := shape or (rate, samples.shape[1])) != (rate, samples.shape[1]):
                 raise DataError("it chains recordings of different rates or channels. Split it.")
             yield samples, rate
@@ -215,7 +218,7 @@ def _floats(value: Mapping[str, Any]) -> Array:
     return (samples if samples.ndim == 2 else samples[:, None]).astype(np.float32)
 
 
-def _finished(samples: Array, rate: int, wanted: Wanted, unfinished: bool = False) -> Sound:
+def _finished(samples: Array, rate: int, wanted: Wanted) -> tuple[Array, int]:
     if (channel := wanted.channel) is not None:
         if channel >= samples.shape[1]:
             raise DataError(f"it has no channel {channel}, but {samples.shape[1]}, counted from 0")
@@ -224,4 +227,4 @@ def _finished(samples: Array, rate: int, wanted: Wanted, unfinished: bool = Fals
         samples = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
     if wanted.rate and wanted.rate != rate:
         samples = soxr.resample(samples, rate, wanted.rate)
-    return Sound(samples, wanted.rate or rate, unfinished)
+    return samples, wanted.rate or rate

@@ -38,6 +38,10 @@ class Framing:
 PLAIN = Framing()
 
 
+class CutShort(DataError):
+    """The file ends before its container does."""
+
+
 class Bytes:
     """A stream, read by position."""
 
@@ -63,7 +67,7 @@ class Bytes:
 
     def need(self, end: int) -> None:
         if end > self.size:
-            raise DataError(f"the file is cut short: it has {self.size:,} of its {end:,} bytes")
+            raise CutShort(f"the file is cut short: it has {self.size:,} of its {end:,} bytes")
 
 
 def id3_size(head: bytes) -> int:

@@ -35,7 +35,7 @@ def beside(value: Any, recipe: Recipe, picture: images.Picture) -> Array:
             f"a mask of {labels.shape[1]} x {len(labels)} does not fit its image of "
             f"{whole[1]} x {whole[0]}"
         )
-    return picture.cut.apply(labels, _nearest, PAD).squeeze(0)
+    return np.asarray(picture.cut.apply(labels, _nearest, PAD)[0])
 
 
 def _fits(labels: Array, whole: Size) -> bool:

@@ -8,8 +8,7 @@ from functools import cache
 import numpy as np
 
 from feedline.data.offsets import Ints
-from feedline.errors import DataError
-from feedline.formats.media.framing import PLAIN, Bytes, Framing, id3_size
+from feedline.formats.media.framing import PLAIN, Bytes, CutShort, Framing, id3_size
 
 # Kilobits a second, by whether it is MPEG-1, and by layer.
 _RATES = {
@@ -57,9 +56,9 @@ def check(data: Bytes, claimed: int, thorough: bool) -> Framing:
     if stated and stated <= count <= stated + 1:
         return PLAIN
     if count < stated and not 0 < size <= sum(end - start for start, end in runs):
-        raise DataError(f"the audio is cut short: it has {count:,} of its {stated:,} MP3 frames")
+        raise CutShort(f"the audio is cut short: it has {count:,} of its {stated:,} MP3 frames")
     if broken:
-        raise DataError("the audio is cut short: its last MP3 frame is not whole")
+        raise CutShort("the audio is cut short: its last MP3 frame is not whole")
     if count < stated:
         return Framing(max(claimed - (stated + 1 - count) * each, 0))
     if not stated and count * each <= claimed:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from feedline.errors import DataError
-from feedline.formats.media.framing import Bytes, Framing
+from feedline.formats.media.framing import Bytes, CutShort, Framing
 
 _PAGE = struct.Struct("<5sBq4s8xB")
 _MARK, _FIRST, _LAST = b"OggS\0", 2, 4
@@ -43,6 +42,6 @@ def _walk(content: bytes) -> Framing:
         at += count + sum(content[at : at + count])
     left = content[at : at + 4]
     if at > len(content) or (left and (not flags & _LAST or _MARK.startswith(left))):
-        raise DataError("the file is cut short or damaged: an Ogg page is not whole")
+        raise CutShort("the file is cut short or damaged: an Ogg page is not whole")
     runs = tuple(zip(starts, [*starts[1:], at], strict=True)) if len(starts) > 1 else ()
     return Framing(runs=runs, last_page=granule - before, unfinished=not flags & _LAST)

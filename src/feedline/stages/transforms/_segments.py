@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline.contract import Source, Stage
+from feedline.contract.blocks import BlockSource
 from feedline.data.columns import Table, to_list
 from feedline.data.fields import ANY
 from feedline.stages.sources._tables import TableSource
@@ -47,7 +49,7 @@ def warn_of_lost_fields(stage: Stage) -> None:
     """Tell when a source lists segments, but what cuts them does not reach the stage."""
     chosen, known = stage.config.model_fields_set, stage.inputs[0].stream.fields
     for source in () if ANY in known else _sources(stage):
-        has = source.all_names() if isinstance(source, TableSource) else source.fields
+        has = _stored_names(source)
         cut = "offset" in has and "offset" not in chosen
         needed = ["offset", "duration"] * cut + ["channel"] * _has_channels(source)
         if lost := [n for n in needed if n in has and n not in known and n not in chosen]:
@@ -62,6 +64,12 @@ def warn_of_lost_fields(stage: Stage) -> None:
 
 def plain_number(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _stored_names(source: Source) -> Collection[str]:
+    if isinstance(source, BlockSource) and source.stream.streamed:
+        return source.first_names
+    return source.all_names() if isinstance(source, TableSource) else source.fields.keys()
 
 
 def _sources(stage: Stage) -> list[Source]:

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from feedline.contract import Chunk, Layout, Source, Stage, Stream, Transform, register
-from feedline.contract.hooks import Corrected
+from feedline.contract.hooks import CorrectedOrder
 from feedline.contract.stalls import followed
 from feedline.data.columns import CODES, Column, Spans, Table, to_list
 from feedline.data.fields import Field, Fields, find
 from feedline.data.samples import generator
 from feedline.errors import DataError
+from feedline.formats.media.framing import CutShort
 from feedline.formats.media.geometry import Recipe, Size
 from feedline.formats.tables import blobs
 from feedline.stages.transforms._decode_options import PICTURES, DecodeConfig, need_extra
@@ -43,7 +45,7 @@ _Work = tuple[_Row, Recipe, np.random.Generator | None]
 
 
 @register("decode")
-class Decode(Corrected, Transform):
+class Decode(CorrectedOrder, Transform):
     """Decode a field as an image, a mask, audio, video, JSON, text or a NumPy array.
 
     Images are uint8, channels first and upright; masks are int64; audio is float32, time first;
@@ -59,6 +61,9 @@ class Decode(Corrected, Transform):
         {"field": "text", "as": "text", "to": "words"},
         {"field": "image", "as": "mask", "random_resized_crop": 2},
     )
+
+    _corrected: str | None = None
+    """The first sample that the first release gave at another length, or refused, or let by."""
 
     def reads(self) -> Collection[str] | None:
         config = self.config
@@ -103,6 +108,13 @@ class Decode(Corrected, Transform):
         fault = "it read only a part of some recordings, and began some segments wrongly"
         return {1: fault} if self._kind == "audio" else {}
 
+    def touched(self, held: Sequence[Chunk], asked: Collection[str]) -> str | None:
+        for chunk in (each.lowered("samples") for each in held):
+            for at in np.flatnonzero(np.isin(chunk.source, self.source_ids)).tolist():
+                with suppress(DataError):
+                    self.results(chunk[at : at + 1])
+        return self._corrected
+
     def describe(self) -> Stream:
         config = self.config
         named = [(name, ("field",)) for name in self._names]
@@ -136,23 +148,31 @@ class Decode(Corrected, Transform):
         return replace(layout, pictures=(*layout.pictures, *pictures))
 
     def compute(self, table: Table, chunk: Chunk) -> Table:
-        config, rows = self.config, self._rows(table, chunk, self._names)
-        if config.kind == "audio":
+        config, kind = self.config, self._kind
+        if kind in _PARSERS:
+            return {config.result: self._parsed(table, chunk)}
+        rows = self._rows(table, chunk, self._names)
+        if kind == "audio":
             return self._sounds(table, rows)
-        if parse := _PARSERS.get(config.kind):
-            found = [self._each(row, lambda value: parse(encoded(value))) for row in rows]
-            return {
-                config.result: list(map(_delivered, found)) if parse is blobs.from_npy else found
-            }
         recipe, count = config.recipe(), len(rows)
         recipes = [recipe] * count
         if config.fit:
             recipes = [replace(recipe, center_crop=_shape(s)) for s in to_list(table["shape"])]
         rngs = map(generator, self.seeds(chunk)) if self.random or recipe.flip else [None] * count
         work = list(zip(rows, recipes, rngs, strict=True))
-        if config.kind == "image":
+        if kind == "image":
             return self._images(table, chunk, work)
-        return self._videos(work) if config.kind == "video" else self._masks(work)
+        return self._videos(work) if kind == "video" else self._masks(work)
+
+    def _parsed(self, table: Table, chunk: Chunk) -> Column:
+        parse, values = _PARSERS[self._kind], to_list(table.get(self._names[0], []))
+        # Such values are small, so looking each one over would cost more than parsing it.
+        if set(map(type, values)) == {bytes}:
+            with suppress(DataError):
+                return [parse(blobs.unpacked(value)) for value in values]
+        rows = self._rows(table, chunk, self._names)
+        found = [self._each(row, lambda value: parse(encoded(value))) for row in rows]
+        return list(map(_delivered, found)) if self._kind == "npy" else found
 
     def _masks(self, work: list[_Work]) -> Table:
         from feedline.formats.media import masks
@@ -223,9 +243,19 @@ class Decode(Corrected, Transform):
 
         def decode(row: _Row, wanted: audio.Wanted, value: Any) -> audio.Sound:
             if isinstance(value, dict) and "array" in value:
-                return audio.from_array(value, wanted)
-            with streamed(value) as stream:
-                sound = audio.decode(stream, wanted)
+                sound = audio.from_array(value, wanted)
+            else:
+                with streamed(value) as stream:
+                    try:
+                        sound = audio.decode(stream, wanted)
+                    except CutShort:
+                        # Of the formats that are checked, only WAV was from the start.
+                        stream.seek(0)
+                        if stream.read(4) != b"RIFF":
+                            self._corrected = self._corrected or str(row)
+                        raise
+            if not sound.plain:
+                self._corrected = self._corrected or str(row)
             if sound.unfinished:
                 message = f"read {row}, an Ogg file with no end mark, which may be cut short"
                 self.warn("unfinished-audio", message, "copy it again; if it is whole, remux it")
