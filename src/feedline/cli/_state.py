@@ -19,6 +19,7 @@ from feedline.runner.differences import differences, latest
 from feedline.runner.ranks import Ranks
 from feedline.runner.restore import restore
 from feedline.runner.schedule import EVERY_LANE
+from feedline.runner.steering import steered_graph
 from feedline.util.words import printable
 
 StateFile = Annotated[
@@ -60,7 +61,12 @@ def resume(
         raise StateError(f"{path}: {error}") from None
     graph.announce()
     body = codec.opened(state)
-    edits = [each.text for each in differences(graph, body["seed"], latest(body["top"]))]
+    edits = [
+        each.text
+        for each in differences(
+            steered_graph(graph, cursor.steered), body["seed"], latest(body["top"])
+        )
+    ]
     if edits:
         note(f"The spec has changed since {path}, so that run needs allow_changes=True:")
         note("\n".join(f"  - {printable(each)}" for each in edits))

@@ -85,7 +85,7 @@ def _find(
     """Plan up to a step, which is numbered as `Loader.seek` numbers it."""
     cursor = resume(state, read_state(state, graph), graph, ranks)[0] if state else None
     if cursor is None or (epoch or 0) > cursor.epoch:
-        cursor = start_of(graph, epoch or 0, ranks)
+        cursor = start_of(graph, epoch or 0, ranks, cursor.steered if cursor else None)
     first = cursor.batches // ranks.size
     step = first if step is None else step
     if step < first or epoch not in (None, cursor.epoch):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import StateError
+from feedline.runner.steering import steered_graph
 from feedline.util.keys import digest
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def check_ranks(loader: Loader, group: Any = None) -> None:
 
 
 def _facts(loader: Loader) -> Facts:
-    graph, state = loader._graph, loader.state_dict()
+    graph, state = steered_graph(loader._graph, loader._cursor.steered), loader.state_dict()
     runner = graph.context.runner
     facts: Facts = {
         _LOADER: {

@@ -44,6 +44,8 @@ def save(
     body = {"seed": seed, "edited": cursor.edited, **tree}
     if cursor.removed:
         body["removed"] = cursor.removed
+    if cursor.steered:
+        body["steered"] = cursor.steered
     if corrected:
         body["corrected"] = corrected
     state = {
@@ -259,6 +261,9 @@ class Decoder:
         self._windows: list[tuple[Node, Position]] = []
         self.leaves: dict[str, Position] = {}
         """Where each source is, in the last position that was made."""
+
+    def before(self, revision: Revision) -> Revision | None:
+        return next((each for each in self._revisions.values() if each.next is revision), None)
 
     def position(self, epoch: Epoch) -> Position:
         self._windows = []

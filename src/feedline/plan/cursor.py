@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from feedline.plan.snapshots import Position
 from feedline.util.threads import in_parallel
 
 _AT_ONCE = 8
+
+Steered = Mapping[str, Mapping[str, Any]]
+"""By stage, the weights that the training loop has set."""
 
 
 def lane_batches(batches: int, lane: int, lanes: int) -> int:
@@ -45,6 +48,7 @@ class Cursor(NamedTuple):
     """Whether the spec has been edited within this epoch."""
     removed: tuple[str, ...] = ()
     """Digests of the sources that those edits removed."""
+    steered: Steered = {}
 
     @property
     def stride(self) -> int:

@@ -119,6 +119,9 @@ def _changes(subject: str, old: Described, new: Described, stage: Stage) -> Iter
     ]
     for key in changed:
         was, now = old.options.get(key), new.options.get(key)
+        if key == "steered" and stage.inputs:
+            yield Difference(f"{subject}: set_weights had replaced the spec's weights", True)
+            continue
         if key == "commits" and stage.stream.streamed and not stage.inputs:
             continue  # What counts is the files, wherever they are.
         if key == "data" and not stage.inputs:

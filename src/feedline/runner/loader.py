@@ -26,6 +26,7 @@ from feedline.runner.ranks import Ranks, confirm, find_ranks
 from feedline.runner.restore import restore, save
 from feedline.runner.schedule import Schedule, dealt, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
+from feedline.runner.steering import schedule_entry, with_weights
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
 from feedline.spec.read import SpecLike
@@ -79,6 +80,8 @@ class Loader:
         self._pace, self._stats = Pace(), Stats(graph)
         self._skipped: set[str] = set()
         self._prefetcher: Prefetcher | None = None
+        self._steered: Prefetcher | None = None
+        """What `set_weights` has stopped, if nothing else has happened since."""
         self._block: Fetched | None = None
         self._given = 0
         self._total: int | None = None
@@ -125,12 +128,11 @@ class Loader:
                     batch, batches[at], self._given = receive(batches[at]), None, at + 1
                     yield batch
                     if prefetcher.stopped:
-                        raise RuntimeError(
-                            "this iterator is stale: the loader was closed, moved or iterated "
-                            "again. Call iter(loader) for a new one."
-                        )
-                if block.error is not None:
-                    raise block.error
+                        prefetcher = self._go_on(prefetcher)
+                        break
+                else:
+                    if block.error is not None:
+                        raise block.error
             self._end_epoch(prefetcher.schedule)
         except SpecError as error:
             raise self._graph.located(error) from error.__cause__
@@ -153,7 +155,7 @@ class Loader:
             if here.limit is not None:
                 self._total = max(here.limit, here.batches)
             else:
-                known = stream.size is not None and not here.edited
+                known = stream.size is not None and not (here.edited or here.steered)
                 self._total = stream.size if known else here.skipping(2**62).batches
         assert self._total is not None
         return self._steps(self._total - self._shift(self._total))
@@ -180,9 +182,9 @@ class Loader:
         if origin and step < max(origin // size, 1):
             if step and self._cursor.edited:
                 raise ValueError(
-                    f"step {step} is before the edit of the spec that this run resumed with"
+                    f"step {step} is before the edit of the spec or its weights in this epoch"
                 )
-            self._go(start_of(self._graph, self.epoch, self._ranks))
+            self._begin(self.epoch)
         target, here = step * size + self._resumed.batches % size, self._here()
         start = here if here.batches <= target else self._resumed
         found = start.skipping(target - start.batches)
@@ -192,6 +194,20 @@ class Loader:
             if step > steps:
                 raise ValueError(f"step {step} is past the end of the epoch, which has {steps}")
         self._move(found)
+
+    def set_weights(self, stage: str, weights: Mapping[str, float]) -> dict[str, Any] | None:
+        """Give a mixer new weights from here on, in place of its `weights` and `schedule`.
+
+        Name every input, and call it on all ranks at one step, inside the loop or outside. States
+        keep the weights. Returns the `schedule` entry that gives this epoch the same order; or
+        None under lanes or `linear`, where there is none.
+        """
+        graph, running, chosen = self._graph, self._prefetcher or self._steered, self._chosen
+        steered = with_weights(graph, self._here(), stage, weights)
+        cursor = restore(graph, self.state_dict(), True, self._ranks, steered)
+        self._go(cursor)
+        self._steered, self._chosen = running, chosen
+        return schedule_entry(graph, cursor, stage)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out: JSON-safe, equal on all ranks.
@@ -254,6 +270,9 @@ class Loader:
         """Return by how many batches a state from another world size has put the steps back."""
         return self._resumed.batches % self._ranks.size if self._resumed.batches < total else 0
 
+    def _begin(self, epoch: int) -> None:
+        self._go(start_of(self._graph, epoch, self._ranks, self._cursor.steered))
+
     def _go(self, cursor: Cursor) -> None:
         """Take up another epoch or a loaded state."""
         self._move(cursor)
@@ -266,7 +285,7 @@ class Loader:
         self._halt()
         if not self._chosen:
             self._stats.dropped = add_drops(self._stats.dropped, self._cursor.drops())
-        self._go(start_of(self._graph, epoch, self._ranks))
+        self._begin(epoch)
 
     def _move(self, cursor: Cursor) -> None:
         self._halt()
@@ -275,7 +294,7 @@ class Loader:
     def _halt(self) -> None:
         if self._prefetcher is not None:
             self._prefetcher.stop()
-        self._prefetcher = None
+        self._prefetcher = self._steered = None
         self._settle()
 
     def _settle(self) -> None:
@@ -311,6 +330,17 @@ class Loader:
         self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, workers, runner.prefetch)
         return self._prefetcher
 
+    def _go_on(self, stopped: Prefetcher) -> Prefetcher:
+        """Let a loop go on after `set_weights`, which alone may stop it in the middle."""
+        if stopped is not self._steered:
+            raise RuntimeError(
+                "this iterator is stale: the loader was closed, moved or iterated again. Call "
+                "iter(loader) for a new one."
+            )
+        self._chosen = True
+        (prefetcher := self._start()).start()
+        return prefetcher
+
     def _next_block(self, prefetcher: Prefetcher) -> Fetched | None:
         self._ranks = confirm(self._ranks)
         start = perf_counter()
@@ -334,7 +364,7 @@ class Loader:
             check_steps(graph, schedule)
         dropped = add_drops(schedule.cursor.drops(), left_over(graph, schedule.left_over))
         self._stats.dropped = add_drops(self._stats.dropped, dropped)
-        self._go(start_of(graph, self.epoch + 1, self._ranks))
+        self._begin(self.epoch + 1)
 
 
 def _unpack(recipe: tuple[Any, ...], ranks: Ranks, state: Any, chosen: bool) -> Loader:

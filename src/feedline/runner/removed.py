@@ -126,6 +126,7 @@ def stand_in(
         stage = opaque = _Opaque(name, InputConfig(input=inputs[0].name), inputs, context)
         opaque.options = options
     else:
+        options = {key: each for key, each in options.items() if key != "steered"}
         wiring = {"input": inputs[0].name} if "input" in found.Config.model_fields else {}
         stage = found(name, found.Config.model_validate({**options, **wiring}), inputs, context)
     stage.type_name = kind

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from feedline.builder import Graph
 from feedline.contract.order import StageOrder, planned
@@ -16,7 +16,7 @@ from feedline.contract.streaming import Streaming
 from feedline.errors import FeedlineError, StateError
 from feedline.plan import codec
 from feedline.plan.codec import Node, wired
-from feedline.plan.cursor import Cursor, lane_batches
+from feedline.plan.cursor import Cursor, Steered, lane_batches
 from feedline.plan.reader import Reader
 from feedline.plan.snapshots import Epoch, Point, Position, Revision
 from feedline.runner import corrections
@@ -24,31 +24,42 @@ from feedline.runner.differences import Described, check_edits, differences, lat
 from feedline.runner.ranks import Ranks
 from feedline.runner.removed import stand_in
 from feedline.runner.schedule import EVERY_LANE, epochs, start_of
+from feedline.runner.steering import steered_graph, still_steered
+from feedline.stages.mixers._weighted import WeightedMixer
 from feedline.util.keys import digest
 from feedline.util.threads import in_parallel
 
 
 def save(graph: Graph, cursor: Cursor) -> dict[str, Any]:
-    top = Revision.of(StageOrder(graph.top)) if graph.output.stream.lanes else None
+    laned = graph.output.stream.lanes
+    top = Revision.of(StageOrder(steered_graph(graph, cursor.steered).top)) if laned else None
     return codec.save(
         cursor,
         graph.context.seed,
         _names(graph),
         top,
-        2 if top or graph.output.stream.streamed else 1,
+        2 if laned or cursor.steered or graph.output.stream.streamed else 1,
         corrections.applied(graph),
     )
 
 
-def restore(graph: Graph, state: Any, allow_changes: bool, ranks: Ranks = EVERY_LANE) -> Cursor:
-    """Return the saved position in the lanes that a rank follows."""
+def restore(
+    graph: Graph,
+    state: Any,
+    allow_changes: bool,
+    ranks: Ranks = EVERY_LANE,
+    steered: Steered | None = None,
+) -> Cursor:
+    """Return the saved position in the lanes that a rank follows, under any new `steered`."""
     body = codec.opened(state)
     try:
+        steered = steered or still_steered(graph, body.get("steered", {}))
+        graph = steered_graph(graph, steered)
         before = latest(body["top"])
         with _listed_as(graph, before):
             found = differences(graph, body["seed"], before)
             check_edits(found, allow_changes)
-            cursor = start_of(graph, state["epoch"], ranks)
+            cursor = start_of(graph, state["epoch"], ranks)._replace(steered=steered)
             if state["position"] == 0 and not body["edited"]:
                 return cursor
             edited = bool(found or body["edited"])
@@ -170,11 +181,26 @@ class _Tree:
         sizes = sorted(snapshot.epoch.sizes.items()) if len(self.endings) > endings else []
         revision.sizes = {k: size for k, size in sizes if k.partition(" ")[2] in revision.inputs}
         changed = self.before[name] != Described.of(self.present[name])
-        if gone or any(reopened) or changed or revision.sizes:
+        if changed and not (gone or any(reopened)) and self._outdone(revision, snapshot.at):
+            revision.order = StageOrder(self.present[name])
+        elif gone or any(reopened) or changed or revision.sizes:
             lost = frozenset(self.known[each].source_ids[0] for each in gone)
             self.endings.append((revision, snapshot.at, self._revised(self.present[name], lost)))
             return snapshot.ended
         return False
+
+    def _outdone(self, revision: Revision, at: Point) -> bool:
+        """Whether `set_weights` replaces weights that nothing was drawn under.
+
+        Or each call within one window would add to the state.
+        """
+        if (earlier := self.decoder.before(revision)) is None or earlier.until != at:
+            return False
+        first, second = (cast(StageOrder, each.order).stage for each in (earlier, revision))
+        later = second, self.present[first.name]
+        return isinstance(first, WeightedMixer) and all(
+            cast(WeightedMixer, each).only_steers(first) for each in later
+        )
 
     @staticmethod
     def _refuse_replay(stage: Stage, allow_changes: bool) -> None:
@@ -223,6 +249,8 @@ class _Tree:
             values.update({key: options[key] for key in stage.editable if key in options})
             stage = copy.copy(stage)
             stage.config, stage.inputs = stage.Config.model_validate(values), inputs
+            if isinstance(stage, WeightedMixer):
+                stage.steered = options.get("steered")
         self._link(stage, inputs)
         self.known[name] = stage
         carry = node.get("state", {}).get("carry")

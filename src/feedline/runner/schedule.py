@@ -8,19 +8,26 @@ from feedline.builder import Graph
 from feedline.contract.order import StageOrder, new_epoch
 from feedline.data.chunk import Chunk
 from feedline.errors import FeedlineError
-from feedline.plan.cursor import Cursor, followed
+from feedline.plan.cursor import Cursor, Steered, followed
 from feedline.plan.planner import begin
 from feedline.plan.snapshots import Epoch, Revision
 from feedline.runner.ranks import Ranks
+from feedline.runner.steering import steered_graph
 
 EVERY_LANE = Ranks()
 
 
-def start_of(graph: Graph, epoch: int, ranks: Ranks = EVERY_LANE) -> Cursor:
+def start_of(
+    graph: Graph, epoch: int, ranks: Ranks = EVERY_LANE, steered: Steered | None = None
+) -> Cursor:
     """Return the start of an epoch, in the lanes that hold a rank's batches."""
-    revision, lanes = Revision.of(StageOrder(graph.top)), graph.context.lanes
+    revision, lanes = (
+        Revision.of(StageOrder(steered_graph(graph, steered or {}).top)),
+        graph.context.lanes,
+    )
     positions = {lane: begin(revision, at) for lane, at in epochs(graph, epoch, ranks).items()}
-    return Cursor(epoch, 0, positions, lanes, graph.output.stream.size if lanes > 1 else None)
+    limit = graph.output.stream.size if lanes > 1 else None
+    return Cursor(epoch, 0, positions, lanes, limit, steered=steered or {})
 
 
 def epochs(graph: Graph, number: int, ranks: Ranks) -> dict[int, Epoch]:

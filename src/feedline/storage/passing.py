@@ -56,10 +56,13 @@ class Window:
         """Where reading will probably end. Little is fetched beyond."""
         self._ahead, self._most = ahead, min(max(ahead, 1 << 20), MOST_AHEAD)
         self._start, self._data = 0, b""
+        self._head = b""
+        """Parsers look at the first bytes again, which must not move the window back."""
         self._rest: Generator[bytes, None, None] | None = None
 
     def read(self, start: int, size: int) -> bytes:
-        end = min(start + size, self.file.size)
+        if (end := min(start + size, self.file.size)) <= len(self._head):
+            return self._head[start:end]
         parts = []
         while start < end:
             if not 0 <= start - self._start < len(self._data):
@@ -71,7 +74,8 @@ class Window:
     def chunks(self, start: int) -> Iterator[bytes]:
         """Yield all from `start` on, in the pieces in which it is fetched."""
         while start < self.file.size:
-            self.read(start, 1)
+            if not 0 <= start - self._start < len(self._data):
+                self._move(start, 1)
             found = [self._data[start - self._start :]]
             self.reached = self._start = start = start + len(found[0])
             self._data = b""
@@ -99,6 +103,7 @@ class Window:
             self.stop, self._ahead = None, 4 * _LEAST_AHEAD
         data = self._fetch(start, min(start + max(size, ahead), self.file.size))
         self._start, self._data = start, data
+        self._head = self._head if start else data[:16]
 
     def _fetch(self, start: int, end: int) -> bytes:
         """Return a range. More may follow it, from a server that ignores ranges."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -24,7 +24,9 @@ Weights = dict[str, Annotated[float, pydantic.Field(ge=0)]]
 
 
 class Change(Options):
-    at: Natural = pydantic.Field(description="Units that the stage has given in this epoch.")
+    at: Natural | Annotated[float, pydantic.Field(ge=0, lt=2**62)] = pydantic.Field(
+        description="Units that the stage has given in this epoch."
+    )
     weights: Weights = pydantic.Field(description="The weights from there on, of all inputs.")
 
 
@@ -87,6 +89,29 @@ class WeightedMixer(Lookups, Mixer):
             return self
 
     editable = Mixer.editable | {"weights", "temperature", "schedule", "linear"}
+    steered: Any = None
+    """When `set_weights` gave it its weights."""
+
+    def weighted(self) -> list[str]:
+        """Name what the weights are for, in order."""
+        return self._names
+
+    def steer(self, weights: Mapping[str, float], when: Any) -> None:
+        self.steered = when
+        self.config = self.config.model_copy(
+            update={"weights": dict(weights), "schedule": [], "linear": False}
+        )
+
+    def only_steers(self, before: Self) -> bool:
+        """Whether it differs from `before` just as a schedule's next entry would make it."""
+        others = {"weights", "schedule", "linear"}
+        old, new = (each.config.model_dump(exclude=others) for each in (before, self))
+        same = old == new and before.weighted() == self.weighted()
+        anew = (self.steered, self.config.weights) != (before.steered, before.config.weights)
+        return same and anew and self.steered is not None
+
+    def signature(self) -> dict[str, Any]:
+        return super().signature() | ({"steered": self.steered} if self.steered else {})
 
     def amounts(self, stage: Stage, chunk: Chunk) -> Array:
         """Return the units in each item of an input."""
@@ -132,6 +157,10 @@ class WeightedMixer(Lookups, Mixer):
         return state
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
+        if self.only_steers(before):
+            # The run in progress goes on, and spent inputs stay out, as under a schedule.
+            state.pop("sizes", None)
+            return rest
         self._warn_of_past_edits(before, (state["earlier"] + state["given"]) * self.context.lanes)
         state.pop("sizes", None)
         if self._by_size:
