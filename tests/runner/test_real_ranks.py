@@ -106,6 +106,7 @@ def test_every_rank_is_told_what_differs_between_ranks(jobs, size):
     assert 'stage "s0": data is {"rows": 83' in found["data"] and '"rows": 5' in found["data"]
     assert f"position is 0 on {others}; {2 * size} on rank 1" in found["position"]
     assert "do not take one share of the data each, but 0 of 1 on ranks 0, 1" in found["shares"]
+    assert f'weights is {{"s0": 1.0}} on {others}; {{"s0": 2.0}} on rank 1' in found["steered"]
     assert found["workers"] is None
 
 

@@ -76,7 +76,8 @@ class Graph:
         except SpecError as error:
             raise self.located(error) from error.__cause__
         finally:
-            self.announce()
+            self.blueprint.report(self.context.warnings.values())
+        self.announce()
 
     def close(self) -> None:
         for stage in self.stages:

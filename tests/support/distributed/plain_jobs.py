@@ -51,10 +51,14 @@ def complaint(loader, group=None):
 def disagreements(specs):
     spec, odd = specs["bucketed"], dist.get_rank() == 1
     other, moved = copy.deepcopy(spec), feedline.load(spec)
+    mix = {"type": "blend", "weights": {"s0": 1}}
+    steered = feedline.load({"stages": {"s0": spec["stages"]["s0"], "mix": mix}})
     if odd:
+        steered.set_weights("mix", {"s0": 2})
         other["stages"]["s0"] = specs["five"]["stages"]["s0"] | {"shuffle": True}
         moved.seek(2)
     return {
+        "steered": complaint(steered),
         "options": complaint(feedline.load(spec, ["seed=5", "stages.s2.budget=50"] * odd)),
         "transform": complaint(
             feedline.load(specs["skipped"], ["stages.s1.fn=builtins:dict"] * odd)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +18,6 @@ from feedline.contract import Stage
 from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, CONSTANT, DTYPES, RAMP, Spans
 from feedline.errors import DataError
 from feedline.stages.loaders._nested import Names, mapped, moves_itself
-
-if TYPE_CHECKING:
-    from feedline.stages.loaders._resident import Resident
-    from feedline.stages.loaders.to_device import Normalize
 
 # Values travel as the signed integer of their width, on which torch can do everything.
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -94,10 +90,10 @@ class _Sent:
 class DeviceDelivery(Delivery):
     block_bytes = 16 << 20
 
-    def __init__(self, stage: Stage, device: torch.device, resident: Resident | None) -> None:
+    def __init__(self, stage: Stage, device: torch.device, resident: Any) -> None:
         super().__init__()
         self._stage, self._device, self._resident = stage, device, resident
-        self._normalize: Normalize | None = stage.config.normalize
+        self._normalize = stage.config.normalize
         self._streams, self._turns = _streams_of(device), itertools.count()
         if resident:
             self.block_bytes = min(self.block_bytes, resident.block_bytes)
