@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 from support.commands import invoke, saved
 from support.graphs import unpadded
-from support.helpers import chain, corpus, json_lines, numbered, origin, run, through_json
+from support.helpers import chain, corpus, json_lines, numbered, origin, plain, run, through_json
 from support.reference import Node
 from support.streams import cut, stream
 
@@ -50,6 +50,38 @@ def test_a_stream_follows_the_reference(tmp_path, cache, kind, shuffle):
     assert not [each for each in cache.rglob("*") if each.is_file()]
     with pytest.raises(TypeError, match="a stream"):
         len(loader)
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [{"type": "filter", "field": "label", "values": [0, 2]}],
+        [{"type": "filter", "fn": "builtins:len"}, {"type": "rename", "fields": {"label": "n"}}],
+        [
+            {"type": "map", "fn": "builtins:dict", "writes": ["label"]},
+            {"type": "bucketize", "budget": 12, "window": 7},
+        ],
+        [{"type": "stratify", "key": "label", "window": 8}, {"type": "take", "count": 20}],
+        [{"type": "group_batch", "key": "label", "size": 2, "within_file": True}],
+        [{"type": "repeat", "times": 2}, {"type": "shuffle"}, BATCH],
+        [
+            {**PACK, "method": "best_fit", "window": 6},
+            BATCH,
+            {"type": "collate", "labels": "shift"},
+        ],
+        [{**PACK, "overlap": 1}, BATCH, {"type": "to_device", "device": "cpu"}],
+    ],
+    ids=lambda stages: "-".join(each["type"] for each in stages),
+)
+def test_every_stage_treats_a_stream_as_it_does_the_same_files_indexed(tmp_path, stages):
+    for file in range(3):
+        rows = [{"input_ids": [file + 1] * (1 + at % 5), "label": at % 3} for at in range(9)]
+        (tmp_path / f"{file}.jsonl").write_text(json_lines(rows))
+    source = {"type": "jsonl", "path": str(tmp_path)}
+    spec = chain({**source, "stream": True, "block_bytes": 100}, *stages)
+    seen = list(map(plain, islice(loader := feedline.load(spec), 3)))
+    (resumed := feedline.load(spec)).load_state_dict(through_json(loader.state_dict()))
+    assert seen + list(map(plain, resumed)) == run(chain(source, *stages))
 
 
 def test_a_stream_keeps_the_stage_contract(tmp_path):
@@ -216,6 +248,14 @@ def test_a_mix_cannot_go_by_a_streams_size(mix):
     stages = {"web": {"type": "jsonl", "path": "/missing", "stream": True}}
     with pytest.raises(feedline.SpecError, match="needs-rows"):
         feedline.load({"stages": {**stages, "mix": {"type": "blend", "inputs": ["web"], **mix}}})
+
+
+def test_a_stream_cannot_be_kept_on_the_device(tmp_path):
+    source, _ = stream(tmp_path, "data", files(4))
+    with pytest.raises(feedline.SpecError, match="not-resident"):
+        feedline.load(
+            chain(source, BATCH, {"type": "to_device", "device": "cpu", "resident": "all"})
+        )
 
 
 def test_reading_more_than_a_share_is_warned_of(tmp_path):

@@ -115,7 +115,9 @@ class Transform(Lookups, Demands):
         self.planned, self._early = True, Early(self, self.results, forced)
         what = "all its fields" if ANY in forced else ", ".join(f'"{n}"' for n in sorted(forced))
         message = f"must run on every sample, on every rank, since the order depends on {what}"
-        help = "put a cache stage after it, which runs it once; or lanes after the batching stage"
+        help = "put lanes after the batching stage, so that the ranks share the work"
+        if not self.stream.streamed:
+            help = f"put a cache stage after it, which runs it once; or {help}"
         if ANY in self._written and "writes" in self.Config.model_fields:
             help += "; or, if it leaves those alone, list the fields that it changes in writes"
         self.warn("forced-transform", message, help)

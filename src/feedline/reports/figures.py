@@ -19,9 +19,8 @@ from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.plan.snapshots import Position
 from feedline.runner.all_ranks import AllRanks
-from feedline.runner.loader import check_steps
 from feedline.runner.ranks import Ranks
-from feedline.runner.schedule import Stretch, start_of
+from feedline.runner.schedule import Stretch, check_steps, start_of
 from feedline.runner.stats import bad_rows, left_over
 from feedline.runner.tally import Tally
 

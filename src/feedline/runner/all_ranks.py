@@ -9,8 +9,7 @@ from feedline.contract.bad_samples import skip
 from feedline.data.chunk import Chunk
 from feedline.plan.cursor import Cursor
 from feedline.runner.fetch import Fetched, Fetcher
-from feedline.runner.loader import workers_for
-from feedline.runner.prefetch import Pace, Prefetcher
+from feedline.runner.prefetch import Pace, Prefetcher, workers_for
 from feedline.runner.ranks import Ranks
 from feedline.runner.schedule import Schedule, Stretch
 

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import operator
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
@@ -17,22 +13,19 @@ from feedline.builder import Graph, build
 from feedline.builder.portable import portable, rebuilt
 from feedline.contract.bad_samples import skip
 from feedline.data.chunk import Chunk
-from feedline.errors import DataError, Diagnostic, FeedlineWarning, SpecError
+from feedline.errors import DataError, SpecError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.runner.fetch import Fetched, Fetcher
-from feedline.runner.prefetch import Pace, Prefetcher
+from feedline.runner.prefetch import Pace, Prefetcher, workers_for
 from feedline.runner.ranks import Ranks, confirm, find_ranks
 from feedline.runner.restore import restore, save
-from feedline.runner.schedule import Schedule, dealt, start_of
+from feedline.runner.schedule import Schedule, check_steps, dealt, start_of
 from feedline.runner.stats import Stats, bad_rows, left_over
 from feedline.runner.steering import schedule_entry, with_weights
 from feedline.runner.tally import Tally
-from feedline.runner.wrappers import DIRECTLY, refuse_wrappers
+from feedline.runner.wrappers import DIRECTLY, refuse_wrappers, warn
 from feedline.spec.read import SpecLike
-from feedline.util.cpus import cpus_for_rank
-
-_MOST_WORKERS = 16
 
 
 def load(
@@ -51,18 +44,9 @@ def load(
     """
     rank, world_size, assumed = find_ranks(rank, world_size, group)
     graph = build(spec, overrides, output=output)
-    graph.tell, graph.context.world_size = _warn, world_size
+    graph.tell, graph.context.world_size = warn, world_size
     graph.open()
     return Loader(graph, rank, world_size, assumed)
-
-
-def _warn(found: Diagnostic) -> None:
-    """Warn at the line of the user's code that called Feedline."""
-    callers = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    inside = sum(1 for _ in takewhile(lambda name: name.startswith("feedline."), callers))
-    warnings.warn(str(found), FeedlineWarning, stacklevel=inside + 1)
 
 
 class Loader:
@@ -87,7 +71,7 @@ class Loader:
         self._total: int | None = None
         self._go(start_of(graph, 0, self._ranks))
         if graph.tell is None:
-            graph.tell_from_now(_warn)
+            graph.tell_from_now(warn)
 
     @property
     def epoch(self) -> int:
@@ -375,27 +359,3 @@ def _unpack(recipe: tuple[Any, ...], ranks: Ranks, state: Any, chosen: bool) -> 
     loader.load_state_dict(state)
     loader._chosen = chosen
     return loader
-
-
-def workers_for(graph: Graph) -> int:
-    workers = graph.context.runner.workers
-    return min(cpus_for_rank(), _MOST_WORKERS) if workers is None else workers
-
-
-def check_steps(graph: Graph, schedule: Schedule) -> None:
-    """Refuse an epoch that has ended with no step."""
-    total, ranks = schedule.cursor.batches, schedule.ranks
-    if total < (ranks.size if ranks.uneven == "drop" else 1):
-        help = "Use smaller batches, or runner.uneven: pad." if total else _why_empty(schedule)
-        raise DataError(
-            f'the output "{graph.output.name}" has no steps in epoch {schedule.cursor.epoch}: it '
-            f"gives {total} batches, for {ranks.size} rank{'s' * (ranks.size > 1)}. {help}"
-        )
-
-
-def _why_empty(schedule: Schedule) -> str:
-    found = [
-        f'"{stage}" dropped {samples:,} samples ({reason})'
-        for (stage, reason), (samples, _) in schedule.cursor.drops().items()
-    ]
-    return f"{'; '.join(found)}." if found else "Its sources, or their slices, are empty."

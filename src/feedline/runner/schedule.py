@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from feedline.builder import Graph
 from feedline.contract.order import StageOrder, new_epoch
 from feedline.data.chunk import Chunk
-from feedline.errors import FeedlineError
+from feedline.errors import DataError, FeedlineError
 from feedline.plan.cursor import Cursor, Steered, followed
 from feedline.plan.planner import begin
 from feedline.plan.snapshots import Epoch, Revision
@@ -105,3 +105,22 @@ class Schedule:
         span = self.cursor.batches - start.batches
         self.ended = span < steps * size
         return chunk, span
+
+
+def check_steps(graph: Graph, schedule: Schedule) -> None:
+    """Refuse an epoch that has ended with no step."""
+    total, ranks = schedule.cursor.batches, schedule.ranks
+    if total < (ranks.size if ranks.uneven == "drop" else 1):
+        help = "Use smaller batches, or runner.uneven: pad." if total else _why_empty(schedule)
+        raise DataError(
+            f'the output "{graph.output.name}" has no steps in epoch {schedule.cursor.epoch}: it '
+            f"gives {total} batches, for {ranks.size} rank{'s' * (ranks.size > 1)}. {help}"
+        )
+
+
+def _why_empty(schedule: Schedule) -> str:
+    found = [
+        f'"{stage}" dropped {samples:,} samples ({reason})'
+        for (stage, reason), (samples, _) in schedule.cursor.drops().items()
+    ]
+    return f"{'; '.join(found)}." if found else "Its sources, or their slices, are empty."

@@ -1,10 +1,11 @@
-"""Refuse to run inside a wrapper that would repeat or split a loader's batches."""
+"""Refuse to run inside a wrapper that would repeat or split a loader's batches, and warn."""
 
 from __future__ import annotations
 
 import sys
 import traceback
 import warnings
+from itertools import takewhile
 
 from feedline.errors import FeedlineWarning
 
@@ -45,4 +46,12 @@ def refuse_wrappers(world_size: int) -> None:
 
 def tell(code: str, message: str, help: str) -> None:
     """Warn of how a loader is used, which no line of the spec is to blame for."""
-    warnings.warn(f"warning[{code}] {message}\n  help: {help}", FeedlineWarning, stacklevel=2)
+    warn(f"warning[{code}] {message}\n  help: {help}")
+
+
+def warn(found: object) -> None:
+    """Warn at the line of the user's code that called Feedline."""
+    frames = traceback.walk_stack(sys._getframe())
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    inside = sum(1 for _ in takewhile(lambda name: name.startswith("feedline."), callers))
+    warnings.warn(str(found), FeedlineWarning, stacklevel=inside + 1)

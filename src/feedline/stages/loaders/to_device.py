@@ -89,6 +89,9 @@ class ToDevice(Delivers, Stage):
         return DeviceDelivery(self, device, config.resident and Resident(self, device))
 
     def _check_resident(self) -> None:
+        if self.inputs[0].stream.streamed:
+            help = "leave resident out; or read the files without stream: true"
+            raise self.fault("not-resident", "cannot keep a stream on the device", help, "resident")
         stages = list(upstream(self))
         # A group's name is one value for a whole batch, and stays on the host.
         singles = group_keys(self)
