@@ -112,6 +112,16 @@ def test_a_commit_is_listed_once_for_a_machine(hub, tmp_path):
     assert not hub.requests
 
 
+def test_a_listing_also_tells_what_is_not_beside_the_files(hub, tmp_path):
+    commit = hub.publish(write(tmp_path))
+    finder = Finder({}, 0)
+    finder.find(f"{REPO}@{commit}/data/*.jsonl", tmp_path, bool)
+    hub.forget()
+
+    assert finder.file(f"{REPO}@{commit}/data/.absent/journal.json") is None
+    assert not hub.requests
+
+
 def test_several_ranks_are_told_the_commit_to_write(hub, tmp_path):
     commit = hub.publish(write(tmp_path))
     with pytest.warns(feedline.FeedlineWarning, match=f"(?s)unpinned.*{REPO}@{commit}"):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+import weakref
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -122,6 +123,7 @@ class WebServer(ThreadingHTTPServer):
         self.ranges = self.lengths = True
         self.version, self.extra_headers = "ETag", {}
         self.requests, self.sent = [], 0
+        self.connections = weakref.WeakSet()
         self.lock, self.closing = threading.Lock(), threading.Event()
 
     def forget(self):
@@ -130,6 +132,17 @@ class WebServer(ThreadingHTTPServer):
     @property
     def gets(self):
         return [each for each in self.requests if each.method == "GET"]
+
+    def get_request(self):
+        connection, address = super().get_request()
+        self.connections.add(connection)
+        return connection, address
+
+    def hang_up(self):
+        """Or idle connections would use up the descriptors of later tests."""
+        for connection in list(self.connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def handle_error(self, request, client_address):
         """Clients hang up when they have what they need."""
@@ -144,6 +157,7 @@ def serve_http(folder, kind=WebServer):
         finally:
             server.closing.set()
             server.shutdown()
+            server.hang_up()
 
 
 @pytest.fixture

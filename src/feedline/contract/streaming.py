@@ -106,6 +106,7 @@ class Streaming(BlockSource, FileSource):
         for walks in self._walks.values() if self._listed is not None else ():
             while walks:
                 walks.popitem()[1].close()
+        super().close()
 
     def first_block(self, units: Sequence[Unit]) -> Block | None:
         self._first = super().first_block(units)

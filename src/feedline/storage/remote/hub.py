@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
 from urllib.request import getproxies
@@ -194,9 +195,11 @@ class HubSystem(RemoteSystem):
             return place, FOLDER
         steps = place.path.split("/")
         above = [replace(place, path="/".join(steps[:count])) for count in range(len(steps))]
-        for folder in above:
+        for folder, inside in pairwise([*above, place]):
             if (listed := self._listings.get((folder.url, True))) is not None:
                 return place, listed.get(place.path)
+            if inside.path not in self._listings.get((folder.url, False), [inside.path]):
+                return place, None
         return place, self._listing(above[-1], deep=False).get(place.path)
 
     def _pinned(self, path: str) -> Place:
