@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import feedline
-from feedline.integrations import check_ranks
+from feedline.integrations import Gathered, check_ranks
 
 SPEC = Path(__file__).with_suffix(".yaml")
 COLLATES = ("labelled", "valid_labelled")
@@ -68,8 +68,11 @@ def validate(model, loader, device):
 
 
 def save(path, step, **parts):
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """All ranks call this, since under lanes each has a part of the loader's state."""
     states = {name: part.state_dict() for name, part in parts.items()}
+    if dist.is_initialized() and dist.get_rank():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
     torch.save({"step": step, **states}, path.with_suffix(".tmp"))
     path.with_suffix(".tmp").replace(path)  # A kill never leaves half a checkpoint.
 
@@ -108,9 +111,9 @@ def train(args, device):
         meter.add(losses, batch)
         if step % args.every == 0 or step == args.steps:
             line = f"step {step}  {meter.report()}  {validate(model, valid, device)}"
-            if loader.rank == 0:  # The loader's state is the same on all ranks.
+            if loader.rank == 0:
                 print(line, flush=True)
-                save(args.checkpoint, step, model=model, optimizer=optimizer, loader=loader)
+            save(args.checkpoint, step, model=model, optimizer=optimizer, loader=Gathered(loader))
 
 
 def main():

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.distributed import launcher
-from support.distributed.pipelines import ids, reference, share, trainer_specs
+from support.distributed.pipelines import assert_resumed, ids, reference, share, trainer_specs
 from support.helpers import chain, corpus, origin, write_megatron
 
 import feedline
@@ -155,6 +155,21 @@ def test_a_document_has_the_same_loss_in_a_flat_batch_as_alone(found):
     assert all(own == pytest.approx(mean, rel=1e-4) for own, mean in losses["batches"])
     # The reason that the docs insist on use_cache=False.
     assert losses["cached"] != pytest.approx(losses["alone"], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("first", "rest", "done"),
+    [("accelerate", "accelerate", 18), ("trainer", "trainer", 18), ("trainer", "afterwards", 12)],
+)
+def test_lanes_saved_on_two_ranks_go_on_on_three_to_the_same_weights(found, first, rest, done):
+    specs, two, three = found
+    unbroken, resumed = [r["lanes"][first] for r in two], [r["lanes"][rest] for r in three]
+    assert_resumed(specs["lanes"], unbroken, resumed, done)
+
+
+def test_a_checkpoint_on_a_signal_is_refused_with_lanes(found):
+    for cases in found[1]:
+        assert "enable_jit_checkpoint does not work with lanes" in cases["lanes"]["jit"]
 
 
 def test_parts_of_one_model_must_have_the_same_share_and_are_evaluated_once(jobs):

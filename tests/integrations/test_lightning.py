@@ -2,7 +2,7 @@
 
 import pytest
 from support.distributed import launcher
-from support.distributed.pipelines import ids, reference, share, trainer_specs
+from support.distributed.pipelines import assert_resumed, ids, reference, share, trainer_specs
 from support.helpers import origin
 
 import feedline
@@ -87,6 +87,19 @@ def test_lightning_resumes_under_an_edit_as_a_bare_loader_does(found):
 @pytest.mark.parametrize("way", ["no trainer", "tuned", "greedy"])
 def test_an_epoch_stays_whole_with_no_trainer_after_the_tuner_or_at_two_batches_a_step(found, way):
     assert [found[3][0][way]] == reference(found[0]["sized"], 1)
+
+
+@pytest.mark.parametrize(
+    ("saved", "done"), [("step=3", 18), ("step=5", 30), ("teardown", 12), ("exception", 24)]
+)
+def test_lanes_saved_on_two_ranks_go_on_on_three_to_the_same_weights(found, saved, done):
+    specs, two, three, _ = found
+    resumed = [each["lanes"][saved] for each in three]
+    assert_resumed(specs["lanes"], [each["lanes"] for each in two], resumed, done)
+
+
+def test_after_an_exception_a_rank_saves_its_own_lanes(found):
+    assert found[2][0]["own"] == ["lane_0", "lane_2", "lane_4"]
 
 
 def test_a_trainer_from_pytorch_lightning_fits_and_resumes(found):

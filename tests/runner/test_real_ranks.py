@@ -5,8 +5,10 @@ import json
 
 import pytest
 from support.distributed import launcher
-from support.distributed.pipelines import bucketed, reference
+from support.distributed.pipelines import assert_resumed, bucketed, laned, reference
 from support.helpers import chain, corpus, origin, run
+
+import feedline
 
 pytestmark = pytest.mark.slow
 sizes = pytest.mark.parametrize("size", [2, 3, 4])
@@ -24,6 +26,7 @@ def specs(folder):
     failing = {"type": "map", "fn": "support.distributed.pipelines:broken"}
     return {
         "bucketed": spec,
+        "lanes": laned(folder),
         "padded": {**spec, "runner": {"uneven": "pad"}},
         "packed": chain(source, {"type": "pack", "length": 11}, {"type": "batch", "size": 3}),
         "skipped": chain(
@@ -128,6 +131,27 @@ def test_a_checkpoint_of_two_ranks_goes_on_in_the_same_order(jobs, specs, size, 
         ranks = [each["checkpoints"][name + suffix] for each in jobs[size]]
         assert list(filter(None, interleaved(each["batches"] for each in ranks))) == rest, name
         assert size != 2 or ranks[0]["weights"] == unbroken[0]["weights"], name
+
+
+@pytest.mark.parametrize("start", ["one file", "distributed"])
+def test_lanes_saved_on_two_ranks_go_on_on_three_to_the_same_weights(jobs, specs, start):
+    unbroken = [each["lanes"]["unbroken"] for each in jobs[2]]
+    assert_resumed(specs["lanes"], unbroken, [each["lanes"][start] for each in jobs[3]], 12)
+
+
+def test_lanes_are_gathered_in_a_subgroup_and_only_from_one_step(jobs, specs):
+    with feedline.load(specs["lanes"]) as loader:
+        loader.seek(10)
+        for found in (each["lanes"] for each in jobs[4]):
+            assert found["mesh"] == loader.state_dict()
+            assert "the states differ in their position: 0 and 4" in found["apart"]
+
+
+def test_ranks_that_follow_the_same_lane_must_agree_on_it(jobs):
+    for found in jobs[4]:
+        lines = found["lanes"]["diverged"].splitlines()[1:]
+        assert [line.split()[5] for line in lines] == ["lane_0", "lane_2", "lane_4"]
+        assert all("on rank 0; " in line and line.endswith("on rank 2") for line in lines)
 
 
 def test_the_torchrun_command_gives_ranks_to_a_script_with_no_process_group(tmp_path):

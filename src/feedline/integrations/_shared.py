@@ -14,6 +14,31 @@ def is_endless(loader: Loader) -> bool:
     return loader._graph.output.stream.endless
 
 
+def is_shared_out(loader: Loader) -> bool:
+    """Return whether the loader's state may lack lanes that other ranks follow."""
+    return loader.world_size > 1 and (loader._graph.output.stream.lanes or 1) > 1
+
+
+def from_all_ranks(value: Any, group: Any) -> list[Any]:
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("the ranks cannot talk until torch.distributed is initialised")
+    group = group.get_group() if hasattr(group, "get_group") else group
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, value, group)
+    return gathered
+
+
+def whole_state(loader: Loader, state: dict[str, Any], group: Any = None) -> dict[str, Any]:
+    """Add the other ranks' lanes to a state of this loader. All ranks must call it together."""
+    if not is_shared_out(loader):
+        return state
+    from feedline.plan.codec import merge_states
+
+    return merge_states(from_all_ranks(state, group))
+
+
 def steps_left(loader: Loader) -> int | None:
     """Return the steps left in this epoch, or None if the output has no length."""
     try:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import StateError
+from feedline.integrations._shared import from_all_ranks
 from feedline.runner.steering import steered_graph
 from feedline.util.keys import digest
 
@@ -32,22 +33,23 @@ def check_ranks(loader: Loader, group: Any = None) -> None:
         if loader.world_size == 1:
             return
         raise RuntimeError("ranks cannot be compared until torch.distributed is initialised")
-    group = group.get_group() if hasattr(group, "get_group") else group
-    gathered: list[Any] = [None] * dist.get_world_size(group)
-    mine = dist.get_rank(), (loader.rank, loader.world_size), _facts(loader)
-    dist.all_gather_object(gathered, mine, group)
+    state = loader.state_dict()
+    lanes = {key: digest(value)[:8] for key, value in state.items() if key.startswith("lane_")}
+    mine = dist.get_rank(), (loader.rank, loader.world_size), _facts(loader, state), lanes
+    gathered = from_all_ranks(mine, group)
     lines = [
-        *_unshared({process: share for process, share, _ in gathered}),
-        *_unequal({process: facts for process, _, facts in gathered}),
+        *_unshared({process: share for process, share, _, _ in gathered}),
+        *_unequal({process: facts for process, _, facts, _ in gathered}),
     ]
     # Places inside windows mean nothing to a reader, so they are told only when all else agrees.
     lines = [each for each in lines if not each.startswith(f"{_LOADER}: checksum")] or lines
+    lines = lines or _some([*_unequal_lanes({process: own for process, _, _, own in gathered})])
     if lines:
         raise StateError("the ranks' loaders differ:" + "".join(f"\n  - {each}" for each in lines))
 
 
-def _facts(loader: Loader) -> Facts:
-    graph, state = steered_graph(loader._graph, loader._cursor.steered), loader.state_dict()
+def _facts(loader: Loader, state: dict[str, Any]) -> Facts:
+    graph = steered_graph(loader._graph, loader._cursor.steered)
     runner = graph.context.runner
     facts: Facts = {
         _LOADER: {
@@ -89,6 +91,17 @@ def _unequal(facts: dict[int, Facts]) -> Iterator[str]:
             values = {process: _shown(each[subject], key) for process, each in facts.items()}
             if len(set(values.values())) > 1:
                 yield f"{subject}: {key} is {_spread(values)}"
+
+
+def _unequal_lanes(lanes: dict[int, dict[str, str]]) -> Iterator[str]:
+    """Each rank has only some lanes, so a lane is compared among those that follow it."""
+    followers: dict[str, dict[int, str]] = {}
+    for process, own in lanes.items():
+        for lane, checksum in own.items():
+            followers.setdefault(lane, {})[process] = checksum
+    for lane, values in followers.items():
+        if len(set(values.values())) > 1:
+            yield f"{_LOADER}: checksum of {lane} is {_spread(values)}"
 
 
 def _shown(values: dict[str, Any], key: str) -> str:

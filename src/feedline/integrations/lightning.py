@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.errors import StateError
 from feedline.integrations._lightning_bases import Callback, LightningDataModule
-from feedline.integrations._shared import Evaluation, is_endless, steps_left
+from feedline.integrations._shared import (
+    Evaluation,
+    is_endless,
+    is_shared_out,
+    steps_left,
+    whole_state,
+)
 from feedline.runner.loader import Loader, load
 from feedline.runner.wrappers import tell
 from feedline.spec.read import SpecLike
@@ -26,6 +33,8 @@ class _Place:
     state: Callable[[], dict[str, Any]]
     epoch: int
     steps: int
+    gathered: bool = False
+    """Whether the state has the other ranks' lanes too."""
 
 
 class DataModule(LightningDataModule):
@@ -142,9 +151,21 @@ class DataModule(LightningDataModule):
             self._evaluations[role] = Evaluation(self._loader(role))
         return self._evaluations[role]
 
+    def _gather(self) -> bool:
+        """Add the other ranks' lanes to the place, if all ranks are here. Return whether it did."""
+        place, loader = self._place, self.loaders.get("train")
+        if place is None or place.gathered or loader is None or not is_shared_out(loader):
+            return False
+        # After an exception the others may be gone, and a signal finds each at a step of its own.
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if self.trainer.interrupted or any(name.endswith(".signal_connector") for name in callers):
+            return False
+        self._place = replace(place, state=whole_state(loader, place.state()).copy, gathered=True)
+        return True
+
     def _close(self) -> None:
         if (place := self._place) is not None:
-            self._place = _Place(place.state().copy, place.epoch, place.steps)
+            self._place = replace(place, state=place.state().copy)
         for loader in self.loaders.values():
             loader.close()
         self.loaders, self._evaluations, self._batches = {}, {}, None
@@ -213,6 +234,15 @@ class _Progress(Callback):
         # A checkpoint has no gradients, so a resume must train on all of an update's batches.
         if not (steps and trainer.fit_loop.epoch_loop._should_accumulate()):
             data._place = batches.trained
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        # Not in `state_dict`, which a program may call on one rank.
+        if isinstance(data := trainer.datamodule, DataModule) and data._gather():
+            checkpoint[type(data).__qualname__] = data.state_dict()
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        if isinstance(data := trainer.datamodule, DataModule):
+            data._gather()  # For a save in the teardown or later, which must not wait for others.
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Lightning's own counters depend on which hook saved them, and may skip an epoch."""

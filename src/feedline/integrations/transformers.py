@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from feedline.errors import StateError
-from feedline.integrations._shared import Evaluation, is_endless, rewind, steps_left
+from feedline.integrations._shared import (
+    Evaluation,
+    is_endless,
+    is_shared_out,
+    rewind,
+    steps_left,
+    whole_state,
+)
 from feedline.runner.loader import Loader
 
 try:
@@ -169,24 +176,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return loss, *rows
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._with_position():
+        with self._with_position(together=True):
             super()._save_checkpoint(*args, **kwargs)
 
     def _tune_save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._with_position():
+        with self._with_position(together=True):
             super()._tune_save_checkpoint(*args, **kwargs)
 
     def save_state(self) -> None:
-        with self._with_position():
+        with self._with_position(together=False):  # Programs call it on the first rank alone.
             super().save_state()
 
     @contextmanager
-    def _with_position(self) -> Iterator[None]:
+    def _with_position(self, together: bool) -> Iterator[None]:
         """Have the position in the Trainer's state only while it is saved, so it is never stale."""
-        if self._feed is None:
+        if (feed := self._feed) is None or feed.ended:
             yield
             return
-        self.state.stateful_callbacks[_KEY] = self._feed.saved()
+        self.state.stateful_callbacks[_KEY] = feed.gathered() if together else feed.saved()
         try:
             yield
         finally:
@@ -219,6 +226,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "it trades batches between ranks, so they would be repeated, or lost on a resume. "
                 "Use context parallelism (cp_size)."
             )
+        if self.args.enable_jit_checkpoint and is_shared_out(loader):
+            raise ValueError(
+                "enable_jit_checkpoint does not work with lanes: each rank would save when its own "
+                "signal came, but their lanes must be gathered at one step. Use save_steps."
+            )
         self._check_share(loader)
 
     def _check_share(self, loader: Loader) -> None:
@@ -249,7 +261,7 @@ class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, loader: Loader, updates: int) -> None:
         self.loader, self._updates = loader, updates
         self.saved = loader._bookmark()
-        self.shifted = self.updated = False
+        self.shifted = self.updated = self.ended = False
         self._drawn = False
         """Whether batches have been handed out since the last update."""
         self._epoch, self._step = loader.epoch, 0
@@ -265,6 +277,9 @@ class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
         for batch in loader:
             self._step, self._drawn = self._step + 1, True
             yield with_shift_labels(batch) if self.shifted else batch
+
+    def gathered(self) -> dict[str, Any]:
+        return whole_state(self.loader, self.saved())
 
     def give_back(self) -> None:
         """Put the loader before the batches that it has handed out for no update."""
@@ -304,4 +319,5 @@ class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
             self.saved = self.loader._bookmark()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.stateful_callbacks[_KEY] = self.saved()  # For a `save_state` after the run.
+        # For a `save_state` after the run, when the ranks are no longer together.
+        state.stateful_callbacks[_KEY], self.ended = self.gathered(), True

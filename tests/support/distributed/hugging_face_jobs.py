@@ -11,6 +11,7 @@ from support.distributed.pipelines import Probe, Wrapped, ids
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import feedline
+from feedline.integrations import Gathered
 from feedline.integrations.transformers import Trainer
 
 CASES = {
@@ -156,6 +157,46 @@ def language_model(folder, start=None):
     return {"weights": model.lm_head.weight.tolist(), "loss": loss["eval_loss"]}
 
 
+def accelerated_lanes(folder, start=None):
+    """Like `trained_lanes`, it has six batches in an update on any number of ranks."""
+    loader, trained, model = feedline.load(specs_in(folder)["lanes"]), [], Probe()
+    accelerator = Accelerator(gradient_accumulation_steps=6 // loader.world_size)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    accelerator.register_for_checkpointing(Gathered(loader))
+    if start:
+        accelerator.load_state(start)
+        accelerator.step = 0  # Its count of batches was for the other number of ranks.
+    for _ in range(loader.epoch, 2):
+        for batch in loader:
+            trained.append(ids(batch))
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch["input_ids"]))
+                optimizer.step()
+                optimizer.zero_grad()
+            if len(trained) == 9 and not start:
+                accelerator.save_state(folder / "accelerate-lanes")
+    return {"trained": trained, "weights": model.module.weight.tolist()}
+
+
+def trained_lanes(folder, start=None, then=None, **options):
+    loader, model = feedline.load(specs_in(folder)["lanes"]), Model()
+    options |= {"gradient_accumulation_steps": 6 // loader.world_size, "num_train_epochs": 2}
+    saving = {"save_strategy": "no"} if start or then else {"save_steps": 3}
+    args = arguments(folder / "lanes", lr_scheduler_type="constant", **options, **saving)
+    trainer = Trainer(model, args, train_dataset=loader)
+    trainer.train(start and str(start))
+    if then and trainer.is_world_process_zero():
+        then(trainer)
+    trainer.accelerator.wait_for_everyone()
+    return {"trained": model.trained, "weights": model.weight.tolist()}
+
+
+def lanes_on_two_ranks(folder):
+    found = {"accelerate": accelerated_lanes(folder), "trainer": trained_lanes(folder)}
+    trained_lanes(folder, then=lambda done: (done.save_model(), done.save_state()), max_steps=2)
+    return found | {"jit": refusal(lambda: trained_lanes(folder, enable_jit_checkpoint=True))}
+
+
 def two_ranks(folder):
     found = {"accelerate": {"unbroken": accelerated(folder)}}
     found["twice"] = [wrapped_twice(folder, dispatch) for dispatch in (False, True)]
@@ -185,7 +226,7 @@ def two_ranks(folder):
         language_model(folder),
         language_model(folder, f"{folder}/llama/checkpoint-2"),
     ]
-    return {**found, "losses": flat_losses(folder)}
+    return {**found, "losses": flat_losses(folder), "lanes": lanes_on_two_ranks(folder)}
 
 
 class Split(Trainer):
@@ -212,4 +253,9 @@ def four_ranks(folder):
 
 
 def three_ranks(folder):
-    return train(folder, "steps", folder / "steps" / "checkpoint-2")
+    lanes = {
+        "accelerate": accelerated_lanes(folder, folder / "accelerate-lanes"),
+        "trainer": trained_lanes(folder, folder / "lanes" / "checkpoint-3"),
+        "afterwards": trained_lanes(folder, folder / "lanes"),
+    }
+    return {**train(folder, "steps", folder / "steps" / "checkpoint-2"), "lanes": lanes}

@@ -102,8 +102,50 @@ def fit(folder, case, start=None, callbacks=(), overrides=(), then=None, **chang
     return {**noted, "weights": module.probe.weight.tolist()}
 
 
+class Alone(lightning.Callback):
+    """Has only the first rank make checkpoints, where waiting for the others would hang."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, trainer, name):
+        if trainer.is_global_zero:
+            torch.save(trainer._checkpoint_connector.dump_checkpoint(), self.folder / name)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index == 11:
+            raise MemoryError
+
+    def on_exception(self, trainer, module, error):
+        self.save(trainer, "exception.ckpt")
+
+    def teardown(self, trainer, module, stage):
+        self.save(trainer, "teardown.ckpt")
+
+
+def fit_lanes(folder, start=None, overrides=(), callbacks=(), **limits):
+    """With six batches in an update, on any number of ranks."""
+    size, module = int(os.environ["WORLD_SIZE"]), Module()
+    trainer = lightning.Trainer(
+        devices=size,
+        strategy="ddp",
+        accumulate_grad_batches=6 // size,
+        callbacks=list(callbacks),
+        enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        **{**QUIET, "max_epochs": 2, **limits},
+    )
+    data = DataModule(specs_in(folder)["lanes"], overrides)
+    with suppress(MemoryError):
+        trainer.fit(module, datamodule=data, ckpt_path=start and folder / "lanes" / start)
+    trained = [batch for _, _, batch in module.trained]
+    return {"trained": trained, "weights": module.probe.weight.tolist()}
+
+
 def two_ranks(folder):
-    found = {}
+    saver = ModelCheckpoint(folder / "lanes", "{step}", every_n_train_steps=1, save_top_k=-1)
+    found = {"lanes": fit_lanes(folder, callbacks=[saver])}
+    for limits in ({"max_steps": 2}, {}):
+        fit_lanes(folder, callbacks=[Alone(folder / "lanes")], **limits)
     for case in CASES:
         found[case] = {"unbroken": fit(folder, case, callbacks=[Saver(folder / case)])}
         for path in sorted((folder / case).iterdir()):
@@ -237,4 +279,8 @@ def warned(folder, spec):
 
 
 def three_ranks(folder):
-    return fit(folder, "epochs", folder / "epochs" / "4-batch.ckpt")
+    lanes = {name: fit_lanes(folder, f"{name}.ckpt") for name in ("step=3", "step=5", "teardown")}
+    lanes["exception"] = fit_lanes(folder, "exception.ckpt", ["runner.missing_lanes=replay"])
+    found = fit(folder, "epochs", folder / "epochs" / "4-batch.ckpt")
+    saved = torch.load(folder / "lanes" / "exception.ckpt")["DataModule"]["loader"]
+    return {**found, "lanes": lanes, "own": [key for key in saved if key.startswith("lane_")]}

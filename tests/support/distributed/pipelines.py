@@ -67,6 +67,32 @@ def documents(count):
     return ({"input_ids": [row + 1] * 3} for row in range(count))
 
 
+def laned(folder):
+    """Six lanes, of which each of 2, 3 or 4 ranks follows only some. An epoch has 30 batches."""
+    lengths = np.random.default_rng(1).integers(1, 20, 50).tolist()
+    return chain(
+        corpus(folder, 4, lengths, shuffle=True),
+        {"type": "repeat"},
+        {"type": "shuffle", "window": 7},
+        {"type": "pack", "length": 9},
+        {"type": "batch", "size": 2},
+        {"type": "collate", "labels": "copy"},
+        {"type": "lanes", "count": 6},
+        {"type": "take", "count": 30},
+    )
+
+
+def assert_resumed(spec, unbroken, resumed, done):
+    """Check two epochs on some ranks, and on others the same from `done` batches on."""
+    batches = [batch for epoch in reference(spec, 2) for batch in epoch]
+    assert len(batches) == 60 and len(unbroken) != len(resumed)
+    for ranks, rest in ((unbroken, batches), (resumed, batches[done:])):
+        for rank, run in enumerate(ranks):
+            assert run["trained"] == rest[rank :: len(ranks)]
+            assert np.allclose(run["weights"], unbroken[0]["weights"], rtol=1e-9, atol=0)
+            assert all(run["weights"])
+
+
 def trainer_specs(folder):
     """Specs with outputs s2 or s1 to train on, and `val`."""
     val = {
@@ -85,4 +111,4 @@ def trainer_specs(folder):
     for spec in specs.values():
         spec["stages"].update(val)
         spec.update(output="s2", seed=SEED, runner={"outputs": {"val": {"uneven": "pad"}}})
-    return specs
+    return {**specs, "lanes": laned(folder)}

@@ -13,7 +13,7 @@ from support.distributed.pipelines import Probe, ids
 from support.helpers import plain
 
 import feedline
-from feedline.integrations import check_ranks
+from feedline.integrations import check_ranks, gather_state
 
 
 def steps(spec, group=None):
@@ -70,6 +70,61 @@ def disagreements(specs):
     }
 
 
+def lanes_loop(folder, start=None):
+    """Two epochs with twelve batches in an update, saved after the first unless it resumes."""
+    model, trained, each = Probe(), [], 12 // dist.get_world_size()
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), feedline.load(laned_in(folder))
+    if start == "one file":
+        saved = torch.load(folder / "lanes.pt")
+        model.load_state_dict(saved["model"])
+        loader.load_state_dict(saved["loader"])
+    elif start:
+        dcp.load({"model": model, "loader": loader}, checkpoint_id=folder / "lanes")
+    check_ranks(loader)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    for _ in range(loader.epoch, 2):
+        for batch in loader:
+            trained.append(ids(batch))
+            (parallel(batch["input_ids"]) / each).backward()
+            if len(trained) % each == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if len(trained) == each and not start:
+                dcp.save({"model": model, "loader": loader}, checkpoint_id=folder / "lanes")
+                saved = {"model": model.state_dict(), "loader": gather_state(loader)}
+                if loader.rank == 0:
+                    torch.save(saved, folder / "lanes.pt")
+    return {"trained": trained, "weights": model.weight.tolist()}
+
+
+def laned_in(folder):
+    return specs_in(folder)["lanes"]
+
+
+def lanes(folder):
+    if dist.get_world_size() == 2:
+        return {"unbroken": lanes_loop(folder)}
+    spec, rank = laned_in(folder), dist.get_rank()
+    with feedline.load(spec) as loader:
+        loader.seek(rank == 1)
+        try:
+            found = {"apart": gather_state(loader)}
+        except feedline.StateError as error:
+            found = {"apart": str(error)}
+    # The same edit at another step leaves all equal but the lanes.
+    with feedline.load(spec, rank=0, world_size=1) as before:
+        before.seek(12 if rank == 0 else 6)
+        with feedline.load(spec, ["stages.s4.size=3"], rank=0, world_size=1) as edited:
+            edited.load_state_dict(before.state_dict(), allow_changes=True)
+            edited.seek(24)
+            loader = feedline.load(spec, ["stages.s4.size=3"])
+            loader.load_state_dict(edited.state_dict())
+    found["diverged"] = complaint(loader)
+    if dist.get_world_size() == 3:
+        found |= {start: lanes_loop(folder, start) for start in ("one file", "distributed")}
+    return found
+
+
 def made_early(spec):
     """Return loaders as other launchers would have them made, before there is a group."""
     rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
@@ -103,7 +158,8 @@ def outcome(loader):
 def epoch(folder):
     early = made_early(specs_in(folder)["bucketed"])
     dist.init_process_group("gloo")
-    found = {name: steps(spec) for name, spec in specs_in(folder).items()}
+    found = {name: steps(spec) for name, spec in specs_in(folder).items() if name != "lanes"}
+    found["lanes"] = lanes(folder)
     found["early"] = {name: outcome(loader) for name, loader in early.items()}
     found["disagreements"] = disagreements(specs_in(folder))
     if dist.get_world_size() == 4:
@@ -115,6 +171,9 @@ def epoch(folder):
         with feedline.load(specs_in(folder)["bucketed"], group=mesh) as loader:
             check_ranks(loader, mesh)
             found["mesh"] = list(map(plain, loader))
+        with feedline.load(specs_in(folder)["lanes"], group=mesh) as loader:
+            loader.seek(5)
+            found["lanes"]["mesh"] = gather_state(loader, mesh)
     checkpoints = resume if (folder / "saved").exists() else save
     return {**found, "checkpoints": checkpoints(folder)}
 
