@@ -12,6 +12,7 @@ as `OTHER.FUNCTION` is from a module beside that one.
 import contextlib
 import gc
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -147,9 +148,19 @@ def _rank(module, function, folder):
         dist.destroy_process_group()
 
 
+def _warm_up(folder):
+    """Load the stages and their compiled kernels once, and not in every rank."""
+    import feedline
+
+    for spec in specs_in(Path(folder)).values():
+        with feedline.load(spec, ["runner.workers=0"]) as loader:
+            list(itertools.islice(loader, 2))
+
+
 def _run(module, folder, *jobs):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     importlib.import_module(module)
+    _warm_up(folder)
     for each in jobs:
         processes, function = each.split(":")
         other, _, function = function.rpartition(".")
