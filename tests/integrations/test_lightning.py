@@ -120,6 +120,11 @@ def test_a_checkpoint_between_the_batches_of_an_update_resumes_before_that_updat
         assert resumed["pauses"] == [at for at in unbroken["pauses"] if at in trained], name
 
 
+def test_a_checkpoint_inside_a_step_goes_on_at_the_next_update(found):
+    epoch = numbered(reference(found[0]["sized"], 1), 0, 1)
+    assert found[3][0]["manual"] == {str(done): epoch[done:5] for done in (0, 2, 3)}
+
+
 def test_overfit_batches_gives_the_same_batches_in_each_epoch(found):
     assert found[3][0]["overfitted"] == reference(found[0]["sized"], 1)[0][:2] * 3
 

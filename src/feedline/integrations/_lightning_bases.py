@@ -6,15 +6,17 @@ The two are one library under two names, and each takes only subclasses of its o
 from __future__ import annotations
 
 import importlib
-from contextlib import suppress
 from typing import Any
 
 _PACKAGES: list[Any] = []
+_errors: list[Exception] = []
 for _name in ("lightning.pytorch", "pytorch_lightning"):
-    with suppress(ImportError):
+    try:
         _PACKAGES.append(importlib.import_module(_name))
+    except Exception as error:  # An old copy under the unused name may fail in any way.
+        _errors.append(error)
 if not _PACKAGES:
-    raise ImportError('this needs Lightning: pip install "feedline[lightning]"')
+    raise ImportError('this needs Lightning: pip install "feedline[lightning]"') from _errors[0]
 
 
 class _Default:

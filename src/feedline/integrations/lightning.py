@@ -151,17 +151,16 @@ class DataModule(LightningDataModule):
             self._evaluations[role] = Evaluation(self._loader(role))
         return self._evaluations[role]
 
-    def _gather(self) -> bool:
-        """Add the other ranks' lanes to the place, if all ranks are here. Return whether it did."""
+    def _gather(self) -> None:
+        """Add the other ranks' lanes to the place, if all ranks are here."""
         place, loader = self._place, self.loaders.get("train")
         if place is None or place.gathered or loader is None or not is_shared_out(loader):
-            return False
+            return
         # After an exception the others may be gone, and a signal finds each at a step of its own.
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         if self.trainer.interrupted or any(name.endswith(".signal_connector") for name in callers):
-            return False
+            return
         self._place = replace(place, state=whole_state(loader, place.state()).copy, gathered=True)
-        return True
 
     def _close(self) -> None:
         if (place := self._place) is not None:
@@ -182,9 +181,11 @@ class _Batches:
         self._length: int | None = None
         self.trained = place
         """After the last batch that was trained on, whose gradient may still await an update."""
+        self.updates: int | None = None
+        """During a step, how many updates there were before it."""
 
     def go_on(self, place: _Place) -> None:
-        loader, self.trained = self._loader, place
+        loader, self.trained, self.updates = self._loader, place, None
         if place.epoch > self._epoch and not is_endless(loader):
             if loader.epoch == self._epoch and steps_left(loader) == 0:
                 # Lightning stops at the length; the loader counts an epoch's drops at its end.
@@ -194,6 +195,16 @@ class _Batches:
             self._source, self._epoch = iter(loader), place.epoch
         left = steps_left(loader)
         self._length = None if left is None else place.steps + len(self.ahead) + left
+
+    def after_step(self, trainer: Any) -> tuple[_Place, int]:
+        """Return the place after the step in progress, and how many batches that has taken."""
+        # A step may take any number of batches from `dataloader_iter`.
+        used = max(len(self.ahead) - len(getattr(trainer.fit_loop._data_fetcher, "batches", ())), 0)
+        state = self.ahead[used - 1][1] if used else self.trained.state
+        epoch, steps = self.trained.epoch, self.trained.steps + 1
+        if trainer.is_last_batch or steps == trainer.num_training_batches:
+            epoch, steps = epoch + 1, 0
+        return _Place(state, epoch, steps), used
 
     def __iter__(self) -> Iterator[Any]:
         yield from [batch for batch, _ in self.ahead]
@@ -217,27 +228,32 @@ class _Batches:
 class _Progress(Callback):
     """Keeps the DataModule's place and Lightning's counters together."""
 
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if isinstance(data := trainer.datamodule, DataModule) and data._batches is not None:
+            data._batches.updates = trainer.global_step
+
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         data = trainer.datamodule
         if not isinstance(data, DataModule) or (batches := data._batches) is None:
             return
-        # A step may take any number of batches from `dataloader_iter`.
-        state, held = batches.trained.state, getattr(trainer.fit_loop._data_fetcher, "batches", ())
-        while len(batches.ahead) > len(held):
-            _, state = batches.ahead.popleft()
-        epoch, steps = batches.trained.epoch, batches.trained.steps + 1
-        if trainer.is_last_batch or steps == trainer.num_training_batches:
-            epoch, steps = epoch + 1, 0
-        batches.trained = _Place(state, epoch, steps)
+        batches.trained, used = batches.after_step(trainer)
+        batches.updates = None
+        for _ in range(used):
+            batches.ahead.popleft()
         # A checkpoint has no gradients, so a resume must train on all of an update's batches.
-        if not (steps and trainer.fit_loop.epoch_loop._should_accumulate()):
+        if not (batches.trained.steps and trainer.fit_loop.epoch_loop._should_accumulate()):
             data._place = batches.trained
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        # Not in `state_dict`, which a program may call on one rank.
-        if isinstance(data := trainer.datamodule, DataModule) and data._gather():
+        if not isinstance(data := trainer.datamodule, DataModule) or data._batches is None:
+            return
+        before = data._place
+        if data._batches.updates not in (None, trainer.global_step):  # In a step, after its update.
+            data._place, _ = data._batches.after_step(trainer)
+        data._gather()  # Not in `state_dict`, which a program may call on one rank.
+        if data._place is not before:
             checkpoint[type(data).__qualname__] = data.state_dict()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
@@ -268,7 +284,7 @@ class _Progress(Callback):
             again = 0
         loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
         batches["is_last_batch"] = False
-        if again > 0 or not place.steps:
+        if again > 0 or not place.steps or batches["current"]["processed"] < place.steps:
             batches["current"] = dict.fromkeys(epochs, place.steps)
             batches["total"] = dict.fromkeys(epochs, batches["total"]["ready"] - again)
         if again > 0:  # Nor is a validation that came after them taken up again.

@@ -190,7 +190,7 @@ def one_process(folder):
     stopped.save_checkpoint(folder / "greedy.ckpt")
     alone(max_epochs=1).fit(rest, datamodule=DataModule(spec), ckpt_path=folder / "greedy.ckpt")
     found["greedy"] = first.trained + rest.trained
-    jobs = (other_package, inside_updates, overfitted, warned)
+    jobs = (other_package, inside_updates, manual, overfitted, warned)
     return found | {job.__name__: job(folder, spec) for job in jobs}
 
 
@@ -251,6 +251,30 @@ def inside_updates(folder, spec):
 
     run(callbacks=[Interrupter(folder / "inside")])
     return {"unbroken": run()} | {path.stem: run(path) for path in (folder / "inside").iterdir()}
+
+
+class Manual(Module):
+    """Saves inside its third step, before and after the update."""
+
+    def __init__(self, folder=None):
+        super().__init__()
+        self.automatic_optimization, self.folder = False, folder
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        for name, then in (("2", self.optimizers().step), ("3", self.optimizers().zero_grad)):
+            if self.folder and len(self.trained) == 3:
+                self.trainer.save_checkpoint(self.folder / f"{name}.ckpt")
+            then()
+
+
+def manual(folder, spec):
+    found = {}
+    for done in (0, 2, 3):
+        module, start = Manual(None if done else folder), folder / f"{done}.ckpt" if done else None
+        alone(max_steps=5).fit(module, datamodule=DataModule(spec), ckpt_path=start)
+        found[done] = module.trained
+    return found
 
 
 def overfitted(folder, spec):
