@@ -270,6 +270,9 @@ class _Progress(Callback):
             tell("no-state", message, "Lightning finds that state by the name of the class.")
         if (place := data._place) is None:
             return
+        # Lightning updates at multiples of its count, which may be another on other ranks.
+        steps = place.steps + -place.steps % trainer.accumulate_grad_batches
+        place = data._place = replace(place, steps=steps)
         loop, begun = checkpoint["loops"]["fit_loop"], place.epoch + bool(place.steps)
         epochs = {
             "ready": begun,
@@ -280,14 +283,14 @@ class _Progress(Callback):
         # Batches that Lightning had begun since the last update.
         batches, done = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["total"]
         again = batches["current"]["ready"] - place.steps
-        if not place.steps and (done["started"] <= place.epoch or batches["is_last_batch"]):
+        if not steps and (done["started"] <= place.epoch or batches["is_last_batch"]):
             again = 0
         loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
         batches["is_last_batch"] = False
-        if again > 0 or not place.steps or batches["current"]["processed"] < place.steps:
+        if again or not place.steps or batches["current"]["processed"] < place.steps:
             batches["current"] = dict.fromkeys(epochs, place.steps)
             batches["total"] = dict.fromkeys(epochs, batches["total"]["ready"] - again)
-        if again > 0:  # Nor is a validation that came after them taken up again.
+        if again:  # Nor is a validation that came after them taken up again.
             for counts in loop["epoch_loop.val_loop.batch_progress"].values():
                 if isinstance(counts, dict):
                     counts.update(dict.fromkeys(epochs, 0))
