@@ -168,7 +168,17 @@ def test_the_torchrun_command_gives_ranks_to_a_script_with_no_process_group(tmp_
     assert interleaved(ranks) == expected[: len(expected) // 2 * 2]
 
 
+def killed(*options):
+    output = launcher.python("-m", "support.distributed.kills", "--seed", 1, *options)
+    return json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
+
+
 def test_a_job_that_is_killed_and_resized_delivers_what_an_unbroken_one_does():
-    output = launcher.python("-m", "support.distributed.kills", "--kills", 8, "--seed", 1)
-    counts = json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
+    counts = killed("--kills", 8)
     assert counts["kills"] == 8 and counts["kills in train"] and counts["batches compared"] > 100
+
+
+def test_so_does_one_that_streams_in_lanes_from_a_flaky_server():
+    counts = killed("--kills", 4, "--streamed")
+    assert counts["kills"] == 4 and counts["kills in train"] and counts["batches compared"] >= 80
+    assert counts["faults of the server"] >= 5
