@@ -48,7 +48,7 @@ __all__ = [
 _HOMES = {
     "Chunk": "data.chunk",
     "Field": "data.fields",
-    "FileSource": "contract.file_source",
+    "FileSource": "contract.streaming:Streaming",
     "Loader": "runner.loader",
     "Mixer": "contract.mixer",
     "Source": "contract.source",
@@ -70,7 +70,8 @@ def __getattr__(name: str) -> Any:
         return version("feedline")
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
+    home, _, own_name = _HOMES[name].partition(":")
+    return getattr(importlib.import_module(f"feedline.{home}"), own_name or name)
 
 
 def __dir__() -> list[str]:

@@ -4,14 +4,13 @@ import json
 
 import pytest
 from support.blocks import Streamed, check
-from support.helpers import json_lines
-from support.tables import PACKERS, write
+from support.helpers import chain, json_lines, run
+from support.tables import PACKERS, stage, write
 
 import feedline
-from feedline.contract.blocks import BlockSource
 
 
-class Dicts(feedline.FileSource, BlockSource):
+class Dicts(feedline.FileSource):
     type_name = "dicts"
 
     def samples(self, stream):
@@ -28,3 +27,11 @@ def test_yielded_rows_come_as_the_index_gives_them(tmp_path, name, pack):
     assert (list(stream.fields), stream.bad()) == (["text"], {2: "it is null"})
     assert [block.count for block in stream.blocks()] == [4, 3, 1]
     assert len({block.digest for block in stream.blocks()}) == 3
+
+
+def test_a_plugin_gets_the_option_stream(tmp_path, cache):
+    feedline.register("streamed_dicts")(type("Registered", (Dicts,), {}))
+    path = write(tmp_path / "a", json_lines({"n": n} for n in range(5)))
+    source = stage("streamed_dicts", path, stream=True, block_bytes=100)
+    assert run(chain(source, {"type": "batch", "size": 5}))[0]["n"] == [0, 1, 2, 3, 4]
+    assert not [each for each in cache.rglob("*") if each.is_file()]

@@ -43,8 +43,7 @@ def summary(block):
 
 class Streamed:
     def __init__(self, kind, path, block_bytes=1 << 20, runner=None, **options):
-        self.source = make(kind, path, runner, **options)
-        self.source.__class__ = type("Sized", (type(self.source),), {"block_bytes": block_bytes})
+        self.source = make(kind, path, runner, stream=True, block_bytes=block_bytes, **options)
         self.units = self.source.stream_units()
         self.fields = self.source.stream_fields(self.units)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -21,6 +20,7 @@ from feedline.formats.streamed.cuts import Cut, Request, Section
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit
 from feedline.storage.passing import MOST_AHEAD, Passing
+from feedline.util.threads import new_lock
 
 __all__ = ["Block", "BlockSource", "Section"]
 
@@ -28,7 +28,7 @@ _MOST_BAD_AT_START = 10_000
 _MOST_NUMBERED = 4
 # A block ends a little after its size, and one request should bring all of the first.
 _SLACK = 1 << 16
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 class BlockSource:
@@ -77,7 +77,7 @@ class BlockSource:
 
     @property
     def block_bytes(self) -> int:
-        return int(getattr(self.config, "block_bytes", 1 << 20))
+        return int(self.config.block_bytes)
 
     def stream_units(self) -> list[Unit]:
         """Return the units in listed order. No data file is opened."""

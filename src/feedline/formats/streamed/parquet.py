@@ -6,7 +6,6 @@ A bookmark is the number of a row in the file.
 from __future__ import annotations
 
 import io
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
@@ -20,7 +19,7 @@ from feedline.formats.streamed.unpacking import whole
 from feedline.formats.tables import columnar
 from feedline.storage.files import File
 from feedline.storage.passing import MOST_AHEAD, Cursor, Passing
-from feedline.util.threads import in_parallel
+from feedline.util.threads import in_parallel, new_lock
 
 Pieces = list[tuple[int, bytes]]
 """Bytes of the file, each with its offset."""
@@ -138,7 +137,7 @@ class Footers:
     def __init__(self, fields: Collection[str] | None) -> None:
         self._fields = fields
         self._kept: OrderedDict[File, Footer | None] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def sections(self, file: Passing) -> list[Section]:
         with columnar.blamed(file, "Parquet"):
