@@ -63,9 +63,11 @@ def test_the_examples_for_trainers_ranks_and_hydra_run(tmp_path):
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf" / "config.yaml").write_text("data:" + SPEC.replace("\n", "\n  "))
     plain, saving, editing, module, accelerated, trainer, flat = blocks("trainers")
+    # Those that read the demo folder run with the rest of the manual.
+    ranks = [each for each in blocks("distributed") if "demo/" not in each]
     parts = [
         *(START, plain, "assert loader.epoch == 3", saving, editing),
-        *(*blocks("distributed"), "assert count == 8", LEAVE_GROUP),
+        *(*ranks, "assert count == 8", LEAVE_GROUP),
         *(module, "assert trainer.global_step == 18"),
         *(accelerated, "assert loader.epoch == 3"),
         *(trainer, "assert trainer.state.global_step == 18"),
