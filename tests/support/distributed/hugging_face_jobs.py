@@ -22,6 +22,13 @@ CASES = {
 }
 
 
+def step(accelerator, model, optimizer, batch):
+    with accelerator.accumulate(model):
+        accelerator.backward(model(batch["input_ids"]))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def accelerated(folder, start=None):
     accelerator, model = Accelerator(gradient_accumulation_steps=2), Probe()
     loader, trained = feedline.load(specs_in(folder)["sized"]), []
@@ -39,10 +46,7 @@ def accelerated(folder, start=None):
     for _ in range(loader.epoch, 3):
         for batch in loader:
             trained.append(ids(batch))
-            with accelerator.accumulate(model):
-                accelerator.backward(model(batch["input_ids"]))
-                optimizer.step()
-                optimizer.zero_grad()
+            step(accelerator, model, optimizer, batch)
             if len(trained) in (4, 10, 16):
                 save("step")
         save("end")
@@ -169,10 +173,7 @@ def accelerated_lanes(folder, start=None):
     for _ in range(loader.epoch, 2):
         for batch in loader:
             trained.append(ids(batch))
-            with accelerator.accumulate(model):
-                accelerator.backward(model(batch["input_ids"]))
-                optimizer.step()
-                optimizer.zero_grad()
+            step(accelerator, model, optimizer, batch)
             if len(trained) == 9 and not start:
                 accelerator.save_state(folder / "accelerate-lanes")
     return {"trained": trained, "weights": model.module.weight.tolist()}
