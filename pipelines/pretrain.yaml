@@ -3,13 +3,19 @@
 # `python pipelines/make_data.py` makes its data.
 
 seed: 1234
-vars: {length: 128, eos: 256}
+vars: {length: 128, eos: 256, cut: 0.98}
+
+# A stage with <corpus> in its name is written once for each corpus.
+each:
+  corpus:
+    web:  {path: data/web, start: 0.7, end: 0.3}
+    code: {path: data/code, start: 0.2, end: 0.3}
+    math: {path: data/math, start: 0.1, end: 0.4}
 
 stages:
   # The last 2% of each corpus is held out.
-  web:  {type: megatron, path: data/web, slice: [0, 0.98], shuffle: true}
-  code: {type: megatron, path: data/code, slice: [0, 0.98], shuffle: true}
-  math: {type: megatron, path: data/math, slice: [0, 0.98], shuffle: true}
+  <corpus>: {type: megatron, path: <corpus.path>, slice: [0, "${vars.cut}"], shuffle: true}
+  valid_<corpus>: {type: megatron, path: <corpus.path>, slice: ["${vars.cut}", 1]}
 
   # Shares of tokens, which move from web to math between the last two entries.
   # `at` counts tokens on all ranks. A corpus that runs out starts again, so the mix never ends.
@@ -19,9 +25,9 @@ stages:
     on_exhausted: repeat
     linear: true
     schedule:
-      - {at: 0, weights: {web: 0.7, code: 0.2, math: 0.1}}
-      - {at: 100_000, weights: {web: 0.7, code: 0.2, math: 0.1}}
-      - {at: 150_000, weights: {web: 0.3, code: 0.3, math: 0.4}}
+      - {at: 0, weights: {<corpus>: <corpus.start>}}
+      - {at: 100_000, weights: {<corpus>: <corpus.start>}}
+      - {at: 150_000, weights: {<corpus>: <corpus.end>}}
 
   # With the overlap, every position has a next token for its label.
   rows: {type: pack, input: mix, length: "${vars.length}", eos: "${vars.eos}", overlap: 1}
@@ -31,10 +37,7 @@ stages:
   labelled: {type: collate, input: batches, labels: shift, source_ids: true}
   train: {type: to_device, input: labelled}
 
-  valid_web:  {type: megatron, path: "${stages.web.path}", slice: [0.98, 1]}
-  valid_code: {type: megatron, path: "${stages.code.path}", slice: [0.98, 1]}
-  valid_math: {type: megatron, path: "${stages.math.path}", slice: [0.98, 1]}
-  valid_mix: {type: concat, inputs: [valid_web, valid_code, valid_math]}
+  valid_mix: {type: concat, inputs: [valid_<corpus>]}
   valid_rows: {type: pack, input: valid_mix, length: "${vars.length}", eos: "${vars.eos}", overlap: 1}
   valid_batches: {type: batch, input: valid_rows, size: 8}
   valid_labelled: {type: collate, input: valid_batches, labels: shift, source_ids: true}

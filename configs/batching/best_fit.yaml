@@ -1,12 +1,11 @@
-# @package _global_
-# Documents that fit a row stay whole, and segment_ids keep them apart.
+# @package data
+# Documents that fit a row stay whole.
 stages:
-  rows:
+  rows_<split>:
     type: pack
-    input: mix
-    length: ${vars.length}
+    input: mix_<split>
+    length: ${model.context}
     eos: 256
     method: best_fit
     too_long: split
-    boundaries: rows
-  batches: {type: batch, input: rows, size: "${vars.rows}"}
+  batches_<split>: {type: batch, input: rows_<split>, size: "${rows}"}

@@ -1,5 +1,5 @@
-# @package _global_
-# Documents are joined and cut into full rows. Nothing is padded.
+# @package data
+# Documents are joined and cut into full rows.
 stages:
-  rows: {type: pack, input: mix, length: "${vars.length}", eos: 256}
-  batches: {type: batch, input: rows, size: "${vars.rows}"}
+  rows_<split>: {type: pack, input: mix_<split>, length: "${model.context}", eos: 256, overlap: 1}
+  batches_<split>: {type: batch, input: rows_<split>, size: "${rows}"}

@@ -1,15 +1,11 @@
 # @package _global_
-# The mix moves evenly from mostly code to mostly prose over the first six million tokens.
+# The mix moves evenly from mostly code to mostly prose.
 defaults:
-  - /train
-  - _self_
+  - override /mixture: balanced
 
-stages:
-  mix:
-    linear: true
-    schedule:
-      - {at: 6e6, weights: {code: 0.3, prose: 0.7}}
-
-expect:
-  sources:
-    prose: {share: {min: 0.45, max: 0.6}}
+data:
+  stages:
+    mix_train:
+      linear: true
+      schedule:
+        - {at: 400_000, weights: {code_train: 0.3, prose_train: 0.7}}

@@ -1,9 +1,8 @@
 # @package _global_
 defaults:
-  - /train
-  - _self_
+  - override /batching: best_fit
 
-vars: {length: 16384, rows: 2}
-
-expect:
-  tokens: {min: 6e6}
+rows: 2
+model: {context: 4096}
+data:
+  expect: {padding: {max: 0.05}}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from feedline.data.fields import Field
     from feedline.plan.codec import merge_states
     from feedline.plan.step import Step
+    from feedline.reports.validation import validate
     from feedline.runner.loader import Loader, load
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "merge_states",
     "register",
+    "validate",
 ]
 
 # Imported on first use, so that the command line starts quickly.
@@ -60,6 +62,7 @@ _HOMES = {
     "load": "runner.loader",
     "merge_states": "plan.codec",
     "register": "contract.registry",
+    "validate": "reports.validation",
 }
 
 

@@ -1,16 +1,20 @@
 """The `configs/` tree, on the command line and inside a real Hydra program."""
 
-import itertools
 import json
+import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from hydra import compose, initialize_config_dir
+from support.checking import workflow
 from support.helpers import corpus, run
 
 import feedline
+from feedline.spec.read import read
 
 PROGRAM = """
 import json, os, hydra, feedline
@@ -44,38 +48,87 @@ def configs(repo, write, tmp_path):
     return Path("configs")
 
 
-def choices(configs):
-    groups = ("data", "mixture", "batching")
-    options = [[f"{g}={file.stem}" for file in sorted((configs / g).iterdir())] for g in groups]
-    return list(itertools.product(*options))
+CONFIG = ("configs/config.yaml", "--key", "data")
+# For each file: some of its text, and a mistake in its place.
+PLANTED = {
+    "config.yaml": ("rows: 16", "rows: 0"),
+    "batching/best_fit.yaml": ("method: best_fit", "method: bestfit"),
+    "batching/packed.yaml": ("overlap: 1", "overlapp: 1"),
+    "cluster/laptop.yaml": ("workers: 2", "workers: two"),
+    "cluster/slurm.yaml": ("world_size: 64", "wordl_size: 64"),
+    "data/catalogue.yaml": ("{path: math}", "{path: []}"),
+    "data/pretrain.yaml": ("<split.shuffle>", "<split.shufle>"),
+    "experiment/anneal.yaml": ("linear: true", "linaer: true"),
+    "experiment/long_context.yaml": ("context: 4096", "context: 4k"),
+    "mixture/balanced.yaml": ("weight: 0.3", "weight: -0.3"),
+    "mixture/code_only.yaml": ("code: {weight: 1}", "code: 1"),
+    "mixture/full.yaml": ("weight: 0.6", "weight: 60%"),
+    "model/small.yaml": ("context: 1024", "context: -1"),
+    "model/tiny.yaml": ("context: 256", "context: ${widht}"),
+}
 
 
-def test_every_choice_and_experiment_runs_on_the_demo_data(configs, command):
+def test_the_documented_command_passes_and_counts_the_choices(configs, command):
+    assert PLANTED.keys() == {p.relative_to(configs).as_posix() for p in configs.rglob("*.yaml")}
+    done = command(*workflow()[-1][1:])
+    assert (done.code, done.out) == (0, "Checked 1 spec, 7 choices and 13 fragments: no faults.\n")
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_documented_command_finds_a_fault_in_each_file_at_its_line(configs, command, name):
+    text, (old, new) = (configs / name).read_text(), PLANTED[name]
+    (configs / name).write_text(text.replace(old, new))
+    done = command(*workflow()[-1][1:])
+    line = text[: text.index(old)].count("\n") + 1
+    places = [each.split(",col=")[0] for each in done.out.splitlines()[:-1]]
+    assert (done.code, places) == (1, [f"::error file=configs/{name},line={line}"]), done.out
+
+
+def test_the_program_learns_and_each_choice_runs_on_the_demo_data(configs, command, capsys):
     assert command("init", "demo").code == 0
-    assert len(choices(configs)) == 27
-    for choice in choices(configs):
-        assert command("validate", configs / "train.yaml", *choice, "--strict").code == 0, choice
-    # Between them, these three hold every option of every group.
-    for choice in choices(configs)[::13]:
-        with feedline.load(configs / "train.yaml", [*choice, "vars.steps=2"]) as loader:
-            assert [batch["input_ids"].ndim for batch in loader] == [2, 2], choice
-            assert len(loader.sources) == 1 + ("data=both" in choice)
-    for experiment in (configs / "experiment").iterdir():
-        done = command("validate", experiment, "--data", "--strict")
-        assert done.code == 0, done.out
+    every = [*CONFIG, "cluster=laptop", "mixture=balanced", "--all-choices", "--strict"]
+    done = command("validate", *every, "--data")
+    assert done.code == 0, done.out
+    program = runpy.run_path(str(configs / "train.py"))["main"]
+    program(composed(configs, "mixture=code_only", "steps=8", "lr=0.05", "rows=64"))
+    first, last, valid = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert max(last, valid) < first - 1
 
 
-def test_hydra_composes_the_tree_as_feedline_does(configs, command):
-    from hydra import compose, initialize_config_dir
-    from omegaconf import OmegaConf
+def composed(configs, *overrides):
+    with initialize_config_dir(str(configs.absolute()), version_base="1.3"):
+        return compose("config", [*overrides, "data.root=demo/data"])
 
-    names = [f"experiment/{file.stem}" for file in (configs / "experiment").iterdir()]
-    for name, overrides in [("train", choices(configs)[-1]), *((name, ()) for name in names)]:
-        done = command("validate", f"configs/{name}.yaml", *overrides, "--show", "--format", "json")
-        with initialize_config_dir(str(configs.absolute()), version_base="1.3"):
-            theirs = compose(name, list(overrides))
-        ours = json.loads(done.out)["files"][0]["resolved"]
-        assert ours["stages"] == OmegaConf.to_container(theirs.stages, resolve=True)
+
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["mixture=full", "model=small"], ["+experiment=anneal"], ["+experiment=long_context"]],
+)
+def test_hydra_composes_the_tree_as_feedline_does(configs, command, overrides):
+    done = command("validate", *CONFIG, *overrides, "--show", "--format", "json")
+    theirs = composed(configs, *overrides)
+    assert (
+        json.loads(done.out)["files"][0]["resolved"]["stages"] == read(theirs.data).data["stages"]
+    )
+    assert feedline.validate(theirs.data) == []
+
+
+@pytest.mark.slow
+def test_the_program_pipes_its_config_into_a_command(configs):
+    script = f"{sys.executable} configs/train.py rows=3 --cfg job --resolve"
+    piped = f"{script} | {sys.executable} -m feedline graph - --key data"
+    assert "size: 3" in subprocess.check_output(piped, shell=True, text=True)
+
+
+def test_the_manuals_walk_leads_from_an_empty_repo_to_that_ci(repo, write, command):
+    page = (repo / "docs/ci.md").read_text("utf-8")
+    files = re.findall(r"(?ms)^```yaml\n(?:# @.*?\n)?# (configs/\S+)\n", page)
+    for block in re.findall(r"(?ms)^```yaml\n(.*?)^```", page):
+        if name := re.search(r"(?m)^# (configs/\S+)$", block):
+            write(block, name[1])
+    assert len(files) == 5
+    done = command(*workflow()[-1][1:])
+    assert (done.code, done.out) == (0, "Checked 1 spec, 2 choices and 4 fragments: no faults.\n")
 
 
 @pytest.mark.slow

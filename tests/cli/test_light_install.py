@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.checking import workflow
+from support.helpers import corpus
 
 from feedline.contract import registry
 
@@ -55,16 +57,10 @@ def spec_of_every_stage():
     return {"stages": {"rows": {"type": "jsonl", "path": "rows"}, **stages}}
 
 
-def workflow():
-    blocks = re.findall(r"(?ms)^```yaml\n(.*?)^```", (REPO / "docs/ci.md").read_text("utf-8"))
-    [found] = [yaml.safe_load(block) for block in blocks if "jobs:" in block]
-    return [shlex.split(step["run"]) for step in found["jobs"]["specs"]["steps"] if "run" in step]
-
-
 def check_everything(feedline, write):
     spec = write(spec_of_every_stage())
     done = subprocess.run(
-        [*feedline, "validate", spec, REPO / "configs", "+vars.x=[1]", "--format", "json"],
+        [*feedline, "validate", spec, REPO / "pipelines", "+vars.x=[1]", "--format", "json"],
         capture_output=True,
         text=True,
     )
@@ -72,6 +68,7 @@ def check_everything(feedline, write):
     report = json.loads(done.stdout)
     assert [each for each in report["diagnostics"] if each["severity"] == "error"] == []
     assert len(report["files"][0]["outputs"]) > 30
+    subprocess.run([*feedline, *workflow()[-1][1:]], cwd=REPO, check=True)
 
 
 def test_no_built_in_stage_needs_more_than_the_hooks_packages_to_be_validated(write):
@@ -82,14 +79,22 @@ def test_no_built_in_stage_needs_more_than_the_hooks_packages_to_be_validated(wr
     light = [sys.executable, "-c", WITHOUT, " ".join(absent)]
     check_everything(light, write)
     subprocess.run([*light, "schema"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([*light, "--help"], check=True, stdout=subprocess.DEVNULL)
+    corpus(Path.cwd(), 0, [3] * 4)
+    spec = write("stages: {web: {type: megatron, path: corpus0, shuffle: true}}")
+    for words in (["run"], ["plan"], ["validate", "--data"]):
+        done = subprocess.run([*light, *words, spec], capture_output=True, text=True)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+        assert "pip install feedline" in done.stderr
 
 
 def test_the_hook_and_the_workflow_run_commands_that_fail_on_a_fault(write, command):
     for line in ([*shlex.split(HOOK["entry"]), *HOOK["args"]], workflow()[-1]):
         assert line[0] == "feedline"
-        write("stages: {web: {type: megatron, path: web}}", "configs/spec.yaml")
+        under = "data:\n  " * ("--key" in line)
+        write(under + "stages: {web: {type: megatron, path: web}}", "configs/spec.yaml")
         assert command(*line[1:]).code == 0
-        write("stages: {web: {type: megatron}}", "configs/spec.yaml")
+        write(under + "stages: {web: {type: megatron}}", "configs/spec.yaml")
         assert command(*line[1:]).code == 1
 
 

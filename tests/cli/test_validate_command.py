@@ -37,7 +37,7 @@ def test_the_text_report_shows_the_line_and_how_to_mend_it(write, command):
         "      |                                      ^^^^",
         '  help: did you mean "size"? Options: drop_last, input, size',
         "",
-        "Checked 1 spec: 1 error.",
+        "Checked 1 spec and 0 choices: 1 error.",
     ]
 
 
@@ -145,7 +145,7 @@ def test_annotations_name_the_file_from_the_workspace_and_keep_text_as_text(
 def test_the_shown_spec_reads_back_the_same(tree, write, command):
     odd = r"+vars.odd=['3e-4', '1_000', no, '010', 1e-7, 'null', 'é', '\${kept}']"
     done = command("validate", "configs/experiment/two.yaml", odd, "--show")
-    assert done.err == "Checked 1 spec: no faults.\n"
+    assert done.err == "Checked 1 spec and 0 choices: no faults.\n"
     shown = read(write(done.out)).data
     assert shown == read("configs/experiment/two.yaml", [odd]).data
     assert (shown["seed"], shown["stages"]["batches"]["size"]) == (2, 2)

@@ -62,7 +62,9 @@ def prose(page):
 
 
 def specs(page):
-    return [block for block in blocks(page, "yaml") if re.search(r"(?m)^stages:", block.text)]
+    # The files of a Hydra tree are tested together.
+    whole = (block for block in blocks(page, "yaml") if not block.text.startswith("# configs/"))
+    return [block for block in whole if re.search(r"(?m)^stages:", block.text)]
 
 
 def links(text):

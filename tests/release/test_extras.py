@@ -113,6 +113,14 @@ def test_a_command_names_the_extra_that_it_lacks(extra, command, stages, tmp_pat
     assert "Traceback" not in said
 
 
+@pytest.mark.parametrize("name", ["tokenizer", "decode", "read-s3"])
+def test_validating_with_data_notices_a_missing_extra(name, tmp_path):
+    extra, _, stages = FEATURES[name]
+    spec = saved(replay.copy("data", tmp_path), chain(*stages))
+    said = without(extra, "from feedline.cli import main; main()", "validate", "--data", spec)
+    assert f'pip install "feedline[{extra}]"' in said
+
+
 @pytest.mark.parametrize("extra", ["lightning", "transformers"])
 def test_an_integration_names_the_extra_that_it_lacks(extra):
     said = without(extra, f"import feedline.integrations.{extra}")

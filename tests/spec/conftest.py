@@ -1,3 +1,4 @@
+import json
 import textwrap
 
 import pytest
@@ -11,6 +12,7 @@ def write(tmp_path, monkeypatch):
     def write(text, name="spec.yaml"):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        text = json.dumps(text) if isinstance(text, dict) else text
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
         return name
 

@@ -1,12 +1,15 @@
 """Fixtures that write specs and run commands on them."""
 
 import json
+import re
+import shlex
 import sys
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import yaml
 
 from feedline.cli import main
 
@@ -15,6 +18,14 @@ class Done(NamedTuple):
     code: int
     out: str
     err: str
+
+
+def workflow():
+    """Return the commands of the manual's GitHub workflow."""
+    page = (Path(__file__).parents[2] / "docs/ci.md").read_text("utf-8")
+    blocks = re.findall(r"(?ms)^```yaml\n(.*?)^```", page)
+    [found] = [yaml.safe_load(block) for block in blocks if "jobs:" in block]
+    return [shlex.split(step["run"]) for step in found["jobs"]["specs"]["steps"] if "run" in step]
 
 
 @pytest.fixture

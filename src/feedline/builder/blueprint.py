@@ -5,12 +5,14 @@ from __future__ import annotations
 import graphlib
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from feedline.builder.catalogue import spare
+from feedline.builder.codes import PLUGIN, refusal
 from feedline.builder.options import validate
 from feedline.contract import registry
 from feedline.contract.stage import Stage, StageConfig
@@ -34,9 +36,13 @@ class Node:
 class Blueprint:
     """A spec, checked as far as that needs no stage objects. Faults are in `diagnostics`."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, ignore: Iterable[str] = ()) -> None:
         self.document = document
-        self.diagnostics: list[Diagnostic] = list(document.diagnostics)
+        self.diagnostics: list[Diagnostic] = []
+        written = document.data.get("ignore")
+        listed = [*ignore, *(written if isinstance(written, list) else ())]
+        self.ignored = frozenset(str(code).removeprefix(PLUGIN) for code in listed)
+        """The codes of the warnings that are not given."""
         self.nodes: dict[str, Node] = {}
         """The stages whose own options are sound."""
         self.types: dict[str, type[Stage]] = {}
@@ -44,7 +50,10 @@ class Blueprint:
         self.wires: dict[str, list[tuple[KeyPath, str]]] = {}
         self.tangled: set[str] = set()
         """The stages whose inputs must not be followed: they form a cycle, or too long a chain."""
-        self._seen = {(each.code, each.message, each.location) for each in self.diagnostics}
+        self._seen: set[Hashable] = set()
+        self._unread = {each.path for each in document.diagnostics if each.path and not each.on_key}
+        for each in document.diagnostics:
+            self._add(each)
         self.spec = self._top()
         self._plugins_sound = self._import_plugins()
         for name, options in self.spec.stages.items():
@@ -53,6 +62,8 @@ class Blueprint:
             self._check_options(name)
         self._check_wires()
         self._check_names()
+        self.sinks = self._sinks()
+        """The stages that no other reads, apart from a catalogue's spare sources."""
 
     def folder(self, key: KeyPath) -> Path:
         """Return where a relative path that is written at this key starts."""
@@ -70,14 +81,16 @@ class Blueprint:
 
     def report(self, found: Iterable[Diagnostic]) -> None:
         """Add findings, apart from repeats and those about a value that could not be read."""
-        unread = [each.path for each in self.document.diagnostics if each.path and not each.on_key]
         for each in map(self.document.located, found):
-            each = replace(each, message=self.hidden(each.message), help=self.hidden(each.help))
-            if (each.code, each.message, each.location) not in self._seen and not any(
-                each.path[: len(path)] == path for path in unread
-            ):
-                self._seen.add((each.code, each.message, each.location))
-                self.diagnostics.append(each)
+            if not any(each.path[: end + 1] in self._unread for end in range(len(each.path))):
+                message, help = self.hidden(each.message), self.hidden(each.help)
+                self._add(replace(each, message=message, help=help))
+
+    def _add(self, found: Diagnostic) -> None:
+        ignored = found.severity == "warning" and found.code in self.ignored
+        if not ignored and (same := self.document.identity(found)) not in self._seen:
+            self._seen.add(same)
+            self.diagnostics.append(found)
 
     def hidden(self, text: str) -> str:
         """Star out any storage option's value, which a library's error may well quote."""
@@ -97,11 +110,12 @@ class Blueprint:
         if self.errors:
             raise SpecError(*self.errors)
 
-    @property
-    def sinks(self) -> list[str]:
-        """The stages that no other reads."""
+    def _sinks(self) -> list[str]:
         read = {name for wires in self.wires.values() for _, name in wires}
-        return [name for name in self.spec.stages if name not in read]
+        unread = [name for name in self.spec.stages if name not in read]
+        unnamed = [n for n in unread if n != self.spec.output and n not in self.spec.runner.outputs]
+        entries = spare(unnamed, self.types, self.wires, self.document)
+        return [name for name in unread if name not in entries] or unread
 
     @property
     def outputs(self) -> list[str]:
@@ -287,6 +301,9 @@ class Blueprint:
             if spec.stages and name not in spec.stages:
                 message, help = f'there is no stage "{name}"', suggest(name, spec.stages, "Stages")
                 self.report([Diagnostic("unknown-output", message, help, path, len(path) > 1)])
+        for at, code in enumerate(spec.ignore):
+            if refused := refusal(code):
+                self.report([Diagnostic("unknown-code", *refused, ("ignore", at))])
         others = {name for name, stage in self.types.items() if stage.kind != "source"}
         sources = spec.stages.keys() - others
         for name in spec.expect.sources if spec.expect else ():

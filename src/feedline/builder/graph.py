@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from feedline.batching.branches import Branch, branches
+from feedline.builder.absent import without_absent
 from feedline.builder.blueprint import Blueprint, crashed
 from feedline.builder.jobs import is_remote, run_jobs
 from feedline.builder.levels import check_levels
@@ -35,6 +36,8 @@ class Graph:
     """About how many references to plan at a time. It never changes the result."""
     tell: Callable[[Diagnostic], None] | None = None
     """Shows a warning to the user."""
+    left_out: frozenset[str] = frozenset()
+    """The sources that `open` left out, because they have no weight and no files."""
     _reported = 0
     _told = 0
 
@@ -60,6 +63,7 @@ class Graph:
 
         `run` does the stages' slow work. Warnings are added to the blueprint's diagnostics.
         """
+        self._leave_out_absent()
         heights: dict[str, int] = {}
         for stage in self.stages:
             heights[stage.name] = 1 + max((heights[each.name] for each in stage.inputs), default=0)
@@ -79,10 +83,28 @@ class Graph:
             self.blueprint.report(self.context.warnings.values())
         self.announce()
 
+    def _leave_out_absent(self) -> None:
+        if (pruned := without_absent(self.blueprint, self.stages)) is None:
+            return
+        graph = assemble(pruned, self.output.name)
+        pruned.raise_errors()
+        assert graph is not None
+        self.left_out = frozenset({s.name for s in self.sources} - {s.name for s in graph.sources})
+        graph.context.world_size, graph.context.heads = self.context.world_size, self.context.heads
+        self.context, self.stages, self.sources = graph.context, graph.stages, graph.sources
+        self._reported = 0
+        self.__post_init__()
+
     def close(self) -> None:
         for stage in self.stages:
             stage.close()
         self.announce()
+
+    def run_on(self, world_size: int | None) -> int:
+        """Set the number of ranks that warnings go by: as given, or as `expect` says, or 1."""
+        expect = self.blueprint.spec.expect
+        self.context.world_size = world_size or (expect and expect.world_size) or 1
+        return self.context.world_size
 
     def tell_from_now(self, tell: Callable[[Diagnostic], None]) -> None:
         self.tell, self._told = tell, len(self.blueprint.diagnostics)

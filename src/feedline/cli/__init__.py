@@ -23,11 +23,15 @@ COMMANDS = (
     "stages",
     "schema",
 )
+# What the light install, which is for validation, leaves out.
+_HEAVY = ("torch", "numba", "llvmlite", "pyarrow", "PIL", "fsspec", "aiohttp", "yarl", "rich")
 
 
 def main() -> None:
     """Exit with 0 if all is well, 1 for a fault in the spec or data, and 2 for wrong usage."""
     import typer
+
+    from feedline.cli._help import Command
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Results that go to a file are read back as UTF-8, whatever the locale.
@@ -50,11 +54,21 @@ def main() -> None:
             print(importlib.import_module("feedline").__version__)
             raise typer.Exit
 
-    # Only the command that was asked for is imported, so that `validate` starts quickly.
-    for name in [each for each in sys.argv[1:2] if each in COMMANDS] or COMMANDS:
-        app.command(name)(importlib.import_module(f"feedline.cli.{name}").command)
     try:
+        # Only the command that was asked for is imported, so that `validate` starts quickly.
+        for name in [each for each in sys.argv[1:2] if each in COMMANDS] or COMMANDS:
+            command = importlib.import_module(f"feedline.cli.{name}").command
+            app.command(name, cls=Command)(command)
         app(prog_name="feedline")
+    except ModuleNotFoundError as error:
+        if (missing := str(error.name).partition(".")[0]) not in _HEAVY:
+            raise
+        print(
+            f"error: this command needs {missing}, which is not installed. The light install is "
+            "only for checking specs. For the rest, pip install feedline without --no-deps.",
+            file=sys.stderr,
+        )
+        sys.exit(1)
     except FeedlineError as error:
         text = printable_lines(str(error))
         print(text if "error[" in text else f"error: {text}", file=sys.stderr)

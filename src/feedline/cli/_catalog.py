@@ -22,7 +22,7 @@ Plugins = Annotated[
     typer.Option(
         "--plugin",
         metavar="MODULE",
-        help="Import a module that registers stages, as `plugins:` does. May be repeated.",
+        help="Import a module that registers stages, as `plugins:` does. It may be repeated.",
     ),
 ]
 

@@ -1,28 +1,24 @@
-"""Find every fault in one file."""
+"""Check one file: a spec under each of its choices, or a fragment by itself."""
 
 from __future__ import annotations
 
 import sys
-import traceback
-from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from feedline.builder import Blueprint, Graph, assemble
-from feedline.builder.blueprint import crashed
-from feedline.builder.jobs import run_jobs
-from feedline.builder.lints import lints
+from feedline.builder import Blueprint
 from feedline.cli._showing import literal, without_secrets
-from feedline.contract.hooks import jobs_of
-from feedline.contract.stage import Stage
-from feedline.errors import DataError, Diagnostic, SpecError
+from feedline.errors import Diagnostic, SpecError
+from feedline.reports.validation import examine
 from feedline.spec.document import Document
 from feedline.spec.fragment import read_fragment
-from feedline.spec.read import read
-from feedline.spec.source import mask
+from feedline.spec.memo import remembering
+from feedline.spec.read import Piped, read
+from feedline.spec.source import Source
+from feedline.spec.variants import Choices, all_choices, sweeps
 
 
 @dataclass(frozen=True)
@@ -32,39 +28,53 @@ class Request:
     key: str | None = None
     data: bool = False
     show: bool = False
+    ignore: tuple[str, ...] = ()
+    world_size: int | None = None
+    multirun: bool = False
+    all_choices: bool = False
     alone: bool = True
     """Whether no other spec is checked in this run."""
+
+
+class Run(NamedTuple):
+    overrides: Choices
+    choices: Choices
+    """Those of the overrides that tell this run from the spec's others."""
 
 
 @dataclass
 class Result:
     file: str
-    kind: Literal["spec", "fragment"]
+    kind: Literal["spec", "fragment", "folder"]
     diagnostics: list[Diagnostic]
     outputs: list[str] = field(default_factory=list)
     resolved: dict[str, Any] | None = None
+    choices: Choices = ()
+    identities: list[Hashable] = field(default_factory=list)
+    """For each diagnostic, if the spec could be read, what its repeats share."""
 
 
-def check_spec(file: str, request: Request) -> Result:
+def check_spec(file: str, request: Request, tried: set[tuple[Path, str]]) -> list[Result]:
     try:
-        document = read(file, request.overrides, key=request.key, offline=not request.data)
+        runs = list(_runs(file, request, tried))
     except SpecError as error:
-        return Result(file, "spec", list(error.diagnostics))
-    if not request.alone and (request.data or document.data.get("plugins")):
-        # Modules that one spec imports must not stand in for those that the next one names.
-        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-
-        with ProcessPoolExecutor(1) as pool:
-            try:
-                return pool.submit(check_spec, file, replace(request, alone=True)).result()
-            except BrokenExecutor:
-                message = "the process that checked this spec died"
-                help = "validate it alone; the code that it names may crash, or run out of memory"
-                found = Diagnostic("bad-plugin", message, help, ("plugins",), True)
-                return Result(file, "spec", [document.located(found)])
-    # What a plugin prints must not end up in a report that a program reads.
-    with redirect_stdout(sys.stderr):
-        return _check(file, document, request)
+        return [Result(file, "spec", list(error.diagnostics))]
+    results: dict[Run, Result] = {}
+    apart: dict[str, list[Run]] = {}
+    alone = request.alone and len(runs) == 1
+    for run in runs:
+        document = _read(file, run, request)
+        if isinstance(document, Result):
+            results[run] = document
+        elif not alone and (request.data or document.data.get("plugins")):
+            # Modules that one spec imports must not stand in for those that the next one names.
+            apart.setdefault(str(document.data.get("plugins")), []).append(run)
+        else:
+            results[run] = _check(file, document, request)
+    for group in apart.values():
+        results.update(zip(group, _in_a_process(file, group, request), strict=True))
+    shown = {run: tuple(Source(None, each).shown(0) for each in run.choices) for run in runs}
+    return [replace(results[run], choices=choices) for run, choices in shown.items()]
 
 
 def check_fragment(file: str) -> Result:
@@ -86,86 +96,51 @@ def check_fragment(file: str) -> Result:
     return Result(file, "fragment", found)
 
 
-def _check(file: str, document: Document, request: Request) -> Result:
-    blueprint = Blueprint(document)
-    outputs = blueprint.outputs
-    if request.output is not None and blueprint.spec.stages:
-        outputs = []
-        try:
-            outputs = [blueprint.choose(request.output)]
-        except SpecError as error:
-            blueprint.report(error.diagnostics)
-    graphs = {name: graph for name in outputs if (graph := assemble(blueprint, name))}
-    if not blueprint.errors:
-        if request.output is None:
-            blueprint.report(lints(blueprint, graphs))
-        _check_expect(blueprint, graphs)
-    if request.data and not blueprint.errors:
-        for graph in graphs.values():
-            with closing(graph):
-                _check_data(graph)
-    shown = without_secrets(blueprint) if request.show else None
-    shown = literal(shown) if shown and not document.diagnostics else shown
-    return Result(file, "spec", blueprint.diagnostics, outputs, shown)
+def _runs(file: str, request: Request, tried: set[tuple[Path, str]]) -> Iterator[Run]:
+    given = request.overrides
+    before = set(tried)
+    for overrides, swept in sweeps(file, given) if request.multirun else [(given, ())]:
+        varied, own = request.all_choices and not isinstance(file, Piped), set(before)
+        for chosen in all_choices(file, overrides, request.key, own) if varied else [()]:
+            yield Run((*chosen, *overrides), (*swept, *chosen))
+        tried |= own
 
 
-def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:
-    if blueprint.spec.expect is not None and blueprint.spec.expect.steps is None:
-        from feedline.reports import expect
-
-        # With no steps to go by, an endless output is refused before anything is planned.
-        for graph in graphs.values():
-            blueprint.report(expect.check(graph) if graph.output.stream.endless else ())
-
-
-def _check_data(graph: Graph) -> None:
-    from feedline.cli._first_rows import look_at_first_rows
-    from feedline.reports import expect
-    from feedline.reports.figures import figures_of
-
-    blueprint = graph.blueprint
-    if not _attempt(graph, graph.open):
-        # Opening stops at the first fault, and the other sources may have their own.
-        for source in graph.sources:
-            if source.rows is None:
-                _attempt(graph, partial(_open, source))
-        return
-    if expect.expectation(graph):
-        _attempt(graph, lambda: blueprint.report(expect.check(graph)))
-    else:
-        _attempt(graph, lambda: figures_of(graph, steps=1))
-    look_at_first_rows(graph)
-
-
-def _open(source: Stage) -> None:
+def _read(file: str, run: Run, request: Request) -> Document | Result:
     try:
-        run_jobs(jobs_of(source))
-        source.open()
-        source.describe()
-    except DataError as error:
-        raise error.at(str(source), source.name) from None
-
-
-def _attempt(graph: Graph, work: Callable[[], object]) -> bool:
-    """Do some work on the data. Report what goes wrong, at the stage that it is about."""
-    try:
-        work()
+        return read(file, run.overrides, key=request.key, offline=not request.data)
     except SpecError as error:
-        graph.blueprint.report(error.diagnostics)
-    except (DataError, OSError) as error:
-        message, *help = (line.strip() for line in mask(str(error)).split("\n  "))
-        named = error.stage if isinstance(error, DataError) else ""
-        stage = next((each for each in graph.stages if each.name == named), graph.output)
-        option = ["path"] if "path" in stage.Config.model_fields else []
-        path = ("stages", stage.name, *option)
-        graph.blueprint.report([Diagnostic("bad-data", message, " ".join(help), path, not option)])
-    except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        modules = {frame.f_globals.get("__name__", "") for frame, _ in frames}
-        plugins = {module for module in modules if not module.startswith("feedline.")}
-        if not (blamed := [each for each in graph.stages if type(each).__module__ in plugins]):
-            raise
-        graph.blueprint.report([crashed(blamed[0].name, type(blamed[0]), error)])
-    else:
-        return True
-    return False
+        return Result(file, "spec", list(error.diagnostics))
+
+
+def _in_a_process(file: str, runs: Sequence[Run], request: Request) -> list[Result]:
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+    with ProcessPoolExecutor(1) as pool:
+        try:
+            return pool.submit(_check_all, file, runs, request).result()
+        except BrokenExecutor:
+            message = "the process that checked this spec died"
+            help = "validate it alone; the code that it names may crash, or run out of memory"
+            found = Diagnostic("bad-plugin", message, help, ("plugins",), True)
+            document = _read(file, runs[0], request)
+            found = document.located(found) if isinstance(document, Document) else found
+            return [Result(file, "spec", [found])] * len(runs)
+
+
+def _check_all(file: str, runs: Sequence[Run], request: Request) -> list[Result]:
+    with remembering():
+        documents = (_read(file, run, request) for run in runs)
+        return [_check(file, d, request) if isinstance(d, Document) else d for d in documents]
+
+
+def _check(file: str, document: Document, request: Request) -> Result:
+    # What a plugin prints must not end up in a report that a program reads.
+    with redirect_stdout(sys.stderr):
+        blueprint = Blueprint(document, request.ignore)
+        outputs = examine(blueprint, request.output, request.data, request.world_size)
+    shown = without_secrets(blueprint) if request.show else None
+    resolved = all(each.code == "unused-var" for each in document.diagnostics)
+    shown = literal(shown) if shown and resolved else shown
+    found = blueprint.diagnostics
+    return Result(file, "spec", found, outputs, shown, (), [*map(document.identity, found)])

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from feedline.builder import Graph
+from feedline.cli._shared import Unnamed
 from feedline.reports.expect import expectation
 
 
@@ -17,14 +18,29 @@ class Format(enum.StrEnum):
     json = "json"
 
 
-FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+def _named(context: typer.Context, value: int) -> int:
+    source = context.get_parameter_source("world_size")
+    return Unnamed(value) if source is None or source.name == "DEFAULT" else value
+
+
+FormatOption = Annotated[Format, typer.Option("--format", help="Choose the form of the result.")]
 WorldSize = Annotated[
-    int, typer.Option(metavar="N", min=1, max=2**20, help="The number of data-parallel ranks.")
+    int,
+    typer.Option(
+        metavar="N",
+        min=1,
+        max=2**20,
+        show_default=False,
+        callback=_named,
+        help="Use this many data-parallel ranks. The default is expect.world_size, or 1.",
+    ),
 ]
 Steps = Annotated[
     int | None,
     typer.Option(
-        metavar="N", min=1, help="Stop after so many steps. Default: expect.steps, or one epoch."
+        metavar="N",
+        min=1,
+        help="Stop after so many steps. The default is expect.steps, or one epoch.",
     ),
 ]
 

@@ -10,25 +10,50 @@ from typing import Annotated
 import typer
 
 from feedline.builder import Graph, build
+from feedline.spec.read import Piped
 
-SpecPath = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML spec.")]
-Overrides = Annotated[
-    list[str] | None,
+
+def spec_named(path: str) -> str:
+    """Take - to be a composed config on standard input."""
+    if path != "-":
+        return path
+    piped = Piped("<stdin>")
+    piped.content = sys.stdin.buffer.read()
+    return piped
+
+
+class Unnamed(int):
+    """The world size of a command that was given none."""
+
+
+SpecPath = Annotated[
+    str,
     typer.Argument(
-        metavar="[OVERRIDES]...", help="Hydra overrides, such as stages.batches.size=8."
+        metavar="SPEC",
+        help="Name a YAML spec, or - for standard input.",
+        callback=spec_named,
     ),
 ]
-Output = Annotated[str | None, typer.Option(metavar="NAME", help="The stage to use as the output.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OVERRIDES]...", help="Give Hydra overrides, such as seed=1."),
+]
+Output = Annotated[str | None, typer.Option(metavar="NAME", help="Use this stage as the output.")]
 Key = Annotated[
-    str | None, typer.Option(metavar="PATH", help="The key of a spec inside a larger config.")
+    str | None, typer.Option(metavar="PATH", help="The spec is under this key of its config.")
 ]
 
 
 def open_graph(
-    spec: str, overrides: Sequence[str] | None, output: str | None, key: str | None
+    spec: str,
+    overrides: Sequence[str] | None,
+    output: str | None,
+    key: str | None,
+    world_size: int | None = None,
 ) -> Graph:
     """Build an output and open its data. Warnings go to stderr."""
     graph = build(spec, overrides or (), output=output, key=key)
     graph.tell = partial(print, file=sys.stderr)
+    graph.run_on(None if isinstance(world_size, Unnamed) else world_size)
     graph.open()
     return graph

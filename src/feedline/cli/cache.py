@@ -60,7 +60,10 @@ def command(
             metavar="SIZE", parser=_size, help="Prune the least recently used, down to this: 50GB."
         ),
     ] = None,
-    kind: Annotated[list[Kind] | None, typer.Option(help="Only this kind; repeatable.")] = None,
+    kind: Annotated[
+        list[Kind] | None,
+        typer.Option(metavar="KIND", help=f"Take only {' or '.join(Kind)}. It may be repeated."),
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Prune everything.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")

@@ -22,14 +22,14 @@ _FORMATS = ", ".join(writers.built_in)
 
 def command(
     spec: SpecPath,
-    to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or an S3 URL.")],
-    format: Annotated[str, typer.Option(metavar="NAME", help=f"{_FORMATS}, or a plugin's.")],
+    to: Annotated[str, typer.Option(metavar="DIR", help="Write to this new folder or S3 URL.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help=f"Use {_FORMATS}, or a plugin's.")],
     overrides: Overrides = None,
     output: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A stage to write; repeatable.")
+        list[str] | None, typer.Option(metavar="NAME", help="Write this stage. It may be repeated.")
     ] = None,
     rows_per_file: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Default: the format's own.")
+        int | None, typer.Option(min=1, metavar="N", help="Put this many rows in each file.")
     ] = None,
     image_size: Annotated[
         int | None,
@@ -37,7 +37,7 @@ def command(
             min=1,
             max=4096,
             metavar="N",
-            help=f"For paddle: the shorter side. Default: {IMAGE_SIZE}.",
+            help=f"For paddle, resize the shorter side to this. The default is {IMAGE_SIZE}.",
         ),
     ] = None,
     overwrite: Annotated[

@@ -38,13 +38,13 @@ class Box:
 def command(
     spec: SpecPath,
     overrides: Overrides = None,
-    format: Annotated[Format, typer.Option(help="How to draw.")] = Format.text,
+    format: Annotated[Format, typer.Option(help="Choose the form of the drawing.")] = Format.text,
     output: Annotated[
         str | None, typer.Option(metavar="NAME", help="Draw only what feeds this stage.")
     ] = None,
     key: Key = None,
 ) -> None:
-    """Draw the stages of every output. Opens no data."""
+    """Draw the stages of every output. It opens no data."""
     with redirect_stdout(sys.stderr):
         blueprint = Blueprint(read(spec, overrides or (), key=key, offline=True))
         outputs = blueprint.outputs

@@ -19,7 +19,7 @@ def command(
     overrides: Overrides = None,
     output: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="An output to prepare; repeatable. Default: all."),
+        typer.Option(metavar="NAME", help="Prepare only this output. It may be repeated."),
     ] = None,
     engine: EngineOption = EngineName.local,
     key: Key = None,

@@ -59,7 +59,7 @@ _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write. It may be new.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Write here. It may be new.")],
 ) -> None:
     """Write a commented spec and two small corpora, to start from."""
     spec = folder / "pipeline.yaml"

@@ -32,14 +32,14 @@ def command(
     step: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=0, help="The step of the epoch, from 0. Default: the first to come."
+            metavar="N", min=0, help="Show this step of the epoch, from 0, and not the next one."
         ),
     ] = None,
-    rank: Annotated[int, typer.Option(metavar="R", min=0, help="The rank, from 0.")] = 0,
+    rank: Annotated[int, typer.Option(metavar="R", min=0, help="Show this rank, from 0.")] = 0,
     world_size: WorldSize = 1,
     epoch: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, help="The epoch, from 0. Default: 0, or the state's."),
+        typer.Option(metavar="N", min=0, help="Show this epoch, from 0, and not the state's."),
     ] = None,
     state: StateFile = None,
     form: FormatOption = Format.text,
@@ -47,10 +47,11 @@ def command(
     key: Key = None,
 ) -> None:
     """Show one batch: its fields, and the file and row that each sample came from."""
+    graph = open_graph(spec, overrides, output, key, world_size)
+    world_size = graph.context.world_size
     if rank >= world_size:
         message = f"rank {rank} needs a --world-size of over {rank}: give that of the run"
         raise typer.BadParameter(message, param_hint="--rank")
-    graph = open_graph(spec, overrides, output, key)
     ranks = Ranks(rank, world_size, graph.context.runner.uneven)
     try:
         stretch = _find(graph, ranks, step, epoch, state)

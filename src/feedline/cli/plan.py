@@ -36,7 +36,8 @@ def command(
 ) -> None:
     """Tell what a run will see, from indexes alone, and check the spec's `expect`."""
     old = comparison.read_plan(against) if against else None
-    graph = open_graph(spec, overrides, output, key)
+    graph = open_graph(spec, overrides, output, key, world_size)
+    world_size = graph.context.world_size
     steps = horizon(graph, steps)
     if steps is None and graph.output.stream.endless:
         if faults := expects.check(graph):
@@ -61,7 +62,7 @@ def command(
 
         try:
             html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(page(graph, figures, outline), "utf-8")
+            html.write_text(page(graph, figures, outline, spec, overrides or ()), "utf-8")
         except OSError as error:
             raise FeedlineError(f"cannot write {html}: {error.strerror}") from None
         note(f"Wrote {html}")
@@ -77,7 +78,7 @@ def _check(graph: Graph, figures: Figures, steps: int | None, resumed: bool) -> 
     judged = figures
     if resumed or expect.steps not in (None, steps):
         judged = figures_of(graph, world_size=figures["world_size"], steps=expect.steps or steps)
-    faults = expects.broken(expect, judged)
+    faults = expects.broken(expect, judged, graph.left_out)
     figures["expect"] = {"steps": judged["steps"], "broken": [each.message for each in faults]}
     return faults
 

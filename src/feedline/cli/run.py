@@ -34,7 +34,8 @@ def command(
 
     With --world-size, this one process fetches the batches of all the ranks.
     """
-    graph = open_graph(spec, overrides, output, key)
+    graph = open_graph(spec, overrides, output, key, world_size)
+    world_size = graph.context.world_size
     limit = horizon(graph, steps)
     if graph.output.stream.endless and steps is None:
         until = "Ctrl-C" if limit is None else f"step {limit:,}, as expect.steps says"

@@ -9,7 +9,7 @@ from typing import Any
 from feedline.cli._catalog import Entry, Plugins, catalog
 from feedline.spec.model import Spec
 
-_LATER = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
+_LATER = {"type": "string", "pattern": r"\$\{|^\?\?\?$|^<[\w.-]+>$"}
 
 
 def command(plugins: Plugins = None) -> None:
@@ -44,12 +44,14 @@ def spec_schema(entries: Sequence[Entry]) -> dict[str, Any]:
         "defaults": {"description": "A Hydra defaults list.", "type": "array"},
         "hydra": {"description": "Hydra's own settings.", "type": "object"},
     }
-    # What a file with a defaults list leaves out may come from the files that it names.
+    for name in ("vars", "each", "ignore"):
+        schema["properties"][name]["anyOf"].append({"type": "null"})
+    # What a file leaves out may come from the files in its defaults list, or from a template.
     whole = {"minProperties": 1, "additionalProperties": {"required": ["type"], "allOf": required}}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Feedline spec",
-        "if": {"not": {"required": ["defaults"]}},
+        "if": {"not": {"anyOf": [{"required": ["defaults"]}, {"required": ["each"]}]}},
         "then": {"required": schema.pop("required"), "properties": {"stages": whole}},
         **schema,
     }

@@ -33,10 +33,10 @@ class Option(NamedTuple):
 
 def command(
     type: Annotated[
-        str | None, typer.Argument(metavar="[TYPE]", help="The type whose options to show.")
+        str | None, typer.Argument(metavar="[TYPE]", help="Show the options of this type.")
     ] = None,
     format: Annotated[
-        Format, typer.Option(help="markdown gives a reference page, with all options.")
+        Format, typer.Option(help="With markdown, print a reference page of all options.")
     ] = Format.text,
     plugins: Plugins = None,
 ) -> None:

@@ -55,7 +55,8 @@ def needs_shift_labels(trainer: Any, loader: Loader) -> bool:
     if not _has_causal_loss(model):
         if not own_loss and (name in listed or name.endswith(("CausalLM", "LMHeadModel"))):
             message = f"the spec has labels: shift, and {name} works out its loss in its own way"
-            tell("shifted-labels", message, f"Most models shift labels themselves. If so: {_COPY}")
+            help = f"Most models shift labels themselves. If so: {_COPY}"
+            tell("shifted-labels", message, help, loader._graph.blueprint.ignored)
         return False
     fits = shifted == {True} and _takes(model, "shift_labels")
     if not (fits or own_loss):

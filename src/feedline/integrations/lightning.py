@@ -267,7 +267,8 @@ class _Progress(Callback):
             return
         if checkpoint["global_step"] and (name := type(data).__qualname__) not in checkpoint:
             message = f"the checkpoint has no state of a {name}, so the data starts anew"
-            tell("no-state", message, "Lightning finds that state by the name of the class.")
+            help = "Lightning finds that state by the name of the class."
+            tell("no-state", message, help, data._loader("train")._graph.blueprint.ignored)
         if (place := data._place) is None:
             return
         # Lightning updates at multiples of its count, which may be another on other ranks.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.builder import Graph
 from feedline.errors import Diagnostic, KeyPath, suggest
 from feedline.reports.figures import Figures, figures_of
-from feedline.spec.model import Bounds, Expect
+from feedline.spec.model import Bounds, Expect, ExpectedSource
 
 
 def expectation(graph: Graph) -> Expect | None:
@@ -26,7 +26,7 @@ def expectation(graph: Graph) -> Expect | None:
     return expect if not named or named & {each.name for each in graph.sources} else None
 
 
-def check(graph: Graph, world_size: int = 1) -> list[Diagnostic]:
+def check(graph: Graph) -> list[Diagnostic]:
     """Plan an open graph as far as its `expect` says, and return what breaks that, unlocated."""
     if (expect := expectation(graph)) is None:
         return []
@@ -34,10 +34,13 @@ def check(graph: Graph, world_size: int = 1) -> list[Diagnostic]:
         message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
         help = "say how far to plan, such as steps: 10000"
         return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
-    return broken(expect, figures_of(graph, world_size=world_size, steps=expect.steps))
+    figures = figures_of(graph, world_size=graph.context.world_size, steps=expect.steps)
+    return broken(expect, figures, graph.left_out)
 
 
-def broken(expect: Expect, figures: Figures) -> list[Diagnostic]:
+def broken(expect: Expect, figures: Figures, left_out: Iterable[str] = ()) -> list[Diagnostic]:
+    nothing = dict.fromkeys(ExpectedSource.model_fields, 0)
+    figures = {**figures, "sources": dict.fromkeys(left_out, nothing) | figures["sources"]}
     found = []
     for name in expect.sources:
         if name not in figures["sources"]:

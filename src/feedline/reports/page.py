@@ -11,6 +11,7 @@ from feedline.builder import Graph
 from feedline.reports import charts, comparison, tables
 from feedline.reports.figures import Figures
 from feedline.reports.outline import Outline
+from feedline.spec.source import Source
 from feedline.util.words import plural, printable
 
 _COLOURS = (
@@ -35,14 +36,15 @@ dt { color: var(--soft); font-size: 13px; } dd { margin: 0; font-size: 18px; fon
 .broken { padding: 8px 14px; border-left: 4px solid #d1495b; color: var(--ink);
   background: var(--panel); }
 .pair { display: flex; flex-wrap: wrap; gap: 0 20px; } .pair > * { flex: 1 1 420px; min-width: 0; }
-.scroll { overflow: auto; } .rows { max-height: 520px; }
+.scroll { overflow-x: auto; }
+code { padding: 1px 4px; border-radius: 3px; background: var(--panel); }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 16px; }
 i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px; }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 4px 10px; border-bottom: 1px solid var(--line); text-align: right;
   white-space: nowrap; }
 th { position: sticky; top: 0; background: var(--paper); color: var(--soft); font-weight: 500; }
-.left { text-align: left; }
+.left { text-align: left; white-space: normal; }
 svg { display: block; width: 100%; } text { fill: var(--soft); font-size: 11.5px; }
 .name { fill: var(--ink); font-size: 13px; font-weight: 600; }
 .middle { text-anchor: middle; } .end { text-anchor: end; } .bar { shape-rendering: crispEdges; }
@@ -51,16 +53,23 @@ svg { display: block; width: 100%; } text { fill: var(--soft); font-size: 11.5px
 """
 
 
-def page(graph: Graph, figures: Figures, outline: Outline) -> str:
+def page(
+    graph: Graph, figures: Figures, outline: Outline, spec: str, overrides: Sequence[str]
+) -> str:
     shares = {name: each["share"] for name, each in figures["sources"].items()}
     largest = set(sorted(shares, key=lambda name: -shares[name])[: len(_COLOURS)])
     own = dict(zip((name for name in shares if name in largest), _COLOURS, strict=False))
     colours = {name: own.get(name, _OTHERS) for name in shares}
-    title = _text(f"Plan of {figures['output']}")
+    title = _text(f"Plan of {figures['output']} in {spec}")
+    # Secrets stay hidden, as they are where an error quotes an override.
+    shown = [graph.blueprint.hidden(Source(None, each).shown(0)) for each in overrides]
+    edits = " ".join(f"<code>{_text(each)}</code>" for each in shown) or "none"
+    run = f"World size: {figures['world_size']:,}. Overrides: {edits}"
     cards = (f"<div><dt>{k}</dt><dd>{_text(v)}</dd></div>" for k, v in tables.totals(figures))
     broken = (figures["expect"] or {}).get("broken", ())
     parts = [
-        f"<h1>{title}</h1><p>{tables.headline(figures)}</p><dl>{''.join(cards)}</dl>",
+        f"<h1>{title}</h1><p>{run}</p>",
+        f"<p>{tables.headline(figures)}</p><dl>{''.join(cards)}</dl>",
         *(f'<p class="broken">{_text(each)}</p>' for each in broken),
         *(f"<p>Edited since the state: {_text(each)}</p>" for each in figures.get("edits", ())),
         f"<p>{tables.caveat(figures)}</p>",
@@ -147,7 +156,7 @@ def _table(
         return f"<tr>{joined}</tr>\n"
 
     body = "".join(line("td", row) for row in rows[1:])
-    return f'<div class="scroll rows"><table>{line("th", rows[0])}{body}</table></div>'
+    return f"<table>{line('th', rows[0])}{body}</table>"
 
 
 def _swatch(colour: str) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rich.cells import cell_len
-
 from feedline.reports.figures import Figures
 from feedline.util.words import plural, printable
 
@@ -114,6 +112,8 @@ def text(figures: Figures, more: Sequence[list[str]] = ()) -> str:
 def table(rows: Rows, left: Sequence[int] = (0,)) -> str:
     """Align columns, to the right unless in `left`. Nothing is cut to fit a terminal."""
     rows = [list(map(printable, row)) for row in rows]
+    from rich.cells import cell_len  # Here, so that --help works on the light install.
+
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def cell(at: int, value: str) -> str:

@@ -64,7 +64,8 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
             # What it holds in its windows could only be dropped, though its sources go on.
             holds = len(old.inputs) == 1 and any(each in kept for each in _under(before, name))
             mixes = "weights" in old.options or "inputs" in old.options
-            found.append(Difference(f"{subject} was removed", not holds or mixes))
+            what = "matches no file, and is left out" if name in graph.left_out else "was removed"
+            found.append(Difference(f"{subject} {what}", not holds or mixes))
         elif old.type != now[name].type:
             found.append(Difference(f"{subject} is now of type {now[name].type}"))
         else:

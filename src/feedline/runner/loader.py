@@ -293,7 +293,7 @@ class Loader:
         self._cursor, self._block, self._given = self._here(), None, 0
 
     def _start(self) -> Prefetcher:
-        refuse_wrappers(self._ranks.size)
+        refuse_wrappers(self._ranks.size, self._graph.blueprint.ignored)
         import torch  # noqa: F401 (here, so that no fetching thread is the first to import it)
 
         self._halt()
@@ -326,7 +326,7 @@ class Loader:
         return prefetcher
 
     def _next_block(self, prefetcher: Prefetcher) -> Fetched | None:
-        self._ranks = confirm(self._ranks)
+        self._ranks = confirm(self._ranks, self._graph.blueprint.ignored)
         start = perf_counter()
         block = prefetcher.get()
         self._stats.waited += perf_counter() - start

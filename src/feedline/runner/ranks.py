@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -58,7 +59,7 @@ def find_ranks(rank: int | None, size: int | None, group: Any) -> tuple[int, int
     return rank, size, assumed
 
 
-def confirm(ranks: Ranks) -> Ranks:
+def confirm(ranks: Ranks, ignored: Container[str]) -> Ranks:
     """Compare a share that was assumed with the process group, which may have been made since."""
     if ranks.assumed is None:
         return ranks
@@ -76,6 +77,7 @@ def confirm(ranks: Ranks) -> Ranks:
             f"there is no process group, so the loader follows {ranks.assumed} and reads only the "
             f"share of {share}",
             f"If that is meant, pass rank and world_size to feedline.load. {alone}",
+            ignored,
         )
         return replace(ranks, assumed="WORLD_SIZE")  # Told once, and from now on only compared.
     return ranks

@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+from feedline.builder import Graph
 from feedline.contract import registry
 from feedline.contract.source import Source
-from feedline.contract.stage import Context, InputConfig, Stage
+from feedline.contract.stage import InputConfig, Stage
 from feedline.contract.transform import Transform
 from feedline.contract.upstream import Lookups
 from feedline.data.chunk import Chunk
@@ -31,10 +32,18 @@ def _needed(stage: Stage) -> StateError:
     )
 
 
+def no_files(name: str) -> StateError:
+    return StateError(
+        f'the state holds rows of stage "{name}", which matches no file now. Put its files back, '
+        "or take that stage out of the spec, which drops those rows."
+    )
+
+
 class _RemovedSource(Source):
     """Plans from its saved size, and tells lengths from indexes that are still in the cache."""
 
     options: dict[str, Any]
+    left_out = False
 
     def signature(self) -> dict[str, Any]:
         return self.options
@@ -45,6 +54,8 @@ class _RemovedSource(Source):
         return super().describe()
 
     def plan(self, step: Step, count: int) -> Chunk | None:
+        if self.left_out:
+            raise no_files(self.name)
         if self.rows is None:
             raise _needed(self)
         return super().plan(step, count)
@@ -110,13 +121,15 @@ class _Opaque(Lookups, Stage):
 
 
 def stand_in(
-    name: str, kind: str, options: dict[str, Any], inputs: Sequence[Stage], context: Context
+    name: str, kind: str, options: dict[str, Any], inputs: Sequence[Stage], graph: Graph
 ) -> Stage:
     stage: Stage
+    context = graph.context
     if not inputs:
         known = {key: value for key, value in options.items() if key in Source.Config.model_fields}
         stage = source = _RemovedSource(name, Source.Config.model_validate(known), (), context)
         source.options, source.rows = options, options["data"]["rows"]
+        source.left_out = name in graph.left_out
     elif issubclass(registry.lookup(kind) or Stage, Cache):
         stage = held = Cache(name, Cache.Config(input=inputs[0].name), inputs, context)
         held.stand_in(options)

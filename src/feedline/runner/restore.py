@@ -22,7 +22,7 @@ from feedline.plan.snapshots import Epoch, Point, Position, Revision
 from feedline.runner import corrections
 from feedline.runner.differences import Described, check_edits, differences, latest, removals
 from feedline.runner.ranks import Ranks
-from feedline.runner.removed import stand_in
+from feedline.runner.removed import no_files, stand_in
 from feedline.runner.schedule import EVERY_LANE, epochs, start_of
 from feedline.runner.steering import steered_graph, still_steered
 from feedline.stages.mixers._weighted import WeightedMixer
@@ -138,6 +138,8 @@ class _Tree:
         self.ever: dict[str, dict[str, Stage]] = {}
         self.removed: dict[str, list[int]] = {}
         self.endings: list[tuple[Revision, Point, Revision]] = []
+        if held := graph.left_out.intersection(body["held"]):
+            raise no_files(min(held))
         self.decoder = codec.Decoder(body, self._order, self._source_id)
         self._route(graph.output)
 
@@ -241,7 +243,7 @@ class _Tree:
         if stage is None:
             # One for all lanes, since each removed source takes a number.
             if (key := digest([name, options, names])) not in self.stand_ins:
-                made = stand_in(name, node["type"], options, inputs, self.graph.context)
+                made = stand_in(name, node["type"], options, inputs, self.graph)
                 self.stand_ins[key] = made
             stage = self.stand_ins[key]
         elif Described.of(stage) != Described(node["type"], options, names):

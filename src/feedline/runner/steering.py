@@ -40,6 +40,10 @@ def with_weights(graph: Graph, cursor: Cursor, name: str, weights: Mapping[str, 
     if not isinstance(weights, Mapping):
         raise ValueError(f"the weights of {stage} must be a dict, with a number for each input")
     names = stage.weighted()
+    absent = {each for _, each in graph.blueprint.wires[name] if graph.left_out} - set(names)
+    for other in (each for each in absent if weights.get(each, 0) != 0):
+        raise ValueError(f'the input "{other}" of {stage} matches no file, so its weight must be 0')
+    weights = {each: weight for each, weight in weights.items() if each not in absent}
     for other in weights.keys() - set(names):
         raise ValueError(f'{stage} has no input "{other}"; {suggest(other, names, "Inputs")}')
     numbers = {each: _number(stage, each, weights.get(each)) for each in names}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
+from collections.abc import Container
 from itertools import takewhile
 
 from feedline.errors import FeedlineWarning
@@ -16,7 +17,7 @@ DIRECTLY = (
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
-def refuse_wrappers(world_size: int) -> None:
+def refuse_wrappers(world_size: int, ignored: Container[str]) -> None:
     data = sys.modules.get("torch.utils.data")
     # Even one worker would start from its parent's position again in every epoch.
     if data and data.get_worker_info():
@@ -41,12 +42,14 @@ def refuse_wrappers(world_size: int) -> None:
                 "Lightning trains on a bare loader, so it cuts each epoch to the length of the "
                 "first, and its checkpoints may count batches that it has only fetched",
                 "Use feedline.integrations.lightning.DataModule.",
+                ignored,
             )
 
 
-def tell(code: str, message: str, help: str) -> None:
+def tell(code: str, message: str, help: str, ignored: Container[str]) -> None:
     """Warn of how a loader is used, which no line of the spec is to blame for."""
-    warn(f"warning[{code}] {message}\n  help: {help}")
+    if code not in ignored:
+        warn(f"warning[{code}] {message}\n  help: {help}")
 
 
 def warn(found: object) -> None:

@@ -6,6 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.spec.source import Mark
+from feedline.spec.tree import Fault
+
+
+@dataclass(eq=False)
+class Unchosen(Fault):
+    """A group's choice is `???`."""
+
+    group: str = ""
 
 
 @dataclass(frozen=True)

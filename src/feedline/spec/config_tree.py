@@ -7,10 +7,12 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from feedline.spec import yaml_file
 from feedline.spec.choices import Entry, Override
 from feedline.spec.interpolate import Resolver
+from feedline.spec.memo import remembered
 from feedline.spec.resolving import Context
 from feedline.spec.source import Mark
 from feedline.spec.tree import MAX_EXPANSION, Fault, Node, merge, nest, too_large
@@ -18,7 +20,7 @@ from feedline.spec.tree import MAX_EXPANSION, Fault, Node, merge, nest, too_larg
 SUFFIXES = (".yaml", ".yml")
 LEVELS = 4
 """How far above a file the top of its tree is looked for."""
-_SPEC_VALUES = ("version", "seed", "output", "root", "plugins")
+_SPEC_VALUES = ("version", "seed", "output", "root", "plugins", "ignore")
 
 
 def entries(tree: Node) -> list[Entry]:
@@ -63,6 +65,7 @@ def _malformed(message: str, node: Node) -> Fault:
     return Fault("bad-defaults", message, help, node.at)
 
 
+@remembered
 def config_file(stem: Path) -> Path | None:
     names = [str(stem)] if stem.suffix in SUFFIXES else [f"{stem}{end}" for end in SUFFIXES]
     return next((Path(os.path.normpath(n)) for n in names if os.path.isfile(n)), None)  # noqa: PTH113
@@ -72,8 +75,10 @@ class ConfigTree:
     """Finds and reads configs by their Hydra names, such as `data/web`."""
 
     def __init__(self, path: Path, launch: Path, *, relative: bool) -> None:
-        self._path, self._launch, self._relative = path, launch, relative
+        self.path, self._launch, self._relative = path, launch, relative
         self._files: dict[Path, yaml_file.YamlFile] = {}
+        self._options: dict[str, list[str]] = {}
+        self._expanded: dict[tuple[str, ...], tuple[list[tuple[str, str]], dict[str, Any]]] = {}
         self.file = self._read(path)
         self.folders = [self._top(), *self._search_path()]
         self.primary = path.relative_to(self.folders[0]).as_posix().removesuffix(".yaml")
@@ -87,7 +92,7 @@ class ConfigTree:
 
     def reached(self) -> Iterator[tuple[Path, Entry]]:
         """The entries of the primary file, and of the files that it names by relative names."""
-        paths = [self._path]
+        paths = [self.path]
         for path in paths:
             try:
                 listed = entries(self._read(path).tree)
@@ -104,12 +109,12 @@ class ConfigTree:
         reached = list(self.reached())
         absolute = [entry for _, entry in reached if entry.name.startswith("/")]
         climbs = [p.parent / e.name for p, e in reached if e.name.startswith("../")]
-        lowest = Path(os.path.commonpath([self._path.parent, *map(os.path.normpath, climbs)]))
+        lowest = Path(os.path.commonpath([self.path.parent, *map(os.path.normpath, climbs)]))
 
         def score(folder: Path) -> int:
             files = (config_file(folder / name[1:]) for e in absolute for name in e.configs())
             groups = (folder / entry.name[1:] for entry in absolute if entry.is_group)
-            found = sum(file not in (None, self._path) for file in files)
+            found = sum(file not in (None, self.path) for file in files)
             return found + sum(bool(yaml_files(group)) for group in groups)
 
         return max([lowest, *lowest.parents][:LEVELS], key=score)
@@ -130,7 +135,10 @@ class ConfigTree:
         return self._read(self.find(name) or self.folders[0] / name)
 
     def options(self, group: str) -> list[str]:
-        return sorted({file.stem for top in self.folders for file in yaml_files(top / group)})
+        if group not in self._options:
+            files = (file for top in self.folders for file in yaml_files(top / group))
+            self._options[group] = sorted({file.stem for file in files})
+        return self._options[group]
 
     def groups(self) -> list[str]:
         return sorted({f.parent.name for top in self.folders for f in top.glob("*/*.y*ml")})
@@ -168,13 +176,21 @@ class ConfigTree:
         # A folder that happens to be called `output` must not capture `output=valid`.
         return group not in _SPEC_VALUES or override.options() in options
 
-    def compose(self, choices: list[Override], context: Context, faults: list[Fault]) -> Node:
-        """Merge the primary file with what its defaults lists and `choices` bring in."""
-        configs = [(self.primary, (self.package(self.primary) or "").removeprefix("_global_"))]
-        if choices or self.entries(self.primary):
+    def configs(
+        self, choices: list[Override], faults: list[Fault]
+    ) -> tuple[list[tuple[str, str]], dict[str, Any]]:
+        """Return each config's name and package, in merging order, and every group's choice."""
+        if not (choices or self.entries(self.primary)):
+            return [(self.primary, (self.package(self.primary) or "").removeprefix("_global_"))], {}
+        if (texts := tuple(each.at.source.text for each in choices)) not in self._expanded:
             from feedline.spec.adapter.defaults import expand
 
-            configs, context.choices = expand(self, choices, faults)
+            self._expanded[texts] = expand(self, choices, faults)
+        return self._expanded[texts]
+
+    def compose(self, choices: list[Override], context: Context, faults: list[Fault]) -> Node:
+        """Merge the primary file with what its defaults lists and `choices` bring in."""
+        configs, context.choices = self.configs(choices, faults)
         tree, size, seen = Node({}, self.file.tree.at), 0, set()
         for name, package in configs:
             file = self.load(name)
@@ -189,6 +205,30 @@ class ConfigTree:
         return tree
 
 
+@remembered
+def tree_of(spec: str | os.PathLike[str], launch: Path) -> ConfigTree:
+    given = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path's raises on an unknown user)
+    path = Path(os.path.normpath(launch / given))
+    return ConfigTree(path, launch, relative=not given.is_absolute())
+
+
+def walk(top: Path, depth: int | None = None) -> Iterator[Path]:
+    """Yield the YAML files under a folder, those nearer the top first."""
+    for parent, folders, names in os.walk(top):
+        deeper = depth is None or len(Path(parent).parts) - len(top.parts) < depth
+        folders[:] = sorted(n for n in folders if deeper and not _is_foreign(Path(parent, n)))
+        for name in sorted(names):
+            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Hidden folders hold Hydra's records of past runs, and environments hold others' files."""
+    hidden = folder.name.startswith(".") or folder.name in ("node_modules", "site-packages")
+    return hidden or os.path.lexists(folder / "pyvenv.cfg")
+
+
+@remembered
 def yaml_files(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if path.suffix in SUFFIXES)

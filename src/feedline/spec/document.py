@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,21 @@ class Document:
     """Findings that did not stop the reading, such as duplicate keys."""
     overridden: Callable[[KeyPath], bool] = lambda path: False
     """Whether the value at a path, or the start of an interpolated text, is from an override."""
+    templates: Mapping[str, str] = field(default_factory=dict)
+    """For each stage that `each` wrote out, the name that it has in the spec."""
 
     def located(self, found: Diagnostic) -> Diagnostic:
         if found.location is not None:
             return found
         return replace(found, location=self.locate(found.path, found.on_key))
+
+    def identity(self, found: Diagnostic) -> Hashable:
+        """Return what is equal for repeats of a finding, as when one line gives many stages."""
+        path = found.path
+        message, name = found.message, str(found.path[1]) if found.path[1:] else ""
+        if found.path[:1] == ("stages",) and name in self.templates and found.severity == "error":
+            message = message.replace(f'stage "{name}"', f'stage "{self.templates[name]}"')
+            message = re.sub(r'(?<=weights)\.[^"]*', "", message)
+            message = self.templates[name] if found.code == "unknown-input" else message
+            path = ("stages", self.templates[name], *path[2:])
+        return found.code, message, found.location or path

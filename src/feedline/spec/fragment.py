@@ -16,9 +16,11 @@ from feedline.spec import yaml_file
 from feedline.spec.choices import Entry
 from feedline.spec.config_tree import LEVELS, ConfigTree, config_file, entries, yaml_files
 from feedline.spec.document import Document
+from feedline.spec.each import SLOT
+from feedline.spec.memo import remembered
 from feedline.spec.read import locate
 from feedline.spec.resolving import Context
-from feedline.spec.tree import Fault, Node, nest, split
+from feedline.spec.tree import Fault, Node, dotted, nest, split
 
 
 def is_fragment(path: str | os.PathLike[str]) -> bool:
@@ -32,7 +34,7 @@ def is_fragment(path: str | os.PathLike[str]) -> bool:
         return True
     try:
         tree = ConfigTree(file, file.parent, relative=False)
-        if tree.file.package and not any(_builds_on(entry) for _, entry in tree.reached()):
+        if _is_overlay(tree):
             return True
         data = tree.compose([], Context(file.parent), []).plain()
     except Fault as fault:
@@ -66,11 +68,49 @@ def holds_key(path: str | os.PathLike[str], key: str) -> bool:
         return False
     try:
         tree = ConfigTree(file, file.parent, relative=False)
-        if tree.file.package and not any(_builds_on(entry) for _, entry in tree.reached()):
+        if _is_overlay(tree):
             return False
-        return not tree.compose([], Context(file.parent), []).nearest(split(key))[1]
+        node, rest = tree.compose([], Context(file.parent), []).nearest(split(key))
     except Fault:
         return _looks_like_spec(file)
+    if rest or not tree.file.package or _names_a_primary(tree):
+        return not rest
+    stages, rest = node.nearest(("stages",))
+    return not rest and isinstance(stages.value, dict) and _complete(stages.plain())
+
+
+def is_whole(path: Path, key: str | None) -> bool:
+    return holds_key(path, key) if key else not is_fragment(path)
+
+
+def is_base(file: Path) -> bool:
+    """Whether another file includes this one by name, rather than as a group's choice."""
+    return any(not entry.is_group for entry in _naming(file))
+
+
+def is_named(file: Path) -> bool:
+    """Whether a nearby defaults list names a file, or its group."""
+    return any(_naming(file))
+
+
+def spec_keys(path: Path) -> list[str]:
+    """Return the keys under which a whole config has a spec: "" for its top."""
+    file = Path(os.path.normpath(path.absolute()))
+    with contextlib.suppress(Fault):
+        if not any(_naming(file)):
+            tree = ConfigTree(file, file.parent, relative=False)
+            if not _is_overlay(tree):
+                return list(_holding_stages(tree.compose([], Context(file.parent), []), ()))
+    return []
+
+
+def _holding_stages(node: Node, path: KeyPath) -> Iterator[str]:
+    for key, child in node.items() if isinstance(node.value, dict) else ():
+        bodies = child.value.values() if key == "stages" and isinstance(child.value, dict) else ()
+        if any(body.step("type") for body in bodies):
+            yield dotted(path)
+        else:
+            yield from _holding_stages(child, (*path, key))
 
 
 def read_fragment(path: Path) -> Document:
@@ -92,10 +132,28 @@ def read_fragment(path: Path) -> Document:
 
 
 def _pending(node: Node, path: KeyPath) -> Iterator[KeyPath]:
-    if node.pending and isinstance(node.value, str):
+    if isinstance(node.value, str) and (node.pending or SLOT.search(node.value)):
         yield path
     for key, child in node.items():
-        yield from _pending(child, (*path, key)) if child.pending else ()
+        yield from _pending(child, (*path, key))
+
+
+def _is_overlay(tree: ConfigTree) -> bool:
+    """Whether a file with a header brings in no spec, and so is to be added to one."""
+    if not tree.file.package:
+        return False
+    brought = [entry for _, entry in tree.reached() if _builds_on(entry)]
+    if brought and all(entry.is_group for entry in brought):
+        try:
+            tree.configs([], [])
+        except Fault as fault:
+            return fault.code == "unused-group"  # It overrides a group of the spec.
+    return not brought
+
+
+def _names_a_primary(tree: ConfigTree) -> bool:
+    names = (entry.name for _, entry in tree.reached() if _builds_on(entry) and not entry.is_group)
+    return any("/" not in name.lstrip("./") for name in names)
 
 
 def _builds_on(entry: Entry) -> bool:
@@ -115,14 +173,23 @@ def _looks_like_spec(file: Path) -> bool:
 def _naming(file: Path) -> Iterator[Entry]:
     """The entries of nearby defaults lists that name this file, or its folder as a group."""
     for folder in file.parents[:LEVELS]:
-        for other in yaml_files(folder):
-            with contextlib.suppress(Fault, OSError):
-                if other == file or not other.is_file() or b"defaults" not in other.read_bytes():
-                    continue
+        named = _named_in(folder)
+        found = (*named.get(file, ()), *named.get(file.parent, ()))
+        yield from (entry for other, entry in found if other != file)
+
+
+@remembered
+def _named_in(folder: Path) -> dict[Path | None, list[tuple[Path, Entry]]]:
+    """The entries of a folder's files, by the file or the group's folder that each names."""
+    named: dict[Path | None, list[tuple[Path, Entry]]] = {}
+    for other in yaml_files(folder):
+        with contextlib.suppress(Fault, OSError):
+            if other.is_file() and b"defaults" in other.read_bytes():
                 for entry in entries(yaml_file.load(other, str(other)).tree):
                     target = folder / entry.name.lstrip("/")
-                    if target == file.parent if entry.is_group else config_file(target) == file:
-                        yield entry
+                    key = target if entry.is_group else config_file(target)
+                    named.setdefault(key, []).append((other, entry))
+    return named
 
 
 def _complete(stages: dict[str, Any]) -> bool:
@@ -133,6 +200,6 @@ def _complete(stages: dict[str, Any]) -> bool:
         for key in ("input", "inputs", "weights"):
             wired = body.get(key, [])
             names = wired if isinstance(wired, list | dict) else [wired]
-            if any(str(name) not in stages and "${" not in str(name) for name in names):
+            if any(str(name) not in stages and not re.search("[$<]", str(name)) for name in names):
                 return False
     return bool(stages)

@@ -34,6 +34,8 @@ class Resolver:
     def __init__(self, root: Node, context: Context) -> None:
         self.root = root
         self.context = context
+        self.asked: set[KeyPath] = set()
+        """The paths that interpolations have referred to."""
         self._done: dict[KeyPath, Node] = {}
         self._active: list[KeyPath] = []
         self._expansion = 0
@@ -159,7 +161,8 @@ class Resolver:
         up = len(key) - len(key.lstrip("."))
         if up > len(path):
             raise Fault("unknown-reference", f'"{key}" is above the top level', "remove a dot")
-        return self.select((*(path[: len(path) - up] if up else ()), *split(key[up:])))
+        self.asked.add(target := (*(path[: len(path) - up] if up else ()), *split(key[up:])))
+        return self.select(target)
 
     def _call(
         self, name: str, args: tuple[Any, ...], texts: tuple[str, ...], node: Node, path: KeyPath

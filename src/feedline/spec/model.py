@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 MOST_WORKERS = 10_000
 
@@ -106,6 +106,9 @@ class Expect(Options):
     """Bounds on the figures of `feedline plan`."""
 
     steps: Count | None = Field(None, description="How far to plan; needed on an endless output.")
+    world_size: Annotated[int, Field(gt=0, le=2**20), BeforeValidator(_whole)] | None = Field(
+        None, description="The ranks of the real run, for commands that are given no --world-size."
+    )
     batches: Bounds | None = None
     samples: Bounds | None = None
     tokens: Bounds | None = None
@@ -128,5 +131,15 @@ class Spec(Options):
     runner: Runner = Field(default_factory=Runner, description="How batches are fetched.")
     root: str | None = Field(None, description="The folder where relative paths start.")
     vars: dict[str, Any] = Field({}, description="Free values, for use as ${vars.NAME}.")
+    each: dict[str, list[str | float | None] | dict[str, dict[str, Any] | None] | None] = Field(
+        {}, description="Sets. A stage with <SET> in its name is written once for each member."
+    )
+    ignore: list[str] = Field([], description="The codes of warnings not to give.")
     plugins: list[str] = Field([], description="Modules to import, which register stages.")
     expect: Expect | None = Field(None, description="Checks on the plan.")
+
+    @field_validator("vars", "ignore", mode="before")
+    @classmethod
+    def _allow_nothing(cls, value: Any, info: ValidationInfo) -> Any:
+        """A key whose entries are all commented out is null."""
+        return cls.model_fields[str(info.field_name)].default if value is None else value

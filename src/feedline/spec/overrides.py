@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from feedline.errors import KeyPath, suggest
@@ -42,6 +43,8 @@ class Edit:
     spec: KeyPath
     """Where the spec is in the tree."""
     opened: Opener
+    written: Callable[[Node], list[str]]
+    """The keys that a mapping has once `each` has written them out."""
 
     def apply(self, tree: Node, base: KeyPath) -> Node:
         """Return the changed tree. The override's key starts at `base`."""
@@ -125,13 +128,18 @@ class Edit:
             what = "stage"
         elif inside[:1] == ("vars",):
             what = "variable"
+        elif inside[:1] == ("each",):
+            what = ("set", "member", "key")[min(len(inside), 3) - 1]
         elif inside[-1:] == ("weights",) and isinstance(parent.value, dict):
             what = "weight"
         else:
-            if not inside and key in ("stages", "vars"):
+            if not inside and key in ("stages", "vars", "each"):
                 self._check_merged(Node({}, None), new, full)
             return
-        help = suggest(key, (str(name) for name, _ in parent.items()), f"{what.title()}s")
+        names = [str(name) for name, _ in parent.items()]
+        if what in ("stage", "weight") and key in (names := self.written(parent) or names):
+            return
+        help = suggest(key, names, f"{what.title()}s")
         help += f". To add it, write +{self.override.key}=..."
         raise self._fault("unknown-override", f'there is no {what} "{key}"', help, full)
 

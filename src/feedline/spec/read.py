@@ -7,20 +7,29 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from feedline.errors import KeyPath, Location, SpecError
+from feedline.spec import yaml_file
 from feedline.spec.choices import Override
-from feedline.spec.config_tree import ConfigTree
+from feedline.spec.config_tree import tree_of
 from feedline.spec.document import Document
+from feedline.spec.each import Sets
 from feedline.spec.interpolate import Resolver
 from feedline.spec.launch import launch_folder
+from feedline.spec.near_misses import near_misses
 from feedline.spec.overrides import Edit, parse
 from feedline.spec.resolving import Context, failures
 from feedline.spec.tree import Fault, Node, TooBig, build, dotted, split, too_deep
 
 SpecLike = str | os.PathLike[str] | Mapping[Any, Any]
+_SHARED = ("vars", "each")
+
+
+class Piped(str):
+    """The name of a composed config that is no file, with its content."""
+
+    content = b""
 
 
 def read(
@@ -55,13 +64,15 @@ def _read(
     overrides = _parse(texts, faults)
     base: KeyPath = ()
     folder = context.launch
-    if not isinstance(spec, Mapping):
-        given = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path's raises on an unknown user)
-        path = Path(os.path.normpath(context.launch / given))
-        files = ConfigTree(path, context.launch, relative=not given.is_absolute())
+    if isinstance(spec, Piped):
+        file = yaml_file.parse(spec.content, str(spec))
+        tree = file.tree
+        faults += file.faults
+    elif not isinstance(spec, Mapping):
+        files = tree_of(spec, context.launch)
         choices = [override for override in overrides if files.is_choice(override)]
         overrides = [override for override in overrides if override not in choices]
-        tree, folder = files.compose(choices, context, faults), path.parent
+        tree, folder = files.compose(choices, context, faults), files.path.parent
     elif isinstance(spec, getattr(sys.modules.get("omegaconf"), "DictConfig", ())):
         from feedline.spec.adapter.interpolation import unpack
 
@@ -77,16 +88,31 @@ def _read(
         tree = tree.holding({name: node for name, node in tree.items() if name != "hydra"})
     for override in overrides:
         try:
-            tree = Edit(override, where, Resolver(tree, context).opened).apply(tree, base)
+            resolver = Resolver(tree, context)
+            edit = Edit(override, where, resolver.opened, partial(_written, resolver, where))
+            tree = edit.apply(tree, base)
         except TooBig:
             raise
         except Fault as fault:
             faults.append(fault)
 
-    top = _pick(Resolver(tree, context), where, key)
+    top = _pick(resolver := Resolver(tree, context), where, key)
+    templates: dict[str, str] = {}
+    if "each" in top.value:
+        # A boolean key is reported below, with its place in the set.
+        faults[:] = [
+            each
+            for each in faults
+            if _inside(each, where).path[:1] != ("each",)
+            or each.code != "bad-key"
+            or len(each.path) != len(where) + 3
+        ]
+        sets = Sets(top.value["each"])
+        top, templates = sets.written_out(top), sets.templates
     top.hide_storage_options()
     found = [_inside(fault, where) for fault in faults] + _unresolved(top, offline)
-    data = top.plain()
+    found += near_misses(tree, where, resolver.asked)
+    data = {name: node.plain() for name, node in top.items() if name != "each"}
     if "defaults" in data:
         del data["defaults"]
         message = "a defaults list works only at the top of a file"
@@ -95,7 +121,14 @@ def _read(
         found.append(Fault("bad-defaults", message, help, at, ("defaults",), True))
     diagnostics = tuple(fault.diagnostic() for fault in found)
     located, from_override = partial(locate, top), partial(_from_override, top)
-    return Document(data, folder, context.launch, located, diagnostics, from_override)
+    return Document(data, folder, context.launch, located, diagnostics, from_override, templates)
+
+
+def _written(resolver: Resolver, where: KeyPath, mapping: Node) -> list[str]:
+    try:
+        return Sets(resolver.select((*where, "each"))).names(mapping)
+    except Fault:
+        return []
 
 
 def _parse(texts: Sequence[str], faults: list[Fault]) -> list[Override]:
@@ -132,15 +165,17 @@ def _inside(fault: Fault, where: KeyPath) -> Fault:
 
 
 def _unresolved(top: Node, offline: bool) -> list[Fault]:
-    """A fault for each value that failed. One in `vars` is reported at the values that use it."""
+    """A fault for each value that failed. One in `vars` or `each` is reported where it is used."""
     failed = [(path, node.fault) for path, node in failures(top) if node.fault]
-    reported = {fault for path, fault in failed if path[0] != "vars"}
+    reported = {fault for path, fault in failed if path[0] not in _SHARED}
     found = []
     for path, fault in failed:
-        if path[0] == "vars" and fault in reported:
+        if path[0] in _SHARED and fault in reported:
             continue
         reported.add(fault)
-        places = path[0] in ("root", "vars") or not {"path", "storage_options"}.isdisjoint(path[2:])
+        places = path[0] in ("root", *_SHARED) or not {"path", "storage_options"}.isdisjoint(
+            path[2:]
+        )
         lenient = offline and places and fault.code == "unset-variable"
         found.append(replace(fault, path=path, severity="warning" if lenient else "error"))
     return found

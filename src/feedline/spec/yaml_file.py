@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from feedline.errors import KeyPath, suggest
+from feedline.spec.memo import remembered
 from feedline.spec.source import LINE_BREAK, STORAGE_OPTIONS, Mark, Source
 from feedline.spec.tree import MAX_DEPTH, MAX_EXPANSION, Fault, Node, too_deep, too_large, typed
 from feedline.util.text import decoded, encoding_of
@@ -33,9 +34,14 @@ class YamlFile:
     faults: list[Fault]
 
 
+@remembered
 def load(path: Path, name: str) -> YamlFile:
     """Read a file that holds a mapping, or nothing. `name` is how messages call it."""
-    source = Source(name, _text(path, name))
+    return parse(_bytes(path, name), name)
+
+
+def parse(raw: bytes, name: str) -> YamlFile:
+    source = Source(name, _text(raw, name))
     if found := _UNPRINTABLE.search(source.text):
         message = f"the control character U+{ord(found[0]):04X} is not allowed in YAML"
         raise Fault("yaml-syntax", message, "delete it", _end_of(source, found.start()))
@@ -49,10 +55,10 @@ def load(path: Path, name: str) -> YamlFile:
     return YamlFile(tree, source, header[1] if header else None, parser.faults)
 
 
-def _text(path: Path, name: str) -> str:
+def _bytes(path: Path, name: str) -> bytes:
     at = Mark(Source(name, ""))
     try:
-        raw = path.read_bytes()
+        return path.read_bytes()
     except FileNotFoundError:
         near = [p.name for p in path.parent.glob("*.y*ml")]
         help = suggest(path.name, near, "YAML files there") if near else f"looked for {path}"
@@ -60,6 +66,9 @@ def _text(path: Path, name: str) -> str:
     except (OSError, ValueError) as error:
         message = f"the file can't be read: {getattr(error, 'strerror', error)}"
         raise Fault("unreadable-file", message, "name a YAML file that you may read", at) from None
+
+
+def _text(raw: bytes, name: str) -> str:
     try:
         return decoded(raw)
     except UnicodeDecodeError as error:

@@ -55,6 +55,10 @@ def expand_braces(pattern: str) -> list[str]:
     return list(dict.fromkeys(done))
 
 
+class NoMatch(DataError):
+    """A path or a pattern matches no file."""
+
+
 class Finder:
     """Finds the files of one source, on whichever file system each path names.
 
@@ -168,7 +172,7 @@ class Finder:
             else:
                 files = self._at(system, path, wanted, implied)
             if not files:
-                raise DataError(_missing(system, path, implied))
+                raise NoMatch(_missing(system, path, implied))
             found.update(dict.fromkeys(files))
         return _finished(system, without_leftovers(list(found), whole))
 

@@ -24,7 +24,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline.errors import suggest
-from feedline.spec.choices import Entry, Override
+from feedline.spec.choices import Entry, Override, Unchosen
 from feedline.spec.source import Mark
 from feedline.spec.tree import Fault, TooBig
 
@@ -192,7 +192,8 @@ class _Repository:
             options = ", ".join(self.tree.options(found[1].partition("@")[0]))
             message = f'the group "{found[1]}" needs a choice'
             help = f"pass the override {found[1]}=OPTION. Options: {options}"
-            return Fault("missing-choice", message, help, self.written(found[1], []))
+            at = self.written(found[1], [])
+            return Unchosen("missing-choice", message, help, at, group=found[1])
         if found := re.search(r"Could not (?:override|delete) '([^'=]*)", text):
             message = f'no defaults list has the group "{found[1]}"'
             at = self.written(found[1], choices)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import create_functions
@@ -42,6 +44,31 @@ def _typed(ctx: Any) -> Any:
 
 def parse_value(text: str) -> Any:
     """The plain value of what follows an override's `=`."""
+    return _plain(_parsed(text)._value)
+
+
+def swept(override: str, options: Callable[[str], list[str]], most: int) -> list[str]:
+    """The override for each value of a sweep. `options` lists a config group, for `glob`."""
+    key, _, text = override.partition("=")
+    try:
+        parsed = _parsed(text)
+    except Fault:
+        return [override]  # Reported when the spec is read.
+    if not parsed.is_sweep_override():
+        return [override]
+    if isinstance(parsed._value, Glob):
+        values = parsed._value.filter(options(key.lstrip("+").partition("@")[0]))
+    elif parsed.is_discrete_sweep():
+        values = list(islice(parsed.sweep_string_iterator(), most + 1))
+    else:
+        values = []
+    if not values:
+        help = "list them, as in a,b or range(0,4); glob(*) needs a config group with files"
+        raise Fault("sweep-override", "this sweep has no values that can be listed", help)
+    return [f"{key}={value}" for value in values]
+
+
+def _parsed(text: str) -> Any:
     if nesting(text) > MAX_DEPTH // 2:
         raise too_deep(None)
     try:
@@ -52,7 +79,7 @@ def parse_value(text: str) -> Any:
                 recognizer.removeErrorListeners()
                 recognizer.addErrorListener(HydraErrorListener())
             tree = parser.override()
-        return _plain(_Visitor(_FUNCTIONS).visit(tree)._value)
+        return _Visitor(_FUNCTIONS).visit(tree)
     except (HydraException, ValueError):
         # Hydra's own message quotes the text, which may be a secret.
         help = (
@@ -66,7 +93,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Sweep | Glob):
         help = (
             "write a list as [a,b], and put quotes around text that has a comma. "
-            "To sweep, use --multirun in your own @hydra.main program"
+            "To sweep, pass --multirun to validate, or to your own @hydra.main program"
         )
         raise Fault("sweep-override", "this is a sweep, but a spec takes one value", help)
     if isinstance(value, dict):

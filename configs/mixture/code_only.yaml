@@ -1,0 +1,4 @@
+# @package data
+each:
+  used:
+    code: {weight: 1}

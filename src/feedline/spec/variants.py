@@ -1,0 +1,147 @@
+"""The overrides that lead to each run of a sweep, and to each choice in a tree."""
+
+from __future__ import annotations
+
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+
+from feedline.errors import SpecError
+from feedline.spec.choices import Unchosen
+from feedline.spec.config_tree import LEVELS, ConfigTree, tree_of, walk
+from feedline.spec.fragment import is_base, is_named, is_whole
+from feedline.spec.launch import launch_folder
+from feedline.spec.model import Spec
+from feedline.spec.overrides import parse
+from feedline.spec.source import Mark, Source
+from feedline.spec.tree import Fault, split
+
+MOST_RUNS = 10_000
+
+Choices = tuple[str, ...]
+
+
+def sweeps(file: str, overrides: Sequence[str]) -> Iterator[tuple[Choices, Choices]]:
+    """Yield the overrides of each run of a Hydra sweep, and those of them that were swept."""
+    from feedline.spec.adapter.values import swept
+
+    def options(group: str) -> list[str]:
+        with suppress(Fault):
+            return tree_of(file, launch_folder()).options(group)
+        return []
+
+    axes = []
+    for text in overrides:
+        try:
+            axes.append([text] if text.startswith("hydra") else swept(text, options, MOST_RUNS))
+        except Fault as fault:
+            fault.at = Mark(Source(None, text))
+            raise SpecError(fault.diagnostic()) from None
+        if math.prod(map(len, axes)) > MOST_RUNS:
+            message, help = f"the sweep has over {MOST_RUNS:,} runs", "check a part of it"
+            raise SpecError(
+                Fault("too-large", message, help, Mark(Source(None, text))).diagnostic()
+            )
+    for run in product(*axes):
+        yield run, tuple(own for own, text in zip(run, overrides, strict=True) if own != text)
+
+
+def all_choices(
+    file: str, overrides: Sequence[str], key: str | None, tried: set[tuple[Path, str]]
+) -> list[Choices]:
+    """Return the defaults, each other choice of each group in turn, and each overlay.
+
+    A group that `overrides` name keeps its choice. `tried` holds the groups that other specs have
+    gone through: an experiment that builds on one of them varies only the groups that it adds.
+    """
+    try:
+        tree = tree_of(file, launch_folder())
+    except Fault:
+        return [()]
+    search = _Search(tree, overrides)
+    top, builds_on = tree.folders[0], "/" in tree.primary
+    others = {group for folder, group in tried if folder == top}
+    search.groups |= others if builds_on else set()
+    search.follow([()])
+    if not builds_on:
+        tried.update((top, group) for group in search.groups)
+        search.groups |= others
+        overlays = list(search.overlays(key))
+        search.groups.update(group for group, _ in overlays)
+        search.follow([(f"+{group}={option}",) for group, option in overlays])
+    return search.found
+
+
+class _Search:
+    def __init__(self, tree: ConfigTree, overrides: Sequence[str]) -> None:
+        self.tree = tree
+        self.given = []
+        for text in overrides:
+            with suppress(Fault):
+                self.given += filter(tree.is_choice, [parse(text)])
+        self.groups = {each.key for each in self.given}
+        self.loaded: set[str] = set()
+        self.found: list[Choices] = []
+
+    def follow(self, queue: list[Choices]) -> None:
+        """Add these choices, and after each the choices of the groups that it brings in."""
+        for start in queue:
+            chosen, groups = self._composed(start)
+            self.found.append(chosen)
+            for group, current in groups.items():
+                if group not in self.groups:
+                    self.groups.add(group)
+                    rest = [each for each in chosen if not each.startswith(f"{group}=")]
+                    queue += [(*rest, f"{group}={each}") for each in self._others(group, current)]
+
+    def overlays(self, key: str | None) -> Iterator[tuple[str, str]]:
+        """Yield the files of the groups that no defaults list has, if they bear on the spec."""
+        listed = {group.partition("@")[0] for group in self.groups}
+        homes = [(*(split(key) if key else ()), name) for name in Spec.model_fields]
+        for top in self.tree.folders:
+            for file in walk(top, LEVELS - 1):
+                group = file.parent.relative_to(top).as_posix()
+                name, steps = f"{group}/{file.stem}", tuple(group.split("/"))
+                if group in listed or steps[0] in (".", "hydra") or name in self.loaded:
+                    continue
+                with suppress(Fault):  # A broken file is tried, so that its fault is reported.
+                    placed = any(steps[: len(home)] == home for home in homes)
+                    if self.tree.package(name) is None and not placed:
+                        continue
+                if not is_named(file) and not is_whole(file, key):
+                    yield group, file.stem
+
+    def _others(self, group: str, current: str | list[str] | None) -> list[str]:
+        others = [each for each in self._options(group) if each != current]
+        if isinstance(current, list):
+            return [f"[{','.join([*current, each])}]" for each in others if each not in current]
+        return others
+
+    def _options(self, group: str) -> list[str]:
+        """A file that other files include may be no choice by itself."""
+        folder = group.partition("@")[0]
+        files = {each: self.tree.find(f"{folder}/{each}") for each in self.tree.options(folder)}
+        return [each for each, file in files.items() if file and not is_base(file)]
+
+    def _composed(self, chosen: Choices) -> tuple[Choices, dict[str, str | list[str] | None]]:
+        """Give each group at `???` its first option. Return the choices of all groups too."""
+        try:
+            configs, known = self.tree.configs([*self.given, *map(parse, chosen)], [])
+        except Unchosen as fault:
+            first = [f"{fault.group}={each}" for each in self._options(fault.group)[:1]]
+            return self._composed((*chosen, *first)) if {*first} - {*chosen} else (chosen, {})
+        except Fault:
+            return chosen, {}
+        groups = dict(known)
+        for name, _ in configs:
+            if name not in self.loaded:
+                self.loaded.add(name)
+                # Hydra keeps no record of a group from which several files are chosen.
+                for entry in self.tree.entries(name):
+                    if isinstance(entry.options, list) and entry.package is None:
+                        path = posixpath.join(posixpath.dirname(name), entry.name)
+                        groups[path.lstrip("/")] = entry.options
+        return chosen, groups
