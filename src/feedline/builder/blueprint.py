@@ -15,6 +15,7 @@ from feedline.builder.catalogue import spare
 from feedline.builder.codes import PLUGIN, refusal
 from feedline.builder.options import validate
 from feedline.contract import registry
+from feedline.contract.hooks import Joins
 from feedline.contract.stage import Stage, StageConfig
 from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
 from feedline.spec.document import Document
@@ -305,6 +306,8 @@ class Blueprint:
             if refused := refusal(code):
                 self.report([Diagnostic("unknown-code", *refused, ("ignore", at))])
         others = {name for name, stage in self.types.items() if stage.kind != "source"}
+        joins = (name for name, stage in self.types.items() if issubclass(stage, Joins))
+        others |= {other for name in joins for key, other in self.wires[name] if key == ("other",)}
         sources = spec.stages.keys() - others
         for name in spec.expect.sources if spec.expect else ():
             if name not in sources:
@@ -352,5 +355,7 @@ def _written_wires(options: dict[str, Any]) -> list[tuple[KeyPath, str]]:
     wires += (
         [(("inputs", at), name) for at, name in enumerate(many)] if isinstance(many, list) else []
     )
-    wires += [(("weights", name), name) for name in weights] if isinstance(weights, dict) else []
+    if isinstance(weights, dict) and options.get("type") != "blend_by":
+        wires += [(("weights", name), name) for name in weights]
+    wires += [(("other",), options.get("other"))] * (options.get("type") == "join")
     return [(key, name) for key, name in wires if isinstance(name, str)]

@@ -8,7 +8,8 @@ _NOUNS = {"samples": "single samples", "rows": "packed rows", "batches": "batche
 
 
 def check_levels(stage: Stage) -> None:
-    for (key, _), each in zip(stage.config.wires(), stage.inputs, strict=True):
+    # A join's last wire is no input.
+    for (key, _), each in zip(stage.config.wires(), stage.inputs, strict=False):
         if each.kind == "loader":
             message = f'reads "{each.name}", which delivers batches and so must come last'
             raise stage.fault("wrong-level", message, f'put "{each.name}" at the end', *key)

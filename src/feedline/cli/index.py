@@ -10,6 +10,7 @@ from feedline.builder import Blueprint, build
 from feedline.cli._preparing import EngineOption, open_all
 from feedline.cli._shared import Key, Overrides, SpecPath
 from feedline.export.settings import EngineName
+from feedline.contract.source import Source
 from feedline.spec.read import read
 from feedline.storage.cache import cache_folder
 
@@ -29,7 +30,8 @@ def command(
     chosen: list[str | None] = [*names] or [None]
     graphs = [build(spec, overrides or (), output=name, key=key) for name in chosen]
     open_all(graphs, engine)
-    sources = {source.name: source.rows for graph in graphs for source in graph.sources}
+    stages = (stage for graph in graphs for stage in graph.stages)
+    sources = {stage.name: stage.rows for stage in stages if isinstance(stage, Source)}
     for name, rows in sources.items():
         print(f"{name}: " + ("unsized, so it has no index" if rows is None else f"{rows:,} rows"))
     print(f"The cache is in {cache_folder()}")

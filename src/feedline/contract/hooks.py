@@ -47,6 +47,11 @@ class Regroups(Stage):
         raise NotImplementedError
 
 
+class Joins(Stage):
+    other: Stage
+    """A source that it takes values from, and that is not among its `inputs`."""
+
+
 class Counts(Stage):
     def counts(self) -> Mapping[str, int]:
         """Return figures of this rank's work, for `stats` to give under the stage's name."""

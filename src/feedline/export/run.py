@@ -173,7 +173,7 @@ def _readers(graphs: Sequence[Graph]) -> Callable[[str], str | None]:
 
     def reader_of(path: str) -> str | None:
         if not found:
-            for source in (each for graph in graphs for each in graph.sources):
+            for source in (each for graph in graphs for each in graph.stages):
                 for unit in source.store.units if isinstance(source, FileSource) else ():
                     found.update((_real(file.path), str(source)) for file in unit.files)
         return found.get(_real(path))

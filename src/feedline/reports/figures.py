@@ -190,7 +190,7 @@ def _pass_sizes(graph: Graph) -> list[int | None]:
     sizes = [source.stream.size for source in graph.sources]
     for stage in graph.stages:
         own = isinstance(stage, Lookups) and type(stage).candidates is not Lookups.candidates
-        if own and len(stage.inputs) == 1:
+        if own and len(stage.inputs) == 1 and not stage.stream.unsized:
             kept = np.zeros(len(sizes), np.int64)
             for chunk in lookups(stage).candidates():
                 kept += np.bincount(chunk.source, minlength=len(sizes))

@@ -15,6 +15,8 @@ _REASONS = {
     "last": "too little for a last row or batch",
     "too_long": "samples over the length limit",
     "truncated": "the ends of samples over the length limit",
+    "unmatched": "samples whose key the other source lacks",
+    "unweighted": "samples whose value has no weight",
     "uneven": "a last step with too few batches for all ranks",
 }
 

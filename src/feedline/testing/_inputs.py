@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.hooks import Joins
 from feedline.contract.registry import register
 from feedline.contract.source import Source
 from feedline.contract.stage import Stage
@@ -46,11 +47,22 @@ class Numbered(Source):
         table: Table = {
             "input_ids": Spans.of(np.array(ids, np.int64), lengths),
             "label": Spans.of(rows * rows % 5 % 3 + rows % 2),
-            "text": [f"sample {row} of {self.name}" for row in rows.tolist()],
+            "text": [f"sample {row} of {self.name.removesuffix(' once')}" for row in rows.tolist()],
         }
         if self.config.images:
             table["image"] = [b"P5 %d 4 255 " % n + bytes(range(4 * n)) for n in lengths.tolist()]
         return {name: table[name] for name in (table if names is None else names)}
+
+
+@register("_notes")
+class Notes(Numbered):
+    """A note on each text of the first input, to join."""
+
+    fields: Fields = {"text": Field("text"), "note": Field("array", "int64")}
+
+    def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
+        table: Table = {"text": [f"sample {row} of in0" for row in rows.tolist()]}
+        return {name: table.get(name, Spans.of(-rows)) for name in names or self.fields}
 
 
 def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) -> dict[str, Any]:
@@ -66,7 +78,10 @@ def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) ->
             source = {**_GROUPINGS[level], "input": f"source{at}"}
         stages[f"in{at}"] = source
         tops.append(f"in{at}")
-    wiring = {"inputs": tops} if "inputs" in takes else {"input": tops[0]} if tops else {}
+    wiring: dict[str, Any] = {"inputs": tops} if "inputs" in takes else {"input": tops[0]} if tops else {}
+    if issubclass(stage, Joins):
+        rows = _SIZES[0] - 6 * (options.get("missing") == "drop")
+        stages["other"], wiring["other"] = {"type": "_notes", "rows": rows}, "other"
     return {
         "seed": 5,
         "stages": {**stages, "checked": {"type": stage.type_name, **wiring, **options}},

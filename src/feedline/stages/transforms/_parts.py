@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from feedline.contract import Chunk, FileSource, Source, Stage, Transform
-from feedline.contract.hooks import Corrected
+from feedline.contract.hooks import Corrected, Joins
 from feedline.contract.options import imported
 from feedline.errors import DataError
 from feedline.storage import cache
@@ -53,9 +54,29 @@ class Part:
 
 
 def code_of(path: Sequence[Stage]) -> str:
-    """Cover the plugins that give or change values. A transform's signature covers its own."""
+    """Cover joined data, and the plugins that give or change values apart from transforms."""
     giving = [each for each in path if type(each).read is not Stage.read]
-    return plugin_digest(*(type(each) for each in giving if not isinstance(each, Transform)))
+    code = plugin_digest(*(type(each) for each in giving if not isinstance(each, Transform)))
+    others = [each.other for each in path if isinstance(each, Joins)]
+    joined = [_content(each) for each in others if isinstance(each, Source)]
+    return digest([code, joined]) if joined else code
+
+
+def content_key(stage: Stage, what: Any) -> str | None:
+    """Return a key for something that follows from a stage's samples; None if they may change."""
+    stages = [each for path in paths(stage) for each in path]
+    stages += [each.other for each in stages if isinstance(each, Joins)]
+    sources = [each for each in stages if isinstance(each, Source)]
+    if stage.stream.costly or not all(isinstance(each, FileSource) for each in sources):
+        return None
+    steps = [[each.type_name, each.signature()] for each in stages]
+    for _, options in (step for step, each in zip(steps, stages, strict=True) if not each.inputs):
+        options.pop("shuffle", None)
+    return digest([what, steps, code_of(stages), list(map(_content, sources))])
+
+
+def _content(source: Source) -> str:
+    return digest([code_of([source]), [part.key for part in cut(source, "", "")]])
 
 
 def doubts(path: Sequence[Stage], indexes: Sequence[Index]) -> Iterator[str]:

@@ -22,7 +22,7 @@ from feedline.contract import (
 )
 from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
 from feedline.contract.file_source import remember
-from feedline.contract.hooks import Demands, Job, Prepares, Stores
+from feedline.contract.hooks import Demands, Job, Joins, Prepares, Stores
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -244,7 +244,9 @@ class Cache(Lookups, Demands, Prepares, Stores):
         source, runner = self.context.sources[row.source[0]], self.context.runner
         path = next(path for path in paths(self.inputs[0]) if path[0] is source)
         reached = source.config.slice is None and not any(
-            stage.type_name in ("filter", "take") for stage in path
+            stage.type_name in ("filter", "take", "blend_by")
+            or (isinstance(stage, Joins) and stage.config.missing == "drop")
+            for stage in path
         )
         error = blamed(self, row, error)
         if reached:
