@@ -9,8 +9,8 @@ import typer
 from feedline.builder import Blueprint, build
 from feedline.cli._preparing import EngineOption, open_all
 from feedline.cli._shared import Key, Overrides, SpecPath
-from feedline.export.settings import EngineName
 from feedline.contract.source import Source
+from feedline.export.settings import EngineName
 from feedline.spec.read import read
 from feedline.storage.cache import cache_folder
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
+from feedline.data.offsets import Ints
 
 Job = Callable[[], object]
 CACHE_REVISION = 1
@@ -50,6 +51,21 @@ class Regroups(Stage):
 class Joins(Stage):
     other: Stage
     """A source that it takes values from, and that is not among its `inputs`."""
+
+
+class Draws(Stage):
+    """Takes its input's rows by number, from parts of its own, and leaves the input unread.
+
+    Its state counts them under "drawn".
+    """
+
+    def parts(self) -> Mapping[str, int]:
+        """Return the name and the rows of each part."""
+        raise NotImplementedError
+
+    def parts_of(self, samples: Chunk) -> Ints:
+        """Return the number of each sample's part."""
+        raise NotImplementedError
 
 
 class Counts(Stage):

@@ -77,9 +77,13 @@ def new_epoch(stage: Stage, number: int, chunk: int) -> Epoch:
     return Epoch(stage.context.seed, number, min([chunk, *ahead]), bool(ahead))
 
 
-def first_pass(stage: Stage) -> Iterator[Chunk]:
+def first_reader(stage: Stage) -> Reader:
     """Plan one pass of a stage's output, apart from any run."""
-    reader = Reader(begin(Revision.of(StageOrder(planned(stage))), new_epoch(stage, 0, 1 << 16)))
+    return Reader(begin(Revision.of(StageOrder(planned(stage))), new_epoch(stage, 0, 1 << 16)))
+
+
+def first_pass(stage: Stage) -> Iterator[Chunk]:
+    reader = first_reader(stage)
     while count := reader.ready():
         yield reader.read(count)
 

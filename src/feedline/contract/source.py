@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import nullcontext
 from fractions import Fraction
 from typing import Annotated, Any, Self
@@ -35,12 +35,15 @@ def visit_of(epoch: int, pass_: int) -> int:
     return (epoch * 663_608_943 + pass_) % 2**30
 
 
+def lane_turn(size: int, lanes: int) -> int:
+    # Coprime, so that even a source of one row comes round to every lane.
+    return next(m for m in itertools.count(size) if math.gcd(m, lanes) == 1)
+
+
 def lane_places(step: Step, size: int, count: int) -> Ints:
     """Return a lane's next places in a pass: place i of pass p is lane (i + p * m) mod L's."""
     lanes = step.lanes
-    # Coprime, so that even a source of one row comes round to every lane.
-    turn = next(m for m in itertools.count(size) if math.gcd(m, lanes) == 1)
-    first = (step.lane - step.pass_ * turn) % lanes + step.position * lanes
+    first = (step.lane - step.pass_ * lane_turn(size, lanes)) % lanes + step.position * lanes
     return np.arange(first, min(first + count * lanes, size), lanes)
 
 
@@ -155,7 +158,8 @@ class Source(Lookups, Stage):
 
             places = permute(step.shared_key, size, places)
         elif shuffle:
-            places = self._by_blocks(step, places)
+            slot, key = (self.name, "blocks"), step.shared_key
+            places = by_blocks(step, slot, key, self._block_bounds, shuffle.blocks, places)
         return Chunk.of(self.id, self._rows_at(places), self.visit(step))
 
     @staticmethod
@@ -223,30 +227,36 @@ class Source(Lookups, Stage):
             self._subset = np.sort(self._drawn(np.arange(len(self._kept()))))
         return self._subset
 
-    def _by_blocks(self, step: Step, places: Ints) -> Ints:
-        from feedline.kernels.random import permute
+    def _block_bounds(self) -> Ints:
+        kept = self._kept()
+        if self.config.slice_seed is None:
+            return np.clip(self.blocks(), kept.start, kept.stop) - kept.start
+        return np.searchsorted(self._sorted_subset(), self.blocks())
 
-        made = step.epoch.scratch.get((self.name, "blocks"))
-        if made is None or made[0] != step.shared_key:
-            kept = self._kept()
-            if self.config.slice_seed is None:
-                bounds = np.unique(np.clip(self.blocks(), kept.start, kept.stop)) - kept.start
-            else:
-                bounds = np.unique(np.searchsorted(self._sorted_subset(), self.blocks()))
-            order = permute(step.shared_key, len(bounds) - 1, np.arange(len(bounds) - 1))
-            made = step.shared_key, bounds[order], offsets.from_sizes(offsets.sizes(bounds)[order])
-            step.epoch.scratch[self.name, "blocks"] = made
-        _, starts, ends = made
-        groups = ends[offsets.every(self.config.shuffle.blocks, len(starts))]
-        first, last = np.searchsorted(groups, places[[0, -1]], side="right") - 1
-        mixed = []
-        for group in range(first, last + 1):
-            low, high = groups[group : group + 2].tolist()
-            inside = places[slice(*np.searchsorted(places, [low, high]))] - low
-            mixed.append(low + permute(random_key(step.shared_key, group), high - low, inside))
-        places = np.concatenate(mixed)
-        block = np.searchsorted(ends, places, side="right") - 1
-        return starts[block] + places - ends[block]
+
+def by_blocks(
+    step: Step, slot: Hashable, key: int, blocks: Callable[[], Ints], together: int, places: Ints
+) -> Ints:
+    """Return what stands at ascending places once blocks are permuted, and shuffled in groups."""
+    from feedline.kernels.random import permute
+
+    made = step.epoch.scratch.get(slot)
+    if made is None or made[0] != key:
+        bounds = np.unique(blocks())
+        order = permute(key, len(bounds) - 1, np.arange(len(bounds) - 1))
+        made = key, bounds[order], offsets.from_sizes(offsets.sizes(bounds)[order])
+        step.epoch.scratch[slot] = made
+    _, starts, ends = made
+    groups = ends[offsets.every(together, len(starts))]
+    first, last = np.searchsorted(groups, places[[0, -1]], side="right") - 1
+    mixed = []
+    for group in range(first, last + 1):
+        low, high = groups[group : group + 2].tolist()
+        inside = places[slice(*np.searchsorted(places, [low, high]))] - low
+        mixed.append(low + permute(random_key(key, group), high - low, inside))
+    places = np.concatenate(mixed)
+    block = np.searchsorted(ends, places, side="right") - 1
+    return starts[block] + places - ends[block]
 
 
 def _read(source: Source, rows: Ints, names: Collection[str] | None) -> Table:

@@ -18,6 +18,7 @@ from feedline.errors import SpecError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.plan.snapshots import Position
+from feedline.reports.values import ByValue, no_values, value_figures, with_values
 from feedline.runner.all_ranks import AllRanks
 from feedline.runner.ranks import Ranks
 from feedline.runner.schedule import Stretch, check_steps, start_of
@@ -61,6 +62,7 @@ class _Counted(NamedTuple):
     last: Stretch | None
     first_pass_ends: Ints
     """For each source, the last batch so far with a sample of its first pass; -1 for none."""
+    values: ByValue
 
 
 class Ledger:
@@ -77,7 +79,9 @@ class Ledger:
         )
         self._read = _passes_read(graph, cursor)
         # One value, so that Ctrl-C cannot leave a stretch half counted.
-        self._counted = _Counted(Tally.empty(graph), None, np.full(len(graph.sources), -1))
+        self._counted = _Counted(
+            Tally.empty(graph), None, np.full(len(graph.sources), -1), no_values(graph)
+        )
 
     @property
     def tally(self) -> Tally:
@@ -92,11 +96,14 @@ class Ledger:
             bounds = chunk.bounds
             items = last if bounds is None else np.searchsorted(bounds, last, side="right") - 1
             ends = np.where(last < 0, ends, self.tally.batches + items)
-        self._counted = _Counted(self.tally + (tally or Tally.of(self.graph, chunk)), stretch, ends)
+        values = with_values(self._counted.values, self.graph, chunk)
+        self._counted = _Counted(
+            self.tally + (tally or Tally.of(self.graph, chunk)), stretch, ends, values
+        )
 
     def figures(self, interrupted: bool = False) -> Figures:
         """Return the totals so far. Unless `interrupted`, the schedule has given its last."""
-        graph, schedule, (tally, last, ends) = self.graph, self.schedule, self._counted
+        graph, schedule, (tally, last, ends, values) = self.graph, self.schedule, self._counted
         size, drops = schedule.ranks.size, bad_rows(graph)
         ended = schedule.ended and not interrupted
         cursor: Cursor | None = schedule.cursor
@@ -163,6 +170,7 @@ class Ledger:
             ],
             "share_of": "tokens" if by_tokens else "samples",
             "sources": sources,
+            **({"values": value_figures(values, blind, by_tokens)} if values else {}),
         }
 
 

@@ -80,6 +80,21 @@ def sources(figures: Figures) -> Rows:
     ]
 
 
+def values(figures: Figures) -> list[Rows]:
+    """Return a table for each `blend_by`."""
+    columns = {"samples": count, "tokens": count, "share": percent, "passes": times}
+    if figures["tokens"] == 0:
+        del columns["tokens"]
+    return [
+        [[f"value in {stage}", *columns]]
+        + [
+            [name, *(show(each[key]) for key, show in columns.items())]
+            for name, each in own.items()
+        ]
+        for stage, own in figures.get("values", {}).items()
+    ]
+
+
 def drops(figures: Figures) -> Rows:
     return [["dropped by", "samples", "tokens", "reason"]] + [
         [
@@ -105,6 +120,7 @@ def text(figures: Figures, more: Sequence[list[str]] = ()) -> str:
         f"{printable(figures['output'])}: {headline(figures)}",
         table([*totals(figures), *more], left=(0, 1)),
         table(sources(figures)),
+        *map(table, values(figures)),
         table(drops(figures), left=(0, 3)) if figures["drops"] else "",
         caveat(figures),
     ]

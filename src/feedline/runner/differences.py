@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.builder import Graph
+from feedline.contract.hooks import Draws
 from feedline.contract.order import planned
 from feedline.contract.stage import Stage
 from feedline.errors import StateError
@@ -64,6 +65,8 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
             # What it holds in its windows could only be dropped, though its sources go on.
             holds = len(old.inputs) == 1 and any(each in kept for each in _under(before, name))
             mixes = "weights" in old.options or "inputs" in old.options
+            # The input of a blend_by does not know how far it has been read.
+            mixes = mixes and "rows_by_value" not in old.options
             what = "matches no file, and is left out" if name in graph.left_out else "was removed"
             found.append(Difference(f"{subject} {what}", not holds or mixes))
         elif old.type != now[name].type:
@@ -75,7 +78,8 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
     for name in now.keys() - kept:
         stage = stages[name]
         regroups = any(each in kept for each in _under(now, name)) and any(
-            each.stream.level != stage.stream.level for each in stage.inputs
+            each.stream.level != stage.stream.level or isinstance(stage, Draws)
+            for each in stage.inputs
         )
         lanes = stage.stream.lanes != (stage.inputs or [stage])[0].stream.lanes
         found.append(Difference(f"{stage} is new", not (regroups or lanes)))
@@ -125,7 +129,9 @@ def _changes(subject: str, old: Described, new: Described, stage: Stage) -> Iter
             continue
         if key == "commits" and stage.stream.streamed and not stage.inputs:
             continue  # What counts is the files, wherever they are.
-        if key == "data" and not stage.inputs:
+        if key == "rows_by_value" and isinstance(stage, Draws):
+            yield Difference(f"{subject} now gets other rows, or other values in them")
+        elif key == "data" and not stage.inputs:
             rows = [(each or {}).get("rows") for each in (was, now)]
             how = f"had {rows[0]} rows, and now has {rows[1]}"
             how = how if rows[0] != rows[1] else "has as many rows, but its files differ"

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.builder import Graph
 from feedline.contract import registry
-from feedline.contract.hooks import Joins
+from feedline.contract.hooks import Draws, Joins
 from feedline.contract.source import Source
 from feedline.contract.stage import InputConfig, Stage
 from feedline.contract.transform import Transform
@@ -135,7 +135,9 @@ def stand_in(
         stage = held = Cache(name, Cache.Config(input=inputs[0].name), inputs, context)
         held.stand_in(options)
     elif (
-        (found := registry.lookup(kind)) is None or issubclass(found, Transform | Joins) or "fn" in options
+        (found := registry.lookup(kind)) is None
+        or issubclass(found, Transform | Joins | Draws)
+        or "fn" in options
     ):
         stage = opaque = _Opaque(name, InputConfig(input=inputs[0].name), inputs, context)
         opaque.options = options

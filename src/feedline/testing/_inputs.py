@@ -78,7 +78,9 @@ def spec_around(stage: type[Stage], options: Mapping[str, Any], level: Level) ->
             source = {**_GROUPINGS[level], "input": f"source{at}"}
         stages[f"in{at}"] = source
         tops.append(f"in{at}")
-    wiring: dict[str, Any] = {"inputs": tops} if "inputs" in takes else {"input": tops[0]} if tops else {}
+    wiring: dict[str, Any] = (
+        {"inputs": tops} if "inputs" in takes else {"input": tops[0]} if tops else {}
+    )
     if issubclass(stage, Joins):
         rows = _SIZES[0] - 6 * (options.get("missing") == "drop")
         stages["other"], wiring["other"] = {"type": "_notes", "rows": rows}, "other"

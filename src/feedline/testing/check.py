@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline.builder import Graph, build
 from feedline.contract import registry
+from feedline.contract.hooks import Draws
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.errors import SpecError
@@ -125,9 +126,12 @@ class _Check:
             return  # Its size is not known.
         opened = int(chunk.opens.sum())
         taken = held = 0
+        drawing = {stage.name for stage in graph.stages if isinstance(stage, Draws)}
         sizes = {source.name: source.stream.size or 0 for source in graph.sources}
         for snapshot, rest in reader.position.all_drawn():
             held += int(rest.opens.sum() + snapshot.state.get("carry", Chunk.empty()).opens.sum())
+            if snapshot.revision.order.name in drawing:
+                taken += snapshot.state["drawn"]
             if not snapshot.inputs:
                 taken += snapshot.pass_ * sizes[snapshot.revision.order.name] + snapshot.given
         dropped = sum(samples for samples, _ in reader.position.drops().values())
