@@ -155,6 +155,25 @@ RESUMED = {
         stage("group_batch", key="shape", size=2),
         {**DECODE, "fit": "shape"},
     ),
+    "join": {
+        "seed": 7,
+        "stages": {
+            "rows": table("a", shuffle=True, fields=["id", "label"]),
+            "tokens": table("a", slice=[0.2, 1], fields=["id", "input_ids"]),
+            "both": stage("join", input="rows", other="tokens", key="id", missing="drop"),
+            "batches": stage("bucketize", input="both", budget=30, window=17),
+        },
+    },
+    "blend_by": pipeline(
+        SMALL,
+        stage("blend_by", key="label", temperature=2, on_exhausted="repeat", max_passes=2.5),
+        batch(9),
+    ),
+    "blend_by-lanes": pipeline(
+        table("a", shuffle={"blocks": 2}),
+        stage("blend_by", key="label", unit="tokens", on_exhausted="repeat"),
+        *IN_LANES[1:],
+    ),
     "cache-python": pipeline(SOURCES["python"], stage("cache"), batch(3)),
     "cache-decode": pipeline(IMAGES, DECODE, stage("cache"), batch(2)),
     "delivery": pipeline(

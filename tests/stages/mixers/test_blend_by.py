@@ -121,7 +121,7 @@ def test_a_thousand_joined_values_of_two_sources(tmp_path):
     stages |= {
         "labels": {
             **table(tmp_path, "labels", key=range(3000), y=[n % 1000 for n in range(3000)]),
-            "fields": ["y"],
+            "fields": ["key", "y"],
         },
         "both": {"type": "concat", "inputs": ["a", "b"]},
         "joined": {"type": "join", "input": "both", "other": "labels", "key": "key"},

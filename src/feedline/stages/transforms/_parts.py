@@ -67,7 +67,9 @@ def content_key(stage: Stage, what: Any) -> str | None:
     stages = [each for path in paths(stage) for each in path]
     stages += [each.other for each in stages if isinstance(each, Joins)]
     sources = [each for each in stages if isinstance(each, Source)]
-    if stage.stream.costly or not all(isinstance(each, FileSource) for each in sources):
+    # A filter's list of samples to leave out may be edited in place.
+    listed = any(each.type_name == "filter" and dict(each.config).get("exclude") for each in stages)
+    if listed or stage.stream.costly or not all(isinstance(each, FileSource) for each in sources):
         return None
     steps = [[each.type_name, each.signature()] for each in stages]
     for _, options in (step for step, each in zip(steps, stages, strict=True) if not each.inputs):

@@ -58,9 +58,10 @@ class Join(Lookups, Demands, Joins):
         if other.stream.unsized or other.stream.streamed:
             message = f'looks rows up in "{other.name}", which can only be read in order'
             raise self.fault("needs-rows", message, "only input may be a stream", "other")
-        if not find(other.fields, self._other_key):
+        if not find(other.stream.fields, self._other_key):
             message = f'needs the key "{self._other_key}", which "{other.name}" does not have'
-            help = f"set other_key; {suggest(self._other_key, other.fields, 'Fields')}"
+            help = suggest(self._other_key, other.stream.fields, "Fields")
+            help = f"set other_key, or add the key to that source's fields; {help}"
             raise self.fault("unknown-field", message, help, "other")
         added = {
             n: f for n, f in other.stream.fields.items() if not n == config.key == self._other_key
