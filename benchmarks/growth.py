@@ -13,6 +13,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import tokens
 from commands import command, first_batch, python, written
 from corpora import made, write_megatron
@@ -23,6 +24,7 @@ from feedline.builder import build
 
 # About a second of each workload on two cores.
 STEPS = {"tokens": 10_000, "ragged": 10_000, "rows": 30_000, "tar": 2_000, "images": 16}
+GROUPED = {"stratify": {}, "group_batch": {"size": 256}, "blend_by": {"on_exhausted": "continue"}}
 RANKS, FILES = 256, 2_000
 # By default the batches fetched ahead follow the machine's pace, which would drown what is sought.
 AHEAD = {"tokens": 16, "ragged": 64, "rows": 128, "tar": 4, "images": 2}
@@ -70,6 +72,33 @@ def memory_at(name, scale, marks):
                 readings.append(private_bytes())
             found.append(min(readings))
     return found
+
+
+def grouped_memory(name, rows):
+    """Return private memory in the middle of an epoch that is ordered by a label."""
+
+    def write(folder, rng):
+        np.savez(folder / "labels.npz", label=rng.integers(1000, size=rows))
+
+    path = made(f"labels{rows}", 1, write) / "labels.npz"
+    stages = {"rows": {"type": "arrays", "path": str(path), "shuffle": True}}
+    stages["ordered"] = {"type": name, "input": "rows", "key": "label", **GROUPED[name]}
+    if name != "group_batch":
+        stages["batches"] = {"type": "batch", "input": "ordered", "size": 256}
+    with feedline.load({"stages": stages, "runner": {"prefetch": 16}}) as loader:
+        skip(batches := iter(loader), 200)
+        return private_bytes(), timed(skip, batches, 500) / 500
+
+
+def grouped(name, settings):
+    rows = max(int(1_000_000 * settings.scale), 200_000)
+    (small, early), (large, late) = (
+        json.loads(python(__file__, name, n)) for n in (rows, 10 * rows)
+    )
+    found = in_turns(lambda: late, lambda: early, 1)
+    each = (large - small) / (9 * rows)
+    checks = [(f"10x the data adds {each:.1f} bytes a row, of at most 32", each <= 32)]
+    return [row(f"{name} x10", "s", "a tenth of the data", found, checks=checks)]
 
 
 def source_rows(spec):
@@ -140,6 +169,9 @@ def files(settings):
 
 
 CHECKS = {**{name: partial(tenfold, name) for name in STEPS}, "ranks": ranks, "files": files}
+CHECKS |= {name: partial(grouped, name) for name in GROUPED}
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1] in GROUPED:
+    print(json.dumps(grouped_memory(sys.argv[1], int(sys.argv[2]))))
+elif __name__ == "__main__":
     print(json.dumps(memory_at(sys.argv[1], float(sys.argv[2]), list(map(int, sys.argv[3:])))))

@@ -62,6 +62,15 @@ def picture(shape, colour):
     return stream.getvalue()
 
 
+def tone(frames):
+    """Return a WAV file, at 8 kHz."""
+    values = 8000 * np.sin(np.arange(frames) * rng.uniform(0.1, 0.5))
+    with wave.open(stream := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, frames, "NONE", ""))
+        sound.writeframes(values.astype("<i2").tobytes())
+    return stream.getvalue()
+
+
 def tokenizer():
     """A Hugging Face tokenizer in which each byte is a token, with six special ones after."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
@@ -108,11 +117,7 @@ def speech():
     rows = []
     for number in range(100):
         frames, name = rng.randint(2_000, 32_000), f"clips/{number}.wav"
-        tone = 8000 * np.sin(np.arange(frames) * rng.uniform(0.1, 0.5))
-        with wave.open(stream := io.BytesIO(), "wb") as sound:
-            sound.setparams((1, 2, 8000, frames, "NONE", ""))
-            sound.writeframes(tone.astype("<i2").tobytes())
-        write(f"speech/{name}", stream.getvalue())
+        write(f"speech/{name}", tone(frames))
         rows.append({"audio_filepath": name, "duration": frames / 8000, "text": sentence()})
     write_jsonl("speech/manifest.jsonl", rows)
 
@@ -186,6 +191,31 @@ def scenes():
     write_jsonl("scenes/train.jsonl", rows)
 
 
+def crawl():
+    """Scored pages, in languages of very different sizes."""
+    languages = rng.choices(["en", "de", "fi", "sw"], [64, 16, 4, 2], k=2000)
+    pages = ({"text": f"{name}: {sentence()}", "language": name} for name in languages)
+    write_jsonl("crawl.jsonl", ({**page, "score": round(rng.uniform(0, 5), 2)} for page in pages))
+
+
+def languages():
+    """A NeMo manifest of ten languages, whose recordings lie in tars."""
+    rows, names = [], ["en", "de", "es", "fr", "it", "nl", "pl", "pt", "fi", "sw"]
+    for shard in range(4):
+        with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as tar:
+            for number, name in enumerate(names + rng.choices(names, range(10, 0, -1), k=30)):
+                frames, member = (
+                    rng.randint(2_000, 16_000),
+                    tarfile.TarInfo(f"{shard}_{number}.wav"),
+                )
+                member.size = len(content := tone(frames))
+                tar.addfile(member, io.BytesIO(content))
+                facts = {"duration": frames / 8000, "text": sentence(), "lang": name}
+                rows.append({"audio_filepath": member.name, **facts})
+        write(f"languages/audio_{shard}.tar", stream.getvalue())
+    write_jsonl("languages/manifest.jsonl", rows)
+
+
 if __name__ == "__main__":
     for make in (
         tokenizer,
@@ -197,6 +227,8 @@ if __name__ == "__main__":
         tars,
         tool_calls,
         scenes,
+        crawl,
+        languages,
     ):
         make()
     print(f"Wrote {DATA}")

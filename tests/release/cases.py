@@ -89,6 +89,7 @@ BATCHING = {
     "bucketize-all": stage("bucketize", budget=40, window="all", pad_to_multiple=4, max_samples=5),
     "bucketize-clipping": stage("bucketize", budget=20, mode="clipping", shuffle_batches=False),
     "group_batch": stage("group_batch", key="label", size=4),
+    "group_batch-window": stage("group_batch", key="label", size=4, window=11, drop_last=True),
     "group_batch-runs": stage("group_batch", key="label", size=3, within_file=True, run_length=2),
 }
 SHUFFLES = {

@@ -317,3 +317,24 @@ def test_each_diffusion_batch_has_the_shape_that_is_nearest_to_its_images(folder
             assert width >= 42 and off[batch["shape"]] == pytest.approx(min(off.values()))
         seen[batch["shape"]] += len(batch["caption"])
     assert seen.keys() == shapes.keys() and seen.total() > 250
+
+
+def test_web_text_is_mixed_by_the_square_root_of_each_languages_good_pages(folder):
+    pages = [page for page in lines(folder / "data/crawl.jsonl") if page["score"] >= 2.5]
+    roots = {name: n**0.5 for name, n in Counter(page["language"] for page in pages).items()}
+    values = as_json("plan", folder / "web.yaml")["values"]["mix"]
+    assert {name: each["share"] for name, each in values.items()} == pytest.approx(
+        {name: root / sum(roots.values()) for name, root in roots.items()}, abs=0.01
+    )
+    row = run(folder / "web.yaml")[0]["input_ids"][0]
+    assert bytes(row[: row.index(END)]).decode() in {page["text"] for page in pages}
+
+
+def test_ten_languages_get_equal_seconds_of_their_own_recordings(folder):
+    seconds = Counter()
+    for batch in feedline.load(folder / "languages.yaml"):
+        assert (batch["audio_length"] - batch["duration"] * 16000).abs().max() < 1
+        assert [f"{key}.wav" for key in batch["__key__"]] == batch["audio_filepath"]
+        for name, duration in zip(batch["lang"], batch["duration"].tolist(), strict=True):
+            seconds[name] += duration
+    assert list(seconds.values()) == pytest.approx([seconds.total() / 10] * 10, rel=0.2)

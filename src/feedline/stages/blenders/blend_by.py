@@ -96,6 +96,9 @@ class BlendBy(Draws, WeightedMixer):
     def passes(self, index: int) -> None:
         return None
 
+    def needs_items(self, index: int) -> bool:
+        return True
+
     def parts(self) -> Mapping[str, int]:
         return {name: len(self._lists.rows(name)) for name in self._lists.numbers}
 

@@ -7,20 +7,22 @@ from dataclasses import replace
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, Count, InputConfig, Layout, Step, Stream, Windowed, register
+from feedline.contract import Chunk, Count, InputConfig, Layout, Step, Stream, Window, register
 from feedline.contract.options import need_key
+from feedline.contract.spilling import Spilling
 from feedline.contract.upstream import partition
 from feedline.data import offsets
 from feedline.data.offsets import Ints
 
 
 @register("group_batch")
-class GroupBatch(Windowed):
+class GroupBatch(Spilling):
     """Batches that each hold one group, such as a task, in which `key` is a single value.
 
     It works in rounds. A group's quota is its rows left over those of the smallest unfinished
     group, and each batch comes from a random group with quota left. So small groups last about as
-    long as large ones. Rows keep their order within a group. It needs the whole input in view.
+    long as large ones. Rows keep their order within a group. What does not fill a batch waits
+    for the next window.
     """
 
     class Config(InputConfig):
@@ -32,16 +34,29 @@ class GroupBatch(Windowed):
             description="Batches in a row from one group. At the world size, all ranks see one "
             "group in each step.",
         )
+        window: Window = pydantic.Field(
+            "all", description="Samples grouped together. Give a number for a stream or no end."
+        )
+        drop_last: bool = pydantic.Field(
+            False, description="Drop what is left of a group, and does not fill a run of batches."
+        )
 
     kind = "bucketizer"
     accepts = ("samples",)
-    editable = regroup = frozenset({"size", "run_length"})
-    examples = ({"key": "label", "size": 3}, {"key": "label", "size": 2, "run_length": 2})
+    regroup = frozenset({"size", "run_length"})
+    editable = regroup | {"window", "drop_last"}
+    examples = (
+        {"key": "label", "size": 3},
+        {"key": "label", "size": 2, "run_length": 2},
+        {"key": "label", "size": 3, "window": 5, "drop_last": True},
+    )
 
     def describe(self) -> Stream:
         need_key(self, self.config.key, "key")
-        blocks = self.inputs[0].stream.blocks
-        return replace(super().describe(), level="batches", size=None, blocks=blocks)
+        stream, blocks = super().describe(), self.inputs[0].stream.blocks
+        # Rows keep their order within a group, and so still come from a few files at a time.
+        self.context.warnings.pop((self.name, "undoes-blocks"), None)
+        return replace(stream, level="batches", size=None, blocks=blocks)
 
     def asks(self) -> Collection[str]:
         return [self.config.key]
@@ -53,12 +68,18 @@ class GroupBatch(Windowed):
         from feedline.kernels.random import group_rounds
 
         size, run = self.config.size, self.config.run_length
+        carried = len(window) - self.window
         window, groups, counts = self.groups(step, window, self.config.key)
         if not len(window):
             return window
         # A cell is what a batch must stay inside: a group, or a group's rows in one file.
         cells = self._by_file(window, groups) if self.config.within_file else groups
         order = np.argsort(cells, kind="stable")
+        if not last or self.config.drop_last:
+            order = self._full(step, window, cells, order, None if last else carried)
+            if not len(order):
+                return Chunk.empty()
+            cells, counts = cells[order], np.unique(groups[order], return_counts=True)[1]
         batches = _cut(offsets.from_sizes(np.bincount(cells)), size)
         batches = _fill_runs(batches, offsets.from_sizes(counts), run)
         per_group = np.searchsorted(batches, offsets.from_sizes(counts))
@@ -67,6 +88,25 @@ class GroupBatch(Windowed):
         # A group with too few rows to fill a run would put all later steps out of line.
         turns = turns[np.argsort(offsets.sizes(runs)[turns] < run, kind="stable")]
         return window.take(order).batched(batches).take(offsets.take(runs, turns)[1])
+
+    def _full(
+        self, step: Step, window: Chunk, cells: Ints, order: Ints, carried: int | None
+    ) -> Ints:
+        """Take out of `order` what waits or is dropped. `carried` is None in the last window."""
+        sizes = np.bincount(cells)
+        ends, left = np.cumsum(sizes), sizes % (self.config.size * self.config.run_length)
+        waits = np.full(len(sizes), carried is not None)
+        if carried is not None and self.config.within_file:
+            # A file that gave this window nothing may never come again.
+            waits = order[ends - 1] >= carried
+        spare = offsets.within(offsets.from_sizes(left)) + np.repeat(ends - left, left)
+        waiting = np.repeat(waits, left)
+        if waiting.any():
+            step.state["carry"] = window.take(np.sort(order[spare[waiting]]))
+        if not self.config.drop_last:
+            return np.delete(order, spare[waiting])
+        step.drop("last", window.take(order[spare[~waiting]]))
+        return np.delete(order, spare)
 
     def _by_file(self, window: Chunk, groups: Ints) -> Ints:
         """Number the cells by group, and within a group in the order that their files come up."""

@@ -109,7 +109,7 @@ class ToDevice(Delivers, Stage):
                 message = f'cannot keep on the device what "{stage.name}" computes at fetch'
                 raise self.fault("not-resident", message, "put a cache stage after it", "resident")
             scatters = getattr(stage.config, "shuffle", False) is True or (
-                getattr(stage.config, "window", None) == "all"
+                getattr(stage.config, "window", None) == "all" and stage.type_name != "group_batch"
             )
             if scatters and self.config.resident == "shard":
                 message = (

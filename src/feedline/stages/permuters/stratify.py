@@ -15,16 +15,16 @@ from feedline.contract import (
     Step,
     Stream,
     Window,
-    Windowed,
     register,
 )
 from feedline.contract.options import need_key
+from feedline.contract.spilling import Spilling
 from feedline.data import offsets
 from feedline.data.offsets import Ints
 
 
 @register("stratify")
-class Stratify(Windowed):
+class Stratify(Spilling):
     """Order samples so that every batch holds its share of each class, shuffled within classes.
 
     It only orders: follow it with `batch`. A packed row or a batch has its first sample's class.
