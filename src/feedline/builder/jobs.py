@@ -52,7 +52,7 @@ def _show(total: int, done: list[object], over: threading.Event) -> None:
 
     parts = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*parts, console=Console(stderr=True)) as progress:
-        task = progress.add_task("Indexing", total=total)
+        task = progress.add_task("Opening data", total=total)
         while not over.wait(0.1):
             progress.update(task, completed=len(done))
         progress.update(task, completed=len(done))

@@ -30,6 +30,7 @@ from feedline.plan.snapshots import Snapshot
 from feedline.plan.step import Generator, Step
 from feedline.spec.model import Size
 from feedline.storage.index.file import Unit
+from feedline.storage.passing import MOST_AHEAD
 from feedline.storage.paths import Finder
 from feedline.util.keys import digest
 from feedline.util.words import printable
@@ -66,6 +67,7 @@ class Streaming(BlockSource, FileSource):
     open_bytes = row_bytes = 0.0
     """About the memory that one lane's open blocks take, and one row in them."""
 
+    _pass_bytes = 0
     _listed: Sequence[Unit] | None = None
     _first: Block | None = None
 
@@ -82,8 +84,9 @@ class Streaming(BlockSource, FileSource):
             if (value := getattr(self.config, option)) and not isinstance(value, Blocks):
                 message = f"cannot {option} all the rows of a stream, whose number is not known"
                 raise self.fault("needs-rows", message, help, option)
-        # Each stage may plan so far ahead, and a few together should stay within one round.
-        ahead = int(self._width * self.block_bytes / max(self.row_bytes, 1) / 4) + 1
+        # Each stage may plan so far ahead. A few together stay within one round, and one pass.
+        held = min(self._width * self.block_bytes / 4, self._pass_bytes / self.context.lanes)
+        ahead = int(held / max(self.row_bytes, 1)) + 1
         return replace(super().describe(), unsized=True, costly=True, streamed=True, ahead=ahead)
 
     def jobs(self) -> Sequence[Job]:
@@ -152,8 +155,10 @@ class Streaming(BlockSource, FileSource):
         self._identity = digest(self._sizes.tolist())
         self.fields = self.stream_fields(units)
         if first := self._first:
-            # The next blocks are read while these are in use.
-            self.open_bytes = 2 * self._width * max(first.nbytes, 1)
+            # The next block is read while this is in use, each from a window of its file.
+            window = min(int(self._sizes.max()), MOST_AHEAD)
+            self.open_bytes = self._width * (2 * first.nbytes + window)
+            self._pass_bytes = max(int(self._sizes.sum()), first.nbytes)
             self.row_bytes = first.nbytes / first.count
         self._walks: dict[int, dict[int, Walk]] = {}
         self._listed = units
