@@ -53,7 +53,10 @@ def spec_of_every_stage():
             own = {k: v for k, v in REQUIRED.items() if k in fields and fields[k].is_required()}
             own |= {"inputs": ["rows"]} if "inputs" in fields else {}
             own |= {"input": "rows"} if "input" in fields else {}
+            if "input" in fields and "samples" not in stage.accepts:
+                own["input"] = "batches"
             stages[f"{name}{at}"] = {"type": name, **own, **example}
+    stages["batches"] = {"type": "batch", "input": "rows", "size": 2}
     return {"stages": {"rows": {"type": "jsonl", "path": "rows"}, **stages}}
 
 

@@ -33,7 +33,7 @@ USERS = {
     "hub": {"hub.py"},
     "ray": {"cluster.py"},
     "lightning": {"lightning.py"},
-    "transformers": {"transformers.py"},
+    "transformers": {"transformers.py", "_model_inputs.py"},
 }
 
 
@@ -44,7 +44,9 @@ def modules(requirements):
 
 def without(extra, code, *args, folder=None):
     """Run Python where an extra's libraries cannot be imported, and return what it complains of."""
-    block = f"import sys; sys.modules.update(dict.fromkeys({modules(EXTRAS[extra])}))"
+    # Lightning brings its older name along, and either will do.
+    absent = modules(EXTRAS[extra]) | ({"pytorch_lightning"} if extra == "lightning" else set())
+    block = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     # Should a library be found after all, it has nowhere to go but a closed local port.
     nowhere = {
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",

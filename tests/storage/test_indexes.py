@@ -102,7 +102,7 @@ def test_indexing_that_takes_a_while_shows_a_bar(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(WebDataset, "scan", lambda *args: (shown.wait(30), scan(*args)))
     samples = write_shards(tmp_path, 2, 1, 10)
     assert run(tars(tmp_path)) == samples
-    assert re.search(r"Indexing.*2/2", capfd.readouterr().err)
+    assert re.search(r"Opening data.*2/2", capfd.readouterr().err)
     run(tars(tmp_path))
     assert not capfd.readouterr().err
 

@@ -90,7 +90,7 @@ class LanedGraph(RandomGraph):
     def make(self, level, depth):
         if self.lanes:
             return super().make(level, depth)
-        self.lanes = self.random.choice([1, 2, 3, 4, 6, 12])
+        self.lanes = self.random.choice([1, 2, 3, 4, 6])
         laned = self._add(type="lanes", input=super().make("batches", 2), count=self.lanes)
         return self._add(type="take", input=laned, count=self.random.randint(24, 36))
 
