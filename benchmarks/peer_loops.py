@@ -85,7 +85,7 @@ def only_tokens(samples):
     return {"input_ids": torch.stack([sample["tokens"] for sample in samples])}
 
 
-def megatron_tokens(scale, workers):
+def megatron_dataset(scale, rows, seed=0, cache=None):
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
@@ -99,7 +99,8 @@ def megatron_tokens(scale, workers):
         (links / file.name).unlink(missing_ok=True)
         (links / file.name).symlink_to(file.resolve())
     config = GPTDatasetConfig(
-        random_seed=0,
+        random_seed=seed,
+        path_to_cache=cache,
         sequence_length=tokens.LENGTH,
         blend=([str(prefix) for prefix in prefixes], tokens.WEIGHTS),
         split="1,0,0",
@@ -109,8 +110,11 @@ def megatron_tokens(scale, workers):
         eod_mask_loss=False,
         create_attention_mask=False,
     )
-    sizes = [200_000, 0, 0]
-    dataset = BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()[0]
+    return BlendedMegatronDatasetBuilder(GPTDataset, [rows, 0, 0], lambda: True, config).build()[0]
+
+
+def megatron_tokens(scale, workers, rows=200_000):
+    dataset = megatron_dataset(scale, rows)
     return in_workers(dataset, workers, batch_size=tokens.BATCH, collate_fn=only_tokens)
 
 

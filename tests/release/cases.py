@@ -135,6 +135,11 @@ RESUMED = {
     **{name: pipeline(SMALL, each, batch(3)) for name, each in ON_SAMPLES.items()},
     **{name: pipeline(SMALL, each) for name, each in BATCHING.items()},
     **RANDOM,
+    "megatron-gpt": pipeline(
+        SOURCES["megatron"] | {"gpt": {"length": 5, "rows": 30, "seed": 7}},
+        stage("repeat", times=2),
+        batch(3),
+    ),
     "plain": pipeline(table("a")),
     "iterable": pipeline(
         stage("python", target="released_code:iterable"), stage("shuffle", window=7), batch(3)

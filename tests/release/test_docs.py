@@ -161,6 +161,8 @@ def test_every_command_and_flag_exists(page):
         if name in ("COMMAND", "--help", "--version"):
             continue
         assert name in COMMANDS
+        # What follows -- is another program's.
+        words = words[: words.index("--")] if "--" in words else words
         for word, following in zip(words, [*words[1:], "VALUE"], strict=False):
             if word.startswith("--"):
                 flag, _, value = word.partition("=")

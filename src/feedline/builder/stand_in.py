@@ -40,6 +40,8 @@ def stand_in(
     except SpecError as error:
         blueprint.report(error.diagnostics)
     level = "samples" if real.kind == "source" else _GIVES.get(real.type_name)
+    if real.type_name == "megatron" and blueprint.spec.stages[name].get("gpt"):
+        level = "rows"
     if level is None and known and real.kind != "bucketizer":
         level = known[0].stream.level
     if level is None:

@@ -12,6 +12,7 @@ from feedline.util.words import printable_lines
 
 COMMANDS = (
     "init",
+    "import",
     "run",
     "validate",
     "plan",

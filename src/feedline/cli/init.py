@@ -71,7 +71,7 @@ def command(
         )
     corpora = _library_text()
     contents = [part for documents in corpora for part in _pair(documents)]
-    _write(dict(zip([*paths, spec], [*contents, _SPEC.encode()], strict=True)))
+    write_all(dict(zip([*paths, spec], [*contents, _SPEC.encode()], strict=True)))
     print(f"Wrote {spec}")
     for name, documents in zip(_CORPORA, corpora, strict=True):
         counts = f"{len(documents):,} documents, {sum(map(len, documents)):,} tokens"
@@ -109,7 +109,7 @@ def _pair(documents: list[bytes]) -> tuple[bytes, bytes]:
     return data.getvalue(), index.getvalue()
 
 
-def _write(files: dict[Path, bytes]) -> None:
+def write_all(files: dict[Path, bytes]) -> None:
     """Write all of the files or none, so that a second try does not find its own remains."""
     made: list[Path] = []
     try:

@@ -100,7 +100,7 @@ def sample_masks(
         return _empty(0)
     if (
         (field and field.clash)
-        or stage.stream.level != "samples"
+        or (stage.inputs and stage.stream.level != "samples")
         or (_passes_on(stage) and not typed)
     ):
         if (stage.stream.level, stage.upstream.level) == ("rows", "samples"):

@@ -259,6 +259,11 @@ def by_blocks(
     return starts[block] + places - ends[block]
 
 
+def samples_in(source: Source) -> int | None:
+    """Return the samples in a source's slice, even if it gives them packed into rows."""
+    return source.stream.size if source.stream.level == "samples" else len(source._kept())
+
+
 def _read(source: Source, rows: Ints, names: Collection[str] | None) -> Table:
     table = checked(source, source.read_rows(rows, names), len(rows))
     if names is None:

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline.data import columns, offsets
-from feedline.data.chunk import Chunk, Level
+from feedline.data.chunk import LENGTH, Chunk, Level
 from feedline.data.columns import Column, Spans, Table
-from feedline.data.directory import Directory, Located
+from feedline.data.directory import Directory, Located, packed
 from feedline.data.fields import Field, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
@@ -221,13 +221,16 @@ class Upstream:
 
     def _directory(self, name: str) -> Directory | None:
         if name not in self._directories:
-            found = self.located(name) if self.level == "samples" else None
+            # Packed rows are located only where a source has cut them itself.
+            found = self.located(name) if self.level != "batches" else None
             self._directories[name] = Directory.of(found) if found else None
         return self._directories[name]
 
     def _lengths(self, chunk: Chunk, name: str) -> Ints | None:
         directory = self._directory(name) if len(self._inputs) > 1 else None
-        return None if directory is None else directory.lengths(chunk)
+        if directory is None:
+            return None
+        return chunk.refs[:, LENGTH] if self.level == "rows" else directory.lengths(chunk)
 
     def _read_directly(self, chunk: Chunk, names: Collection[str] | None) -> Table | None:
         if names is None:
@@ -238,7 +241,7 @@ class Upstream:
         for name, directory in [(name, self._directory(name)) for name in names]:
             if directory is None or (column := directory.read(chunk)) is None:
                 return None
-            table[name] = column
+            table[name] = packed(column, chunk) if self.level == "rows" else column
         return table
 
     def _ask(self, chunk: Chunk, ask: Callable[[Node, Chunk], Array]) -> Array:

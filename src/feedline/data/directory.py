@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.chunk import Chunk
+from feedline.data.chunk import LENGTH, START, Chunk
 from feedline.data.columns import COUNT, Spans
 from feedline.data.fields import Field, unify
 from feedline.data.offsets import Ints
@@ -22,6 +22,12 @@ class Located:
     firsts: Ints
     table: Ints
     owner: Any
+
+
+def packed(column: Spans, chunk: Chunk) -> Spans:
+    """Cut a column of whole samples to the spans that a chunk means, and join those into rows."""
+    assert chunk.packs is not None
+    return column.crop(chunk.refs[:, START], chunk.refs[:, LENGTH]).merged(chunk.packs)
 
 
 class Directory:

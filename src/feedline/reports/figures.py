@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.contract.source import visit_of
+from feedline.contract.source import samples_in, visit_of
 from feedline.contract.streaming import Streaming
 from feedline.contract.upstream import Lookups, lookups
 from feedline.data.chunk import Chunk
@@ -195,7 +195,7 @@ def _may_hold_tokens(name: str, field: Field) -> bool:
 
 def _pass_sizes(graph: Graph) -> list[int | None]:
     """Return the samples in one pass of each source, less those that filters are known to drop."""
-    sizes = [source.stream.size for source in graph.sources]
+    sizes = [samples_in(source) for source in graph.sources]
     for stage in graph.stages:
         own = isinstance(stage, Lookups) and type(stage).candidates is not Lookups.candidates
         if own and len(stage.inputs) == 1 and not stage.stream.unsized:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -52,12 +53,12 @@ class _RemovedSource(Source):
     def describe(self) -> Stream:
         stored = (each for store in self._stores.values() for each in store.columns.values())
         self.fields = {ANY: Field(), **{column.name: column.field for column in stored}}
-        return super().describe()
+        return replace(super().describe(), level="rows" if self._packs else "samples")
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.left_out:
             raise no_files(self.name)
-        if self.rows is None:
+        if self.rows is None or self._packs:
             raise _needed(self)
         return super().plan(step, count)
 
@@ -81,6 +82,10 @@ class _RemovedSource(Source):
             return self._column(name).sizes(rows)  # type: ignore[no-any-return]
         except IndexError:
             raise _needed(self) from None
+
+    @property
+    def _packs(self) -> bool:
+        return self.type_name == "megatron" and "gpt" in self.options
 
     def _column(self, name: str) -> Any:
         for store in reversed(self._stores.values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -69,6 +70,11 @@ def read_index(idx: File, data: File) -> Sequences:
     if (ends - starts).sum() != data.size:
         raise DataError(f"{idx} is damaged: its lengths do not add up to the size of {data.name}")
     return Sequences(dtype, starts, lengths)
+
+
+def split_range(shares: Sequence[float], count: int) -> range:
+    """Return the sequences between two fractions, with the rounding of Megatron's floats."""
+    return range(*(round(share * count) for share in shares))
 
 
 def _first_length(idx: File, head: bytes, count: int) -> int:

@@ -18,10 +18,12 @@ from feedline.stages.mixers._weighted import Floats, Phase, WeightedMixer
 
 @register("blend")
 class Blend(WeightedMixer):
-    """Deterministic, and on target at every prefix: Megatron's order, bit for bit.
+    """Deterministic, and on target at every prefix, by the rule that Megatron blends with.
 
     Each item comes from the input that is furthest behind its share; the first wins a tie. When
     weights change, or an input joins or leaves, the new shares hold from there on, with no burst.
+    Megatron divides its weights by their sum twice, which can change the order, so use `feedline
+    import megatron` to follow one of its runs.
     """
 
     class Config(WeightedMixer.Config):
