@@ -56,7 +56,7 @@ def build(spec, rows, settings):
         feedline.load(spec, [f"stages.{name}_train.gpt.seed={seed}" for name in names]).close()
 
     def dataset():
-        megatron_dataset(settings.scale, rows, next(theirs), str(spec.parent))
+        megatron_dataset(settings.scale, rows, next(theirs), spec.parent)
 
     load(), dataset()
     found = in_turns(partial(timed, load), partial(timed, dataset), settings.pairs)

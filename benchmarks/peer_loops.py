@@ -85,14 +85,14 @@ def only_tokens(samples):
     return {"input_ids": torch.stack([sample["tokens"] for sample in samples])}
 
 
-def megatron_dataset(scale, rows, seed=0, cache=None):
+def megatron_dataset(scale, rows, seed=0, folder=None):
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
     # Links, since it writes its own indexes beside the files that it is given.
-    links = home() / f"megatron-x{scale:g}"
+    links = (folder or home()) / f"megatron-x{scale:g}"
     links.mkdir(exist_ok=True)
     prefixes = [links / prefix.name for prefix in tokens.prefixes(scale)]
     for file in tokens.prefixes(scale)[0].parent.iterdir():
@@ -100,7 +100,6 @@ def megatron_dataset(scale, rows, seed=0, cache=None):
         (links / file.name).symlink_to(file.resolve())
     config = GPTDatasetConfig(
         random_seed=seed,
-        path_to_cache=cache,
         sequence_length=tokens.LENGTH,
         blend=([str(prefix) for prefix in prefixes], tokens.WEIGHTS),
         split="1,0,0",
