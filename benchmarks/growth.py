@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import stream
 import tokens
 from commands import command, first_batch, python, written
 from corpora import made, write_megatron
@@ -56,22 +57,26 @@ def private_bytes():
     return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def memory_at(name, scale, marks):
+def memory_at(spec, ahead, marks):
     """Return private memory near each of some steps: the least of a few readings up to it."""
-    found, done, apart = [], 0, max(marks[0] // 16, 1)
+    found, done, gap = [], 0, max(marks[0] // 16, 1)
     # Or each reading would search all that torch has imported.
     gc.freeze()
-    spec = {**importlib.import_module(name).spec(scale), "runner": {"prefetch": AHEAD[name]}}
-    with feedline.load(spec) as loader:
+    with feedline.load({**spec, "runner": {"prefetch": ahead}}) as loader:
         batches = epochs(loader)
         for mark in marks:
             readings = []
-            for step in range(max(mark - 8 * apart, done + 1), mark + 1, apart):
+            for step in range(max(mark - 8 * gap, done + 1), mark + 1, gap):
                 skip(batches, step - done)
                 done = step
                 readings.append(private_bytes())
             found.append(min(readings))
     return found
+
+
+def apart(reading, *args):
+    """Call a function of this file in a new process, whose memory holds nothing else."""
+    return json.loads(python(__file__, reading.__name__, json.dumps(args)))
 
 
 def grouped_memory(name, rows):
@@ -93,7 +98,7 @@ def grouped_memory(name, rows):
 def grouped(name, settings):
     rows = max(int(1_000_000 * settings.scale), 200_000)
     (small, early), (large, late) = (
-        json.loads(python(__file__, name, n)) for n in (rows, 10 * rows)
+        apart(grouped_memory, name, n) for n in (rows, 10 * rows)
     )
     found = in_turns(lambda: late, lambda: early, 1)
     each = (large - small) / (9 * rows)
@@ -119,9 +124,8 @@ def tenfold(name, settings):
         skip(early := epochs(plain), steps)
         found = step_times(late, early, settings, 2.0 if name == "images" else 0.6)
 
-    # In new processes, whose memory holds nothing else.
-    first, later = json.loads(python(__file__, name, settings.scale, steps, 10 * steps))
-    (larger,) = json.loads(python(__file__, name, 10 * settings.scale, steps))
+    first, later = apart(memory_at, small, AHEAD[name], [steps, 10 * steps])
+    (larger,) = apart(memory_at, large, AHEAD[name], [steps])
     by_steps, by_data = later - first, larger - first
     noise = f"give or take {NOISE / 1e6:g} MB"
     checks = [
@@ -168,10 +172,36 @@ def files(settings):
     return [row(f"{count:,} files", "s", "8 files, as whole processes", found, most=3)]
 
 
-CHECKS = {**{name: partial(tenfold, name) for name in STEPS}, "ranks": ranks, "files": files}
+def streamed(settings):
+    """Text with no tokenizer, whose store of recent tokens would hide what is sought."""
+
+    def write(folder, rng):
+        for at in range(10 * len(corpus)):
+            (folder / f"{at}.parquet").hardlink_to(corpus[at % len(corpus)])
+
+    corpus, steps = stream.files(settings.scale, "parquet"), settings.steps(400)
+    large, small = (
+        stream.spec("parquet", str(path), lanes=2, shuffle={"blocks": 4})
+        for path in (made("stream-x10", settings.scale, write), corpus[0].parent)
+    )
+    with feedline.load(large) as grown, feedline.load(small) as plain:
+        found = step_times(iter(grown), iter(plain), settings)
+    first, later = apart(memory_at, small, 16, [steps, 10 * steps])
+    (larger,) = apart(memory_at, large, 16, [steps])
+    # A reading may fall before or after a lane reads its next blocks.
+    noise = NOISE + 2 * 4 * 2**20
+    checks = [
+        (f"10x the {what} adds {more / 1e6:.1f} MB (give or take {noise / 1e6:.0f})", more <= noise)
+        for what, more in (("steps", later - first), ("files", larger - first))
+    ]
+    memory = {"first": first, "later": later, "larger": larger}
+    against = "a tenth of the files"
+    return [row("streamed x10", "s", against, found, most=1.3, checks=checks, memory=memory)]
+
+
+CHECKS = {name: partial(tenfold, name) for name in STEPS}
+CHECKS |= {"ranks": ranks, "files": files, "streamed": streamed}
 CHECKS |= {name: partial(grouped, name) for name in GROUPED}
 
-if __name__ == "__main__" and sys.argv[1] in GROUPED:
-    print(json.dumps(grouped_memory(sys.argv[1], int(sys.argv[2]))))
-elif __name__ == "__main__":
-    print(json.dumps(memory_at(sys.argv[1], float(sys.argv[2]), list(map(int, sys.argv[3:])))))
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

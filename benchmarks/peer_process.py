@@ -33,6 +33,22 @@ def take_turns(say, name, scale, cores, seconds):
             say(rate(batches, count, seconds))
 
 
+def stream_turns(say, kind, urls, tokenizer, rank, ranks, seconds):
+    """Say when the first batch is there. Then, once asked, find the best setting and take turns."""
+    from peer_streaming import DOCUMENTS_AT_ONCE, batches
+    from timing import fastest, rate
+
+    loop = partial(batches, kind, urls, tokenizer, rank, ranks)
+    next(loop(DOCUMENTS_AT_ONCE[0]))
+    say(version("datasets"))
+    if sys.stdin.readline():
+        best, _ = fastest(loop, DOCUMENTS_AT_ONCE, lambda batch: batch.size, seconds)
+        say(best)
+        found = loop(best)
+        for _ in sys.stdin:
+            say(rate(found, lambda batch: batch.size, seconds))
+
+
 def digest(sequences):
     total = hashlib.sha256()
     for each in sequences:
@@ -53,5 +69,5 @@ if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     job, *args = json.loads(sys.argv[1])
-    jobs = {"take_turns": take_turns, "read_export": read_export}
+    jobs = {"take_turns": take_turns, "read_export": read_export, "stream_turns": stream_turns}
     jobs[job](lambda value: print(json.dumps(value), file=answers, flush=True), *args)

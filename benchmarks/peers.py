@@ -26,15 +26,15 @@ import feedline
 from feedline.util.cpus import usable_cpus
 
 HERE = Path(__file__).resolve().parent
-PYTHON = HERE.parents[1] / ".venv-peers/bin/python"
+PYTHON = HERE.parent / ".venv-peers/bin/python"
 EXPORT = "megatron-reads-export"
 
 
 @contextmanager
-def peer_process(*job):
+def peer_process(*job, **variables):
     """Give a function that returns the process's next answer, after asking for a turn or not."""
     line = [PYTHON, HERE / "peer_process.py", json.dumps(job)]
-    env = {**os.environ, "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false"}
+    env = {**os.environ, "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false", **variables}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,

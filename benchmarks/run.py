@@ -10,10 +10,8 @@ from results import Report, parser_for, start
 from timing import row
 
 WORKLOADS = "tokens", "ragged", "rows", "tar", "images", "blend", "resume", "plan", "export"
-ON_REQUEST = (
-    *("video", "busy", "startup", "cached", "many_indexed", "cold_disk", "far_tokens"),
-    "megatron_order",
-)
+ON_REQUEST = "video", "busy", "startup", "cached", "many_indexed", "cold_disk", "far_tokens"
+ON_REQUEST += "stream", "stream_start", "many_files", "many_ranks", "megatron_order"
 EXPORT_TARGET = 0.85
 
 
