@@ -124,6 +124,16 @@ def test_two_nodes_write_the_local_engines_bytes_though_a_worker_is_killed(tmp_p
     assert len(files(tmp_path / "ray")) == 11
 
 
+def test_two_nodes_write_a_stream_file_by_file_though_a_worker_is_killed(tmp_path, on_ray):
+    source, ids = watched(tmp_path, "watched_stream", 3)
+    spec = chain({**source, "shuffle": False, "stream": True}, ids)
+    on_ray("export", spec, "--to", tmp_path / "ray", "--format=megatron")
+    assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("node-*"))) == 2
+    export(tmp_path, spec, "megatron")
+    assert checksums(tmp_path / "ray") == checksums(tmp_path / "out")
+    assert len(files(tmp_path / "ray")) == 7
+
+
 def test_two_nodes_fill_the_cache_as_one_machine_does(tmp_path, on_ray, cache, monkeypatch):
     stages = *watched(tmp_path, "watched_index", 4), {"type": "cache"}
     spec = chain(*stages, {"type": "pack", "length": 16})

@@ -48,6 +48,7 @@ def command(
 ) -> None:
     """Write one epoch of each output to files, in its order."""
     from feedline.export.run import export, refuse_endless
+    from feedline.export.streams import check_by_file
 
     if not to:
         raise typer.BadParameter("it is empty", param_hint="--to")
@@ -67,7 +68,14 @@ def command(
     for graph in graphs:
         refuse_endless(graph)
     names = tuple(graph.output.name for graph in graphs)
-    settings = Settings(format, names, rows_per_file or writer.rows_per_file, image_size)
+    streamed = [graph for graph in graphs if graph.output.stream.streamed]
+    if streamed and rows_per_file and engine == EngineName.ray:
+        message = "on Ray, each file of a stream makes one file. Leave it out, or run without Ray"
+        raise typer.BadParameter(message, param_hint="--rows-per-file")
+    for graph in () if rows_per_file else streamed:
+        check_by_file(graph, writer)
+    size = rows_per_file or (None if streamed else writer.rows_per_file)
+    settings = Settings(format, names, size, image_size)
     outcome = export(graphs, settings, to, open_all(graphs, engine), overwrite)
     for name, counts in outcome.manifest["outputs"].items():
         nouns = [noun for noun in ("row", "token", "file", "byte") if counts.get(f"{noun}s")]

@@ -13,6 +13,7 @@ from feedline.contract.source import Source
 from feedline.export.settings import EngineName
 from feedline.spec.read import read
 from feedline.storage.cache import cache_folder
+from feedline.util.words import plural
 
 
 def command(
@@ -26,12 +27,18 @@ def command(
     key: Key = None,
 ) -> None:
     """Index the data and fill the cache stages, so that a run starts at once."""
+    from feedline.contract.streaming import Streaming
+
     names = output or Blueprint(read(spec, overrides or (), key=key)).outputs
     chosen: list[str | None] = [*names] or [None]
     graphs = [build(spec, overrides or (), output=name, key=key) for name in chosen]
     open_all(graphs, engine)
     stages = (stage for graph in graphs for stage in graph.stages)
-    sources = {stage.name: stage.rows for stage in stages if isinstance(stage, Source)}
-    for name, rows in sources.items():
-        print(f"{name}: " + ("unsized, so it has no index" if rows is None else f"{rows:,} rows"))
+    for name, source in {each.name: each for each in stages if isinstance(each, Source)}.items():
+        told = "unsized, so it has no index" if source.rows is None else f"{source.rows:,} rows"
+        if isinstance(source, Streaming) and source.streamed:
+            size = sum(unit.files[0].size for unit in source.listed)
+            files = plural(len(source.listed), "file")
+            told = f"streamed, so it needs no index ({files}, {size:,} bytes)"
+        print(f"{name}: {told}")
     print(f"The cache is in {cache_folder()}")

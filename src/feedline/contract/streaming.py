@@ -75,6 +75,10 @@ class Streaming(BlockSource, FileSource):
     def streamed(self) -> bool:
         return bool(getattr(self.config, "stream", False))
 
+    @property
+    def listed(self) -> Sequence[Unit]:
+        return self._units
+
     # Before the run.
 
     def describe(self) -> Stream:
@@ -238,6 +242,11 @@ class Streaming(BlockSource, FileSource):
         return int(self.config.shuffle.blocks) if self.config.shuffle else 1
 
     def _walk(self, step: Step) -> Walk:
+        if only := step.epoch.only:
+            if (walk := step.epoch.scratch.get(self.name)) is None:
+                files = np.array([only[1]] * (only[0] == self.id), np.int64)
+                walk = Walk(self, self._units, Stretch(self._sizes, files, 0, 1), 1, None)
+            return step.epoch.scratch.setdefault(self.name, walk)  # type: ignore[no-any-return]
         walks = self._walks.setdefault(step.lane, {})
         if (walk := walks.pop(step.key, None)) is None:
             count, shuffled = len(self._units), bool(self.config.shuffle)

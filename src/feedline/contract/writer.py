@@ -28,7 +28,8 @@ class Settings:
 
     format: str
     outputs: tuple[str, ...]
-    rows_per_file: int
+    rows_per_file: int | None
+    """None where each file of a stream makes one part."""
     image_size: int | None = None
 
 
@@ -42,6 +43,8 @@ class Part:
     first: int
     """How many rows of its group come before it."""
     rows: Chunk
+    file: tuple[int, int] | None = None
+    """For a stream, the source and file that it is made from. `rows` is then empty."""
 
     @property
     def name(self) -> str:

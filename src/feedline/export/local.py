@@ -72,7 +72,7 @@ class Local:
                         pending.add(writers.submit(write, part))
                         sent += len(part.rows)
                     if not pending:
-                        advance(sent - shown)
+                        advance((sent or shared[_ROWS]) - shown)
                         return
                     done, pending = wait(pending, 0.2, FIRST_COMPLETED)
                     advance(-shown + (shown := shared[_ROWS]))

@@ -13,11 +13,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from feedline.builder import Graph
+from feedline.contract.bad_samples import check_allowed
 from feedline.contract.file_source import FileSource
-from feedline.contract.writer import Part, Settings
+from feedline.contract.streaming import Streaming
+from feedline.contract.writer import Part, Receipt, Settings
 from feedline.data.fields import ANY
 from feedline.errors import DataError, FeedlineError, SpecError
-from feedline.export import manifest
+from feedline.export import manifest, streams
 from feedline.export.engine import Engine
 from feedline.export.folder import Folder, open_folder
 from feedline.export.ledger import Done, Ledger
@@ -25,6 +27,7 @@ from feedline.export.parts import Cutter
 from feedline.export.progress import progress
 from feedline.export.worker import Worker, check_skipped, writer_for
 from feedline.spec.source import mask
+from feedline.storage.index.file import Unit
 from feedline.storage.paths import UNFINISHED
 from feedline.util.code import plugin_digest
 from feedline.util.keys import digest
@@ -70,9 +73,12 @@ class _Export:
         self.form = writer_for(graphs, settings)
         code = filter(None, [plugin_digest(type(self.form))])
         self.key = digest([asdict(settings), *map(manifest.fingerprint, graphs), *code])
-        self.cutters = {
-            graph.output.name: Cutter(graph, settings.rows_per_file, self.form.groups)
+        size = settings.rows_per_file or self.form.rows_per_file
+        self.cutters = {each.output.name: Cutter(each, size, self.form.groups) for each in graphs}
+        self.by_file = {
+            graph.output.name: graph
             for graph in graphs
+            if graph.output.stream.streamed and not settings.rows_per_file
         }
 
     def run(self, engine: Engine, to: str) -> Outcome:
@@ -100,15 +106,20 @@ class _Export:
     def _parts(self) -> Iterator[Part]:
         for name, cutter in self.cutters.items():
             part = None
-            for part in cutter:
+            for part in streams.file_parts(self.by_file[name]) if name in self.by_file else cutter:
                 yield part
             if part is None:
-                raise DataError(f'the output "{name}" has no rows, so there is nothing to export')
+                raise _no_rows(name)
 
     def _sizes(self) -> dict[tuple[str, int], int] | None:
         """Plan it all once where that is cheap, so that a fault in the plan costs no files."""
-        streams = (stage.stream for graph in self.graphs for stage in graph.stages)
-        if any(stream.costly or stream.unsized for stream in streams):
+        if len(self.by_file) == len(self.graphs):
+            return {
+                (part.output, part.number): streams.rows_in(self.by_file[part.output], part)
+                for part in self._parts()
+            }
+        every = (stage.stream for graph in self.graphs for stage in graph.stages)
+        if any(stream.costly or stream.unsized for stream in every):
             return None
         return {(part.output, part.number): len(part.rows) for part in self._parts()}
 
@@ -120,21 +131,37 @@ class _Export:
         left = [rows for key, rows in (sizes or {}).items() if key not in done]
         size = None if sizes is None else (len(left), sum(left))
         parts = (part for part in self._parts() if (part.output, part.number) not in done)
+        total = None if self.by_file else size and size[1]
+        bad = Counter[str]()
+        for receipt in done.values():
+            self._count_bad(receipt, bad)
         worker = Worker(self.graphs, self.settings, self.folder, self.key)
         with (
-            progress("Exporting", size and size[1], "rows") as advance,
+            progress("Exporting", total, "rows") as advance,
             closing(engine.write(worker, parts, size, advance)) as receipts,
         ):
             for receipt in receipts:
                 done[receipt.output, receipt.number] = receipt
                 skipped[receipt.output] += receipt.skipped
                 check_skipped(graphs[receipt.output], skipped[receipt.output])
+                self._count_bad(receipt, bad)
                 for message in receipt.skipped:
                     print(f"left out: {printable_lines(message)}", file=sys.stderr)
         for name, graph in graphs.items():
             check_skipped(graph, skipped[name])
             if not any(each.rows for each in done.values() if each.output == name):
+                if not skipped[name]:
+                    raise _no_rows(name)
                 raise DataError(f'every row of "{name}" is bad. The first: {skipped[name][0]}')
+
+    def _count_bad(self, receipt: Receipt, bad: Counter[str]) -> None:
+        """A stream's bad rows are met by the workers, each of which sees only some."""
+        if graph := self.by_file.get(name := receipt.output):
+            drops = streams.dropped_in([receipt]).items()
+            bad[name] += len(receipt.skipped) + sum(n for (_, why), (n, _) in drops if why == "bad")
+            if bad[name]:
+                error = DataError(f'"{name}" has {bad[name]:,} bad rows so far.')
+                check_allowed(error, bad[name], graph.context.runner)
 
     def _finish(self, ledger: Ledger, done: Done, prefix: str) -> dict[str, Any]:
         order = sorted(done, key=lambda key: (self.settings.outputs.index(key[0]), key[1]))
@@ -153,6 +180,8 @@ class _Export:
             checksum = hashlib.sha256(data).hexdigest()
             files.append({"name": name, "bytes": len(data), "sha256": checksum})
         dropped = {name: cutter.dropped for name, cutter in self.cutters.items()}
+        for name in self.by_file:
+            dropped[name] = streams.dropped_in(each for each in receipts if each.output == name)
         found = manifest.compose(self.graphs, self.settings, self.key, receipts, dropped, files)
         self.folder.write(manifest.NAME, manifest.serialized(found))
         return found
@@ -167,6 +196,10 @@ class _Export:
                 )
 
 
+def _no_rows(name: str) -> DataError:
+    return DataError(f'the output "{name}" has no rows, so there is nothing to export')
+
+
 def _readers(graphs: Sequence[Graph]) -> Callable[[str], str | None]:
     """Return what tells, for a path, which source reads it."""
     found: dict[str, str] = {}
@@ -174,11 +207,17 @@ def _readers(graphs: Sequence[Graph]) -> Callable[[str], str | None]:
     def reader_of(path: str) -> str | None:
         if not found:
             for source in (each for graph in graphs for each in graph.stages):
-                for unit in source.store.units if isinstance(source, FileSource) else ():
+                for unit in _units(source):
                     found.update((_real(file.path), str(source)) for file in unit.files)
         return found.get(_real(path))
 
     return reader_of
+
+
+def _units(source: object) -> Sequence[Unit]:
+    if isinstance(source, Streaming) and source.streamed:
+        return source.listed
+    return source.store.units if isinstance(source, FileSource) else ()
 
 
 def _real(path: str) -> str:

@@ -24,6 +24,7 @@ from feedline.data.fields import ANY
 from feedline.errors import DataError, FeedlineError
 from feedline.export import ledger, manifest
 from feedline.export.folder import Folder
+from feedline.export.streams import FileRuns
 from feedline.runner.tally import by_branch
 from feedline.util.code import plugin_digest
 
@@ -64,16 +65,23 @@ class Worker:
             graph = self._graph(part.output)
             form = writer_for([graph], self._settings)
             with folder.scratch() as scratch:
-                pieces = _Pieces(graph, form, part).all(means, receipt)
+                runs = FileRuns(graph, part) if part.file else None
+                pieces = (
+                    piece
+                    for run in runs or [part]
+                    for piece in _Pieces(graph, form, run).all(means, receipt)
+                )
                 receipt.facts = dict(form.write(part, pieces, scratch) or {})
                 receipt.carried = receipt.facts.pop("carried", None)
                 made = sorted(path for path in scratch.rglob("*") if path.is_file())
                 drawn = receipt.rows + len(receipt.skipped)
-                if drawn < len(part.rows) or (receipt.rows and not made):
+                unread = runs.facts is None if runs else drawn < len(part.rows)
+                if unread or (receipt.rows and not made):
                     raise FeedlineError(
                         f"the {form.type_name} format did not write all of {part.name}. Its "
                         "`write` must go through all pieces, and put its files in `folder`."
                     )
+                receipt.facts |= (runs and runs.facts) or {}
                 made = made if receipt.rows else []
                 receipt.files = [_described(path, scratch) for path in made]
                 ledger.note_receipt(folder, self._fingerprint, receipt)

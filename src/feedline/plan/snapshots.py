@@ -26,6 +26,8 @@ class Epoch:
     """Whether planning reads or computes samples."""
     lane: int = 0
     lanes: int = 1
+    only: tuple[int, int] | None = None
+    """For an export: the one streamed source that gives rows, and the one file that it reads."""
     lock: Any = field(default_factory=new_lock, init=False)
     scratch: dict[Any, Any] = field(default_factory=dict, init=False)
     sizes: dict[str, int] = field(default_factory=dict, init=False)
