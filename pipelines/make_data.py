@@ -1,5 +1,6 @@
 """Make up small data for every recipe, in `data` beside this file. It needs no network."""
 
+import gzip
 import io
 import json
 import random
@@ -216,6 +217,14 @@ def languages():
     write_jsonl("languages/manifest.jsonl", rows)
 
 
+def raw_text():
+    """Compressed JSON lines, as a crawl is published."""
+    for name in [*(f"train-{number:02}" for number in range(24)), "valid"]:
+        texts = [" ".join(sentence() for _ in range(rng.randint(1, 20))) for _ in range(40)]
+        lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+        write(f"crawl/{name}.jsonl.gz", gzip.compress(lines.encode(), mtime=0))
+
+
 if __name__ == "__main__":
     for make in (
         tokenizer,
@@ -229,6 +238,7 @@ if __name__ == "__main__":
         scenes,
         crawl,
         languages,
+        raw_text,
     ):
         make()
     print(f"Wrote {DATA}")

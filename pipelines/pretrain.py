@@ -1,4 +1,4 @@
-"""Train a tiny language model on pretrain.yaml, alone or under torchrun.
+"""Train a tiny language model on pretrain.yaml or stream.yaml, alone or under torchrun.
 
 It reports the loss of each source, validates, and resumes from its checkpoint if there is one.
 """
@@ -81,8 +81,8 @@ def train(args, device):
     # A token that the model lacks is then an error that names its file and row.
     checks = [f"stages.{name}.vocab_size={args.vocab_size}" for name in COLLATES]
     overrides = [*checks, *args.overrides]
-    loader = feedline.load(SPEC, overrides)
-    valid = feedline.load(SPEC, overrides, output="valid")
+    loader = feedline.load(args.spec, overrides)
+    valid = feedline.load(args.spec, overrides, output="valid")
     torch.manual_seed(0)
     model = Model(args.vocab_size).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
@@ -119,6 +119,7 @@ def train(args, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="such as stages.batches.size=16")
+    parser.add_argument("--spec", type=Path, default=SPEC)
     parser.add_argument("--steps", type=int, default=200, help="the step to stop after")
     parser.add_argument("--every", type=int, default=50, help="steps between checkpoints")
     parser.add_argument("--vocab-size", type=int, default=260)
