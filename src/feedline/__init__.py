@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import DataError, FeedlineError, FeedlineWarning, SpecError, StateError
 
 if TYPE_CHECKING:
+    from feedline.contract.file_source import FileSource
     from feedline.contract.mixer import Mixer
     from feedline.contract.registry import register
     from feedline.contract.source import Source
     from feedline.contract.stage import Stage
-    from feedline.contract.streaming import Streaming as FileSource
     from feedline.contract.transform import Transform
     from feedline.contract.windowed import Windowed
     from feedline.contract.writer import Writer
@@ -50,7 +50,7 @@ __all__ = [
 _HOMES = {
     "Chunk": "data.chunk",
     "Field": "data.fields",
-    "FileSource": "contract.streaming:Streaming",
+    "FileSource": "contract.file_source",
     "Loader": "runner.loader",
     "Mixer": "contract.mixer",
     "Source": "contract.source",
@@ -73,8 +73,7 @@ def __getattr__(name: str) -> Any:
         return version("feedline")
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
-    home, _, own_name = _HOMES[name].partition(":")
-    return getattr(importlib.import_module(f"feedline.{home}"), own_name or name)
+    return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from feedline.builder.blueprint import Blueprint, Node
-from feedline.contract.file_source import FileSource
+from feedline.contract.indexed import IndexedSource
 from feedline.contract.stage import Stage
 from feedline.errors import DataError
 from feedline.stages.mixers._weighted import WeightedMixer
@@ -39,7 +39,7 @@ def _matches_nothing(source: Stage) -> bool:
     key = ("stages", source.name, "path")
     listed = isinstance(paths, list)
     patterns = [(each, (*key, at)) for at, each in enumerate(paths)] if listed else [(paths, key)]
-    files = source if isinstance(source, FileSource) else None
+    files = source if isinstance(source, IndexedSource) else None
     finder = files.finder if files else Finder(getattr(source.config, "storage_options", {}), None)
     for pattern, at in patterns if paths else ():
         with suppress(DataError):  # Any other fault is for the source to report, in its words.

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 
-from feedline.contract.file_source import FileSource
 from feedline.contract.hooks import Job
+from feedline.contract.indexed import IndexedSource
 from feedline.util.cpus import usable_cpus
 from feedline.util.threads import in_parallel
 
@@ -17,7 +17,7 @@ _DOWNLOADS = 8
 
 
 def is_remote(stage: object) -> bool:
-    if not isinstance(stage, FileSource):
+    if not isinstance(stage, IndexedSource):
         return False
     return "://" in f"{stage.config.path}{stage.context.folder(('stages', stage.name, 'path'))}"
 

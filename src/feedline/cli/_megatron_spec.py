@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline.builder import build
 from feedline.cli._megatron_arguments import Run, Split
-from feedline.contract import FileSource
+from feedline.contract import IndexedSource
 from feedline.errors import FeedlineError
 from feedline.formats.tokens.megatron import split_range
 from feedline.stages.sources.megatron import sequence_lengths
@@ -103,7 +103,7 @@ def _tokens(run: Run, names: Mapping[str, str]) -> dict[str, list[int]]:
     graph = build({"stages": {**stages, "_all": {"type": "concat", "inputs": [*stages]}}})
     graph.open()
     try:
-        sources = dict(zip(names, cast(list[FileSource], graph.sources), strict=True))
+        sources = dict(zip(names, cast(list[IndexedSource], graph.sources), strict=True))
 
         def count(split: Split, prefix: str) -> int:
             kept = split_range(split.shares, sources[prefix].rows or 0)

@@ -27,7 +27,7 @@ def command(
     key: Key = None,
 ) -> None:
     """Index the data and fill the cache stages, so that a run starts at once."""
-    from feedline.contract.streaming import Streaming
+    from feedline.contract.file_source import FileSource
 
     names = output or Blueprint(read(spec, overrides or (), key=key)).outputs
     chosen: list[str | None] = [*names] or [None]
@@ -36,7 +36,7 @@ def command(
     stages = (stage for graph in graphs for stage in graph.stages)
     for name, source in {each.name: each for each in stages if isinstance(each, Source)}.items():
         told = "unsized, so it has no index" if source.rows is None else f"{source.rows:,} rows"
-        if isinstance(source, Streaming) and source.streamed:
+        if isinstance(source, FileSource) and source.streamed:
             size = sum(unit.files[0].size for unit in source.listed)
             files = plural(len(source.listed), "file")
             told = f"streamed, so it needs no index ({files}, {size:,} bytes)"

@@ -1,6 +1,6 @@
 """All that a stage imports: the base classes, the registry, and what their methods are given."""
 
-from feedline.contract.file_source import FileSource
+from feedline.contract.indexed import IndexedSource
 from feedline.contract.mixer import Mixer
 from feedline.contract.registry import register
 from feedline.contract.source import Source
@@ -16,7 +16,7 @@ from feedline.spec.model import Count, Natural, Options, Size
 from feedline.util.imports import Target
 
 __all__ = [
-    "Chunk", "Count", "FileSource", "InputConfig", "Layout", "Lookups", "Mixer", "Natural",
+    "Chunk", "Count", "IndexedSource", "InputConfig", "Layout", "Lookups", "Mixer", "Natural",
     "Options", "Size", "Source", "Stage", "StageConfig", "State", "Step", "Stream",
     "Target", "Transform", "Window", "Windowed", "register",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Which rows of a stream's files are one lane's in one pass. `docs/streaming.md` has the rules."""
+"""Which rows of a stream's files are one lane's in one pass. `docs/guides/streaming.md` has the rules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The manifest of an export. `docs/preparing.md` describes it."""
+"""The manifest of an export. `docs/guides/preparing.md` describes it."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from typing import Any
 from feedline.builder import Graph
 from feedline.contract.bad_samples import check_allowed
 from feedline.contract.file_source import FileSource
-from feedline.contract.streaming import Streaming
+from feedline.contract.indexed import IndexedSource
 from feedline.contract.writer import Part, Receipt, Settings
 from feedline.data.fields import ANY
 from feedline.errors import DataError, FeedlineError, SpecError
@@ -215,9 +215,9 @@ def _readers(graphs: Sequence[Graph]) -> Callable[[str], str | None]:
 
 
 def _units(source: object) -> Sequence[Unit]:
-    if isinstance(source, Streaming) and source.streamed:
+    if isinstance(source, FileSource) and source.streamed:
         return source.listed
-    return source.store.units if isinstance(source, FileSource) else ()
+    return source.store.units if isinstance(source, IndexedSource) else ()
 
 
 def _real(path: str) -> str:

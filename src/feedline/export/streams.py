@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from feedline.builder import Graph
+from feedline.contract.file_source import FileSource
 from feedline.contract.order import StageOrder, new_epoch
 from feedline.contract.stage import Stage
-from feedline.contract.streaming import Streaming
 from feedline.contract.transform import Transform
 from feedline.contract.writer import Part, Receipt, Writer
 from feedline.data.chunk import Chunk
@@ -39,7 +39,7 @@ def check_by_file(graph: Graph, form: type[Writer]) -> None:
 
 def _obstacle(stage: Stage) -> str | None:
     if not stage.inputs:
-        if not (isinstance(stage, Streaming) and stage.streamed):
+        if not (isinstance(stage, FileSource) and stage.streamed):
             return "has no stream: true"
         return "has a shuffle" if stage.config.shuffle else None
     if isinstance(stage, Concat):
@@ -91,5 +91,5 @@ def dropped_in(receipts: Iterable[Receipt]) -> Drops:
     return total
 
 
-def _streams(graph: Graph) -> list[Streaming]:
-    return [each for each in graph.sources if isinstance(each, Streaming)]
+def _streams(graph: Graph) -> list[FileSource]:
+    return [each for each in graph.sources if isinstance(each, FileSource)]

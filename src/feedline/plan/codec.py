@@ -1,4 +1,4 @@
-"""The saved form of a cursor, written and read. `docs/architecture.md` describes it."""
+"""The saved form of a cursor, written and read. `docs/inside/architecture.md` describes it."""
 
 from __future__ import annotations
 

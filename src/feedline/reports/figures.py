@@ -1,4 +1,4 @@
-"""The figures of a run on all ranks, from the plan alone. `docs/planning.md` defines them."""
+"""The figures of a run on all ranks, from the plan alone. `docs/guides/planning.md` defines them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.builder import Graph
+from feedline.contract.file_source import FileSource
 from feedline.contract.source import samples_in, visit_of
-from feedline.contract.streaming import Streaming
 from feedline.contract.upstream import Lookups, lookups
 from feedline.data.chunk import Chunk
 from feedline.data.fields import ANY, Field, prefix_of
@@ -212,7 +212,7 @@ def _passes_read(graph: Graph, cursor: Cursor | None) -> dict[int, float]:
     read = {each.id: 0.0 for each in streams.values()}
     for position in cursor.positions.values() if cursor and streams else ():
         for snapshot, _ in position.all_drawn():
-            if isinstance(source := streams.get(snapshot.revision.order.name), Streaming):
+            if isinstance(source := streams.get(snapshot.revision.order.name), FileSource):
                 read[source.id] += source.passes_read(snapshot) / snapshot.epoch.lanes
     return read
 

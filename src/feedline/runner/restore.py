@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, cast
 
 from feedline.builder import Graph
+from feedline.contract.file_source import FileSource
 from feedline.contract.order import StageOrder, planned
 from feedline.contract.stage import Stage
-from feedline.contract.streaming import Streaming
 from feedline.errors import FeedlineError, StateError
 from feedline.plan import codec
 from feedline.plan.codec import Node, wired
@@ -90,7 +90,7 @@ def _listed_as(graph: Graph, before: dict[str, Described]) -> Iterator[None]:
     """List streamed sources as the state's run did. If the resume fails, as they were."""
     with ExitStack() as undo:
         for source in graph.sources:
-            if isinstance(source, Streaming) and source.streamed and source.name in before:
+            if isinstance(source, FileSource) and source.streamed and source.name in before:
                 undo.callback(source.list_as(before[source.name].options))
         yield
         undo.pop_all()

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pydantic
 
 from feedline.contract import Count, InputConfig, Mixer, Source, Stage, Stream, Windowed, register
+from feedline.contract.file_source import FileSource
 from feedline.contract.order import feeding
-from feedline.contract.streaming import Streaming
 
 _MUCH_MEMORY = 4 * 10**9
 _REPEAT = "put a repeat stage after the source, or set on_exhausted: repeat on the mix"
@@ -84,7 +84,9 @@ def _memory(lanes: Lanes) -> float:
     """Estimate the bytes of one lane's open blocks, and of the blocks that its windows hold."""
     total = 0.0
     for stage in feeding(lanes):
-        streams = [each for each in feeding(stage) if isinstance(each, Streaming) and each.streamed]
+        streams = [
+            each for each in feeding(stage) if isinstance(each, FileSource) and each.streamed
+        ]
         if stage in streams:
             total += streams[0].open_bytes
         elif isinstance(stage, Windowed) and getattr(stage.config, "method", "") != "concat":

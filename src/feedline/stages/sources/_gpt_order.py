@@ -1,4 +1,4 @@
-"""The order of Megatron-core's `GPTDataset`. `docs/tokens.md` has the rule.
+"""The order of Megatron-core's `GPTDataset`. `docs/reference/tokens.md` has the rule.
 
 It is the one order that NumPy's generator draws, and that is stored, since Megatron's is.
 """

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from feedline.contract import FileSource
+from feedline.contract import IndexedSource
 from feedline.errors import DataError
 from feedline.formats import compressed
 from feedline.stages.sources._tables import listed
@@ -25,7 +25,7 @@ _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet"
 _WAY_OUT = "Write its rows out as plain Parquet with the table's own tools"
 
 
-def current(source: FileSource, files: list[File]) -> list[File]:
+def current(source: IndexedSource, files: list[File]) -> list[File]:
     """Return those of a pattern's files that their table, if they have one, still holds."""
     if hudi := next((file for file in files if _HUDI.fullmatch(file.name)), None):
         message = f"reads {hudi} without its Hudi table's log, so rows may be old or come twice"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.contract import FileSource
+from feedline.contract import IndexedSource
 from feedline.data.columns import to_list
 from feedline.errors import DataError
 from feedline.stages.sources._tables import TextConfig
@@ -32,7 +32,7 @@ class ListConfig(TextConfig):
     )
 
 
-def matches(source: FileSource, pattern: str, folder: Path) -> list[tuple[str, File | None]]:
+def matches(source: IndexedSource, pattern: str, folder: Path) -> list[tuple[str, File | None]]:
     """Return the files and folders that a pattern names, without looking into the folders."""
     finder = source.finder
 
@@ -93,7 +93,7 @@ class Anchor:
         return self.finder.file(path)
 
 
-def find_anchor(source: FileSource, listing: File, paths: Iterable[str]) -> Anchor:
+def find_anchor(source: IndexedSource, listing: File, paths: Iterable[str]) -> Anchor:
     """Return `base`, or else the first place that has any of some of a list's paths."""
     finder = source.finder
     if base := getattr(source.config, "base", None):

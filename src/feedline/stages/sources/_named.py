@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from feedline.contract import FileSource
+from feedline.contract import IndexedSource
 from feedline.data.fields import Field
 from feedline.errors import DataError, suggest
 from feedline.formats.arrays.tensors import write_parts
@@ -18,7 +18,7 @@ from feedline.storage.index.writer import IndexWriter
 UNNAMED = "data"
 
 
-class NamedColumns(FileSource):
+class NamedColumns(IndexedSource):
     """Only the columns in `fields` are indexed, so the others may be of any length or type."""
 
     def index_options(self) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 
-from feedline.contract import Chunk, FileSource
+from feedline.contract import Chunk, IndexedSource
 from feedline.data.fields import Field
 from feedline.data.offsets import Array
 from feedline.errors import DataError
@@ -40,7 +40,7 @@ def listed(file: File, writer: str) -> Iterator[None]:
         raise DataError(f"{file} is not as {writer} writes it: {cause}") from None
 
 
-class TextConfig(FileSource.Config):
+class TextConfig(IndexedSource.Config):
     encoding: str | None = pydantic.Field(
         None,
         description="The encoding of files that have no byte order mark, such as cp1252. "
@@ -57,7 +57,7 @@ class TextConfig(FileSource.Config):
         return name or None
 
 
-class TableSource(FileSource):
+class TableSource(IndexedSource):
     """A source whose index holds only the fields that are asked for. Write `parse`."""
 
     index_version = 3

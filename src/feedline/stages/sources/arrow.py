@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from feedline.contract import register
-from feedline.contract.streaming import Streaming
+from feedline.contract.file_source import FileSource
 from feedline.errors import DataError
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Rows
@@ -16,7 +16,7 @@ _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
 @register("arrow")
-class Arrow(Streaming, ColumnarSource):
+class Arrow(FileSource, ColumnarSource):
     """Arrow IPC files and streams, Feather files, and Hugging Face `save_to_disk` folders.
 
     Each column is a field. Text, bytes and sequences of numbers are read from the files where they

@@ -7,7 +7,7 @@ import pydantic
 
 from feedline.contract import Count, register
 from feedline.contract.blocks import Block
-from feedline.contract.streaming import Streaming
+from feedline.contract.file_source import FileSource
 from feedline.errors import suggest
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Doubt, Rows
@@ -17,7 +17,7 @@ from feedline.storage.index.store import Store
 
 
 @register("csv")
-class Csv(Streaming, TableSource):
+class Csv(FileSource, TableSource):
     """Delimited text, plain or compressed. Each column is a field.
 
     A column is numeric if all its values in all files are numbers and none would change, so
@@ -25,7 +25,7 @@ class Csv(Streaming, TableSource):
     lines. The files are parsed once, and the fields are kept in the cache.
     """
 
-    class Config(TextConfig, Streaming.Config):
+    class Config(TextConfig, FileSource.Config):
         separator: str | None = pydantic.Field(
             None,
             description="The character between values. By default a comma, tab, semicolon or bar, "

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.contract import FileSource, register
+from feedline.contract import IndexedSource, register
 from feedline.data import offsets
 from feedline.data.columns import Spans, Table, to_list
 from feedline.data.fields import Field, Fields
@@ -36,7 +36,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]{0,40}[.,])?[0-9]{1,40}(?:[eE][-+]?[0-9]{1,3
 
 
 @register("image_folder")
-class ImageFolder(FileSource):
+class ImageFolder(IndexedSource):
     """A folder with a folder of images for each class, or a list file of paths and labels.
 
     `image` is the file's bytes, for a `decode` stage. `label` is the place of the class among the
@@ -59,7 +59,7 @@ class ImageFolder(FileSource):
             return classes
 
     fields: Fields = {"image": Field("bytes"), "label": Field("array", "int64")}
-    incidental = FileSource.incidental | {"base"}
+    incidental = IndexedSource.incidental | {"base"}
 
     def index_options(self) -> Any:
         return self.config.encoding

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract import register
-from feedline.contract.streaming import Streaming
+from feedline.contract.file_source import FileSource
 from feedline.data.columns import to_list
 from feedline.data.offsets import Ints
 from feedline.formats import lines
@@ -22,14 +22,14 @@ _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 @register("jsonl")
-class Jsonl(Streaming, TableSource):
+class Jsonl(FileSource, TableSource):
     """JSON objects, one to a line or in one array, plain or compressed. Each key is a field.
 
     Numbers and lists of numbers become tensors. Nested values come back as they were written, and
     a missing key is None. The files are parsed once, and the fields are kept in the cache.
     """
 
-    class Config(TextConfig, Streaming.Config):
+    class Config(TextConfig, FileSource.Config):
         pass
 
     suffixes = endings(".jsonl", ".ndjson", ".json", ".jsonlines")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract import FileSource, register
-from feedline.contract.file_source import remember
+from feedline.contract import IndexedSource, register
 from feedline.contract.hooks import Demands
+from feedline.contract.indexed import remember
 from feedline.data.columns import Column, Spans, Table, to_list
 from feedline.data.fields import ANY, Field, Fields
 from feedline.data.offsets import Array, Ints
@@ -38,7 +38,7 @@ _STEP = 1 << 16
 
 
 @register("kaldi")
-class Kaldi(Demands, FileSource):
+class Kaldi(Demands, IndexedSource):
     """A Kaldi data folder, or its list files, joined by utterance.
 
     `audio` is a path for a `decode` stage, which cuts it by `offset` and `duration` where there are
@@ -50,7 +50,7 @@ class Kaldi(Demands, FileSource):
         pass
 
     fields: Fields = {"key": Field("text"), ANY: Field()}
-    incidental = FileSource.incidental | {"base"}
+    incidental = IndexedSource.incidental | {"base"}
 
     _asked: Collection[str] = ()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.contract import register
-from feedline.contract.streaming import Streaming
+from feedline.contract.file_source import FileSource
 from feedline.errors import DataError
 from feedline.formats.streamed import mds as streamed
 from feedline.formats.streamed.cuts import Cut, Request
@@ -18,7 +18,7 @@ from feedline.storage.paths import natural
 
 
 @register("mds")
-class Mds(Streaming, TableSource):
+class Mds(FileSource, TableSource):
     """MosaicML Streaming datasets: a folder with an `index.json`, that file, or single shards.
 
     Each column is a field. Plain shards are read where they are, and compressed ones are unpacked

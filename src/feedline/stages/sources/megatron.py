@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, Count, FileSource, Layout, Options, Step, Stream, register
+from feedline.contract import Chunk, Count, IndexedSource, Layout, Options, Step, Stream, register
 from feedline.contract.source import Source, lane_places
 from feedline.data.chunk import LENGTH
 from feedline.data.columns import Spans, Table
@@ -38,14 +38,14 @@ class Gpt(Options):
 
 
 @register("megatron")
-class Megatron(FileSource):
+class Megatron(IndexedSource):
     """Megatron or fairseq `.bin`/`.idx` pairs, named by their prefix or by either file.
 
     Each sequence is one sample, in `input_ids`; with `gpt`, the source gives packed rows instead.
     Indexing and planning read only the `.idx`.
     """
 
-    class Config(FileSource.Config):
+    class Config(IndexedSource.Config):
         gpt: Gpt | None = pydantic.Field(
             None, description="Give the rows of Megatron-core's GPT data set, in its order."
         )

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.contract import Chunk, FileSource, register
+from feedline.contract import Chunk, IndexedSource, register
 from feedline.data.columns import Table
 from feedline.data.fields import Field, Fields
 from feedline.data.offsets import Array, Ints
@@ -23,7 +23,7 @@ _AS_STORED = "label as stored"
 
 
 @register("tensor_shards")
-class TensorShards(FileSource):
+class TensorShards(IndexedSource):
     """Files named `GROUP_FIRST-LAST.*` that each hold one matrix, with a row for each sample.
 
     `label` is the last column, as int64 if it holds only whole numbers, and `features` the rest.

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import pydantic
 
-from feedline.contract import FileSource, Natural, register
+from feedline.contract import IndexedSource, Natural, register
 from feedline.data.fields import TOKENS, Field, Fields
 from feedline.formats.compressed import SUFFIXES
 from feedline.formats.tokens.flat import document_ends, find_tokens, refuse_compressed
@@ -14,13 +14,13 @@ from feedline.storage.index.writer import IndexWriter, InFile
 
 
 @register("tokens")
-class Tokens(FileSource):
+class Tokens(IndexedSource):
     """Flat files of token ids, as nanoGPT, llm.c, OLMo and `numpy.save` write them.
 
     A file is one document, in `input_ids`, unless `eos` splits it.
     """
 
-    class Config(FileSource.Config):
+    class Config(IndexedSource.Config):
         dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = (
             pydantic.Field(None, description="The type of the ids, where a file has no header.")
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pydantic
 
 from feedline.contract import Stream, register
-from feedline.contract.streaming import Streaming
+from feedline.contract.file_source import FileSource
 from feedline.data.fields import ANY, Field, Fields
 from feedline.formats.archives.tar import Archive
 from feedline.formats.archives.webdataset import KEY, Sample, dot_hint, read_samples, table_of
@@ -19,14 +19,14 @@ _Name = Annotated[str, pydantic.Field(min_length=1)]
 
 
 @register("webdataset")
-class WebDataset(Streaming):
+class WebDataset(FileSource):
     """Tar shards in which the members that share a name up to its first dot are one sample.
 
     A sample has that name in `__key__`, and each member's bytes under its extension, in lower
     case. Plain tars are read where they lie. Compressed ones are unpacked once, into the cache.
     """
 
-    class Config(Streaming.Config):
+    class Config(FileSource.Config):
         columns: dict[_Name, _Name] = pydantic.Field(
             {},
             description="Small values to keep in the index, where the plan can use them: a new "

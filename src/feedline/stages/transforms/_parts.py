@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract import Chunk, FileSource, Source, Stage, Transform
+from feedline.contract import Chunk, IndexedSource, Source, Stage, Transform
 from feedline.contract.hooks import Corrected, Joins
 from feedline.contract.options import imported
 from feedline.errors import DataError
@@ -69,7 +69,11 @@ def content_key(stage: Stage, what: Any) -> str | None:
     sources = [each for each in stages if isinstance(each, Source)]
     # A filter's list of samples to leave out may be edited in place.
     listed = any(each.type_name == "filter" and dict(each.config).get("exclude") for each in stages)
-    if listed or stage.stream.costly or not all(isinstance(each, FileSource) for each in sources):
+    if (
+        listed
+        or stage.stream.costly
+        or not all(isinstance(each, IndexedSource) for each in sources)
+    ):
         return None
     steps = [[each.type_name, each.signature()] for each in stages]
     for _, options in (step for step, each in zip(steps, stages, strict=True) if not each.inputs):
@@ -116,7 +120,7 @@ def cut(source: Source, recipe: str, code: str) -> Iterator[Part]:
         folder = source.context.folder(("stages", source.name, "target"))
         shared.append(code_digest(target, imported(source, target, "target"), folder))
     units = [(source.identity(), 0, source.rows or 0)]
-    if isinstance(source, FileSource) and type(source).read_rows is FileSource.read_rows:
+    if isinstance(source, IndexedSource) and type(source).read_rows is IndexedSource.read_rows:
         # A file's rows depend on it alone, so adding a file computes only that one.
         ends = source.store.unit_bounds.tolist()
         # A unit may be known by its index file alone, which shards of equal lengths share.

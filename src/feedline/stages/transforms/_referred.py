@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from feedline.contract import FileSource, Source, Stage
+from feedline.contract import IndexedSource, Source, Stage
 from feedline.errors import DataError
 from feedline.formats.tables import blobs
 from feedline.storage.files import File
@@ -126,7 +126,7 @@ def _referred(path: str, source: Source, row: int, base: str | None, root: Path)
     if path.rstrip().endswith("|"):
         raise DataError("it is a shell command, and data never runs as code. Convert it first.")
     finder, folders = Finder({}, None), [str(root)]
-    if isinstance(source, FileSource):
+    if isinstance(source, IndexedSource):
         finder = source.finder
         if "://" in (own := source.where(row)[0]) or own.startswith("/"):
             folders.insert(0, own.rpartition("/")[0])

@@ -11,7 +11,7 @@ import pydantic
 
 from feedline.contract import (
     Chunk,
-    FileSource,
+    IndexedSource,
     InputConfig,
     Lookups,
     Source,
@@ -21,8 +21,8 @@ from feedline.contract import (
     register,
 )
 from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
-from feedline.contract.file_source import remember
 from feedline.contract.hooks import Demands, Job, Joins, Prepares, Stores
+from feedline.contract.indexed import remember
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -114,7 +114,7 @@ class Cache(Lookups, Demands, Prepares, Stores):
             indexes[part.source.id].append(part.index or self._build(at))
         for each, found in indexes.items():
             source, self._stored[each] = self.context.sources[each], Stored(found)
-            if isinstance(source, FileSource):
+            if isinstance(source, IndexedSource):
                 remember(source, f"cache {self._recipes[each]}", self._stored[each].store)
         for path in paths(self.inputs[0]):
             for doubt in doubts(path, indexes.get(path[0].source_ids[0], ())):
@@ -210,7 +210,7 @@ class Cache(Lookups, Demands, Prepares, Stores):
         if field is None or field.clash:
             return False
         sources = [self.context.sources[each] for each in self.source_ids]
-        return bool(field.computed_by) or not all(isinstance(s, FileSource) for s in sources)
+        return bool(field.computed_by) or not all(isinstance(s, IndexedSource) for s in sources)
 
     def _held_fields(self) -> dict[str, Field]:
         filled = [stored.fields for stored in self._stored.values() if stored.fields]
