@@ -24,7 +24,7 @@ lint: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/feedline stages --format markdown > .venv/stages.md
-	mv .venv/stages.md docs/stages.md
+	mv .venv/stages.md docs/reference/stages.md
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/run.py $(ARGS)

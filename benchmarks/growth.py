@@ -97,9 +97,7 @@ def grouped_memory(name, rows):
 
 def grouped(name, settings):
     rows = max(int(1_000_000 * settings.scale), 200_000)
-    (small, early), (large, late) = (
-        apart(grouped_memory, name, n) for n in (rows, 10 * rows)
-    )
+    (small, early), (large, late) = (apart(grouped_memory, name, n) for n in (rows, 10 * rows))
     found = in_turns(lambda: late, lambda: early, 1)
     each = (large - small) / (9 * rows)
     checks = [(f"10x the data adds {each:.1f} bytes a row, of at most 32", each <= 32)]

@@ -121,7 +121,7 @@ def test_the_program_pipes_its_config_into_a_command(configs):
 
 
 def test_the_manuals_walk_leads_from_an_empty_repo_to_that_ci(repo, write, command):
-    page = (repo / "docs/ci.md").read_text("utf-8")
+    page = (repo / "docs/guides/ci.md").read_text("utf-8")
     files = re.findall(r"(?ms)^```yaml\n(?:# @.*?\n)?# (configs/\S+)\n", page)
     for block in re.findall(r"(?ms)^```yaml\n(.*?)^```", page):
         if name := re.search(r"(?m)^# (configs/\S+)$", block):

@@ -104,7 +104,7 @@ def test_ignore_silences_warnings_and_nothing_else(write, command, findings):
 
 
 def test_the_codes_that_can_be_ignored_are_the_manuals_warnings(repo):
-    table = (repo / "docs/ci.md").read_text("utf-8").partition("\n### Warnings")[2]
+    table = (repo / "docs/reference/codes.md").read_text("utf-8").partition("\n## Warnings")[2]
     listed = re.findall(r"`([a-z-]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", table)))
     assert {*listed, "unset-variable", "ambiguous-output"} == WARNINGS
 

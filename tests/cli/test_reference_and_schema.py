@@ -12,7 +12,7 @@ from support.helpers import cli
 from feedline.spec import is_fragment, yaml_file
 
 REPO = Path(__file__).parents[2]
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def written(path):
 def test_the_stage_reference_is_up_to_date():
     done = cli("stages", "--format", "markdown", encoding="utf-8")
     assert done.stderr == ""
-    assert done.stdout == (REPO / "docs/stages.md").read_text("utf-8"), "run `make docs`"
+    assert done.stdout == (REPO / "docs/reference/stages.md").read_text("utf-8"), "run `make docs`"
     assert not re.findall(r"(?m)^\| `.*\|  \|$", done.stdout), "these options need descriptions"
 
 
@@ -96,7 +96,7 @@ def test_the_docs_list_exactly_the_codes_that_are_raised():
         if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in makers
         if node.args and isinstance(node.args[0], ast.Constant) and " " not in node.args[0].value
     }
-    section = (REPO / "docs/ci.md").read_text("utf-8").partition("\n## Codes")[2]
+    section = (REPO / "docs/reference/codes.md").read_text("utf-8")
     listed = re.findall(r"`([a-z-]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", section)))
     assert set(listed) == raised | {"missing-key"}  # That one is made from another.
 

@@ -12,7 +12,9 @@ from support.exporting import files
 from support.helpers import chain
 from support.recipes import REPO
 
-BLOCKS = re.findall(r"(?ms)^```python\n(.*?)^```$", (REPO / "docs/plugins.md").read_text("utf-8"))
+BLOCKS = re.findall(
+    r"(?ms)^```python\n(.*?)^```$", (REPO / "docs/guides/plugins.md").read_text("utf-8")
+)
 PLUGINS = {re.search(r'register\("(\w+)"', block)[1]: block for block in BLOCKS}
 NAMES = ["fasta", "similar_lengths", "jsonl"]
 

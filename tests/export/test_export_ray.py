@@ -176,7 +176,7 @@ def test_two_nodes_tokenize_into_s3(tmp_path, on_ray, bucket):
 
 
 def test_the_manuals_export_format_is_written_on_the_nodes(tmp_path, on_ray):
-    page = (REPO / "docs/plugins.md").read_text("utf-8").partition("## An export format")[2]
+    page = (REPO / "docs/guides/plugins.md").read_text("utf-8").partition("## An export format")[2]
     (tmp_path / "ray_format.py").write_text(page.split("```")[1].removeprefix("python"))
     spec = chain(table(tmp_path, "in", n=[7, 8, 9]), plugins=["ray_format"])
     on_ray("export", spec, "--to", tmp_path / "out", "--format=jsonl", "--rows-per-file=2")

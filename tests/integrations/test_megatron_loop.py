@@ -116,7 +116,7 @@ def test_what_would_train_on_wrong_batches_is_refused(spec, monkeypatch):
 
 
 def test_the_manual_moves_a_run_over(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/migrating.md").read_text("utf-8")
     section = page.partition("\n## Megatron\n")[2].partition("\n## ")[0]
     shell, python = re.findall(r"(?ms)^```\w+\n(.*?)^```", section)
     monkeypatch.chdir(tmp_path)

@@ -141,7 +141,7 @@ def source_text():
 def codes():
     """Return the diagnostic codes that the manual lists and the source still has."""
     tables = re.findall(
-        r"(?ms)^\| Code \|.*?(?=^[^|]|\Z)", (REPO / "docs/ci.md").read_text("utf-8")
+        r"(?ms)^\| Code \|.*?(?=^[^|]|\Z)", (REPO / "docs/reference/codes.md").read_text("utf-8")
     )
     cells = re.findall(r"(?m)^\| (`.*?) \|", "".join(tables))
     text = source_text()

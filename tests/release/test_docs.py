@@ -18,7 +18,7 @@ from support.recipes import REPO, prepared
 
 from feedline.cli import COMMANDS
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").rglob("*.md"))]
 FENCE = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -142,7 +142,7 @@ def test_every_relative_link_leads_to_a_file_and_a_heading(page):
 def test_every_page_is_in_the_readmes_table():
     rows = [line for line in prose(PAGES[0]).splitlines() if line.startswith("|")]
     listed = {link.partition("#")[0] for link in links("\n".join(rows))}
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - listed == set()
+    assert {str(page.relative_to(REPO)) for page in PAGES[1:]} - listed == set()
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_every_command_and_flag_exists(page):
 
 @pytest.mark.parametrize("name", ["planning", "recipes"])
 def test_the_commands_on_the_demo_and_the_recipes_succeed(name, workplace, monkeypatch):
-    page = REPO / "docs" / f"{name}.md"
+    page = REPO / f"docs/guides/{name}.md"
     monkeypatch.chdir(folder := workplace(page))
     found = commands(page, "feedline", inline=False)
     local = [words for words in found if not re.search("://|tokenizer=", " ".join(words))]
@@ -201,7 +201,7 @@ def test_every_python_block_compiles(page):
     [
         # The trainers' examples need a model, and tests/integrations has jobs like them.
         pytest.param([p for p in PAGES if p.stem not in ("plugins", "trainers")], id="manual"),
-        pytest.param([REPO / "docs/plugins.md"], id="plugins", marks=pytest.mark.slow),
+        pytest.param([REPO / "docs/guides/plugins.md"], id="plugins", marks=pytest.mark.slow),
     ],
 )
 def test_python_blocks_that_stand_alone_run(pages, workplace, monkeypatch):

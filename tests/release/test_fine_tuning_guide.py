@@ -12,7 +12,7 @@ from support.transforming import jsonl, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
 
-PAGE = (REPO / "docs/fine-tuning.md").read_text("utf-8")
+PAGE = (REPO / "docs/guides/fine-tuning.md").read_text("utf-8")
 EXAMPLE = (
     r"(?s)## ([^\n]+)\n\n```json\n(.*?)```\n\n```yaml\n(.*?)```\n\n"
     r"Labels are on (`.*?`(?: and `.*?`)?)"

@@ -1,4 +1,4 @@
-"""Each recipe in pipelines/ does what its comments and docs/recipes.md say."""
+"""Each recipe in pipelines/ does what its comments and docs/guides/recipes.md say."""
 
 import json
 import re
@@ -72,7 +72,7 @@ def encoded(messages):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_recipe_is_documented_has_no_faults_and_resumes_on_two_ranks(folder, name):
     spec = folder / f"{name}.yaml"
-    assert f"(../pipelines/{name}.yaml)" in (REPO / "docs/recipes.md").read_text("utf-8")
+    assert f"(../../pipelines/{name}.yaml)" in (REPO / "docs/guides/recipes.md").read_text("utf-8")
     done = invoke("validate", spec, "--data", "--strict")
     assert done.returncode == 0, done.stdout
     with feedline.load(spec) as loader:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.helpers import write_megatron
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/guides"
 SPEC = """
 stages:
   code: {type: megatron, path: corpus, slice: [0, 0.5], shuffle: true}

@@ -1,4 +1,4 @@
-"""What docs/specs.md promises, through `feedline.load`."""
+"""What docs/reference/specs.md promises, through `feedline.load`."""
 
 import re
 
@@ -11,7 +11,7 @@ import feedline
 
 @pytest.fixture
 def page(repo):
-    return (repo / "docs/specs.md").read_text("utf-8")
+    return (repo / "docs/reference/specs.md").read_text("utf-8")
 
 
 @pytest.fixture

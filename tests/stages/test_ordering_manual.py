@@ -7,7 +7,7 @@ import pytest
 import yaml
 from support.helpers import run, table
 
-TEXT = (Path(__file__).parents[2] / "docs" / "ordering.md").read_text()
+TEXT = (Path(__file__).parents[2] / "docs/reference/ordering.md").read_text()
 SOURCES = dict(re.findall(r"^\| `(\w)` \| `(.*)` \|$", TEXT, re.MULTILINE))
 EXAMPLES = re.findall(r"^\| `(\{.*\})` \| `(.*)` \|$", TEXT, re.MULTILINE)
 

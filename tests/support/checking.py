@@ -22,7 +22,7 @@ class Done(NamedTuple):
 
 def workflow():
     """Return the commands of the manual's GitHub workflow."""
-    page = (Path(__file__).parents[2] / "docs/ci.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/ci.md").read_text("utf-8")
     blocks = re.findall(r"(?ms)^```yaml\n(.*?)^```", page)
     [found] = [yaml.safe_load(block) for block in blocks if "jobs:" in block]
     return [shlex.split(step["run"]) for step in found["jobs"]["specs"]["steps"] if "run" in step]
