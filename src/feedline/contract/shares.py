@@ -1,4 +1,4 @@
-"""Which rows of a stream's files are one lane's in one pass. `docs/guides/streaming.md` has the rules."""
+"""Which rows of a stream's files are one lane's in one pass. See `docs/guides/streaming.md`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The figures of a run on all ranks, from the plan alone. `docs/guides/planning.md` defines them."""
+"""The figures of a run on all ranks, from the plan alone. See `docs/guides/planning.md`."""
 
 from __future__ import annotations
 
