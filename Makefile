@@ -25,6 +25,8 @@ lint: .venv/dev
 docs: .venv/dev
 	$(BIN)/feedline stages --format markdown > .venv/stages.md
 	mv .venv/stages.md docs/reference/stages.md
+	$(BIN)/python scripts/codes_page.py > .venv/codes.md
+	mv .venv/codes.md docs/reference/codes.md
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/run.py $(ARGS)

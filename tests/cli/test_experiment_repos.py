@@ -12,7 +12,7 @@ import yaml
 from support.helpers import corpus, run
 
 import feedline
-from feedline.builder.codes import WARNINGS
+from feedline.builder.codes import refusal
 from feedline.cli import COMMANDS
 from feedline.spec import yaml_file
 from feedline.spec.read import read
@@ -103,10 +103,14 @@ def test_ignore_silences_warnings_and_nothing_else(write, command, findings):
     assert codes(findings(write(SOUND), "ignore=[bad-value]")) == ["unknown-code"]
 
 
-def test_the_codes_that_can_be_ignored_are_the_manuals_warnings(repo):
-    table = (repo / "docs/reference/codes.md").read_text("utf-8").partition("\n## Warnings")[2]
-    listed = re.findall(r"`([a-z-]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", table)))
-    assert {*listed, "unset-variable", "ambiguous-output"} == WARNINGS
+def test_the_codes_that_can_be_ignored_are_the_manuals_warnings(repo, write, findings):
+    page = (repo / "docs/reference/codes.md").read_text("utf-8")
+    rows = re.findall(r"(?m)^\| `([a-z-]+)` \| ([a-z ]+) \|", page)
+    warnings = [code for code, kind in rows if "warning" in kind]
+    assert "stalled" in warnings
+    assert findings(write(SOUND), f"ignore=[{','.join(warnings)}]") == []
+    for code in {code for code, _ in rows} - set(warnings):
+        assert refusal(code)
 
 
 PLUGIN = """

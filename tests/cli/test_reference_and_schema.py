@@ -3,6 +3,8 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -87,18 +89,57 @@ def test_the_schema_agrees_with_validate(validator, write, command, batches, top
     assert (command("validate", spec).code == 0) == fits
 
 
+@pytest.mark.parametrize("page", ["codes"])
+def test_the_page_that_a_script_makes_is_up_to_date(page):
+    command = [sys.executable, REPO / f"scripts/{page}_page.py"]
+    made = subprocess.run(command, capture_output=True, check=True, encoding="utf-8").stdout
+    assert made == (REPO / f"docs/reference/{page}.md").read_text("utf-8"), "run `make docs`"
+
+
+def raised_codes():
+    """Return each code in the source, with the name of what it is given to."""
+    files = [file for file in (REPO / "src").rglob("*.py") if file.name != "codes.py"]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8")))]
+
+    def takes_a_code(node):
+        if isinstance(node, ast.FunctionDef):
+            return [each.arg for each in node.args.args if each.arg != "self"][:1] == ["code"]
+        fields = [each.target.id for each in node.body if isinstance(each, ast.AnnAssign)]
+        made = [each for each in node.body if getattr(each, "name", "") == "__init__"]
+        return fields[:1] == ["code"] or any(map(takes_a_code, made))
+
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    makers = {node.name for node in classes + functions if takes_a_code(node)} - {"__init__"}
+    makers |= {node.name for node in classes if makers & set(map(ast.unparse, node.bases))}
+
+    def texts(node):
+        if isinstance(node, ast.IfExp):
+            return texts(node.body) + texts(node.orelse)
+        if isinstance(node, ast.Tuple):
+            return texts(node.elts[0])
+        value = node.value if isinstance(node, ast.Constant) else None
+        return [value] if isinstance(value, str) and " " not in value else []
+
+    found = set()
+    for node in nodes:
+        if isinstance(node, ast.Call) and node.args:
+            if (maker := ast.unparse(node.func).rpartition(".")[2]) in makers:
+                found |= {(code, maker) for code in texts(node.args[0])}
+        elif isinstance(node, ast.Assign) and re.match(r"\(?(\w+\.)?code\b", ast.unparse(node)):
+            found |= {(code, "=") for code in texts(node.value) if "-" in code}
+    return found
+
+
 def test_the_docs_list_exactly_the_codes_that_are_raised():
-    makers = {"Diagnostic", "Fault", "TooBig", "fault", "_fault", "warn", "_warning"}
-    raised = {
-        node.args[0].value
-        for file in (REPO / "src").rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_text("utf-8")))
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in makers
-        if node.args and isinstance(node.args[0], ast.Constant) and " " not in node.args[0].value
-    }
-    section = (REPO / "docs/reference/codes.md").read_text("utf-8")
-    listed = re.findall(r"`([a-z-]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", section)))
-    assert set(listed) == raised | {"missing-key"}  # That one is made from another.
+    page = (REPO / "docs/reference/codes.md").read_text("utf-8")
+    rows = re.findall(r"(?m)^\| `([a-z-]+)` \| ([a-z ]+) \|", page)
+    raised = raised_codes()
+    assert sorted(code for code, _ in rows) == sorted({code for code, _ in raised})
+    # A warning that is listed as an error could not be ignored.
+    warned = {code for code, maker in raised if maker in ("warn", "tell", "Doubt", "Finding")}
+    assert warned > {"stalled"}
+    assert warned & {code for code, kind in rows if kind == "error"} == set()
 
 
 def test_each_source_has_a_section_in_the_manual():

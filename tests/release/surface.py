@@ -134,18 +134,10 @@ def flags():
                     yield f"{flag} takes {word}{', repeated' * many}"
 
 
-def source_text():
-    return "\n".join(path.read_text("utf-8") for path in (REPO / "src").rglob("*.py"))
-
-
 def codes():
-    """Return the diagnostic codes that the manual lists and the source still has."""
-    tables = re.findall(
-        r"(?ms)^\| Code \|.*?(?=^[^|]|\Z)", (REPO / "docs/reference/codes.md").read_text("utf-8")
-    )
-    cells = re.findall(r"(?m)^\| (`.*?) \|", "".join(tables))
-    text = source_text()
-    return {code for code in re.findall(r"`([a-z-]+)`", " ".join(cells)) if f'"{code}"' in text}
+    """Return the diagnostic codes that the manual lists. Another test finds them in the source."""
+    page = (REPO / "docs/reference/codes.md").read_text("utf-8")
+    return set(re.findall(r"(?m)^\| `([a-z-]+)` \|", page))
 
 
 def facts():

@@ -1,7 +1,6 @@
 """Programs, specs and command lines that were written against a release keep working."""
 
 import json
-import re
 
 import pytest
 from release import surface
@@ -33,12 +32,6 @@ def test_nothing_is_public_without_being_recorded(facts):
 @pytest.mark.slow
 def test_the_trainers_take_their_released_arguments():
     assert set(surface.names(surface.TRAINERS)) == released("trainers.txt")
-
-
-def test_every_diagnostic_code_is_in_the_manual():
-    used = re.findall(r'\b(?:fault|warn|Diagnostic)\(\s*"([a-z-]+)",', surface.source_text())
-    assert len(set(used)) > 30
-    assert sorted(set(used) - surface.codes()) == []
 
 
 def test_the_keys_of_a_plan_and_of_stats_stay(tmp_path):
