@@ -26,7 +26,8 @@ docs: .venv/dev
 	$(BIN)/feedline stages --format markdown > .venv/stages.md
 	mv .venv/stages.md docs/reference/stages.md
 	$(BIN)/python scripts/codes_page.py > .venv/codes.md
-	mv .venv/codes.md docs/reference/codes.md
+	$(BIN)/python scripts/api_page.py > .venv/api.md
+	mv .venv/codes.md .venv/api.md docs/reference
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -29,7 +29,11 @@ class Location:
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """One finding about a spec. `code` is stable; `path` is the key that it is about."""
+    """One error or warning about a spec.
+
+    It has a stable `code`, a `message`, a `help` text, and a `severity` of "error" or "warning".
+    `path` is the key that it is about, and `location` is where that key was written.
+    """
 
     code: str
     message: str
@@ -53,11 +57,11 @@ class Diagnostic:
 
 
 class FeedlineError(Exception):
-    """A fault in a spec, in data or in a saved state."""
+    """The base class of errors in a spec, in data or in a saved state."""
 
 
 class SpecError(FeedlineError):
-    """The spec is wrong. `diagnostics` holds every independent finding."""
+    """The spec is wrong. `diagnostics` holds a `Diagnostic` for each problem."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
@@ -71,7 +75,7 @@ class DataError(FeedlineError):
     """A file or a sample is missing, damaged, or not what the spec says.
 
     `where` names the file and row, and `stage` the stage, where those are known. `transient` says
-    that the cause lies outside the data, as with a server that fails, so another try may work.
+    that the cause is outside the data, as with a server that fails, so another try may work.
     """
 
     def __init__(self, *args: object, where: str = "", stage: str = "", transient: bool = False):

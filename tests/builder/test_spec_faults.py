@@ -86,7 +86,7 @@ FAULTS = [
     ("runner: {workers: 2}", "  ^s: {type: shuffle, input: batches}", "endless-input", "endless"),
     ("shuffle: true", "fields: [^text]", "unknown-field", "Fields: input_ids"),
     ("length: 64", "length: 64, length_field: ^ids", "unknown-field", "Fields: input_ids"),
-    ("seed: 1", "plugins: [^no_such_module]", "bad-plugin", "lies beside the spec"),
+    ("seed: 1", "plugins: [^no_such_module]", "bad-plugin", "is next to the spec"),
 ]  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """What is generated from the stages' declarations, and the docs that must keep up with them."""
 
 import ast
+import importlib
 import json
 import re
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from release import surface
 from support.helpers import cli
 
 from feedline.spec import is_fragment, yaml_file
@@ -89,11 +91,27 @@ def test_the_schema_agrees_with_validate(validator, write, command, batches, top
     assert (command("validate", spec).code == 0) == fits
 
 
-@pytest.mark.parametrize("page", ["codes"])
+@pytest.mark.parametrize("page", ["api", "codes"])
 def test_the_page_that_a_script_makes_is_up_to_date(page):
     command = [sys.executable, REPO / f"scripts/{page}_page.py"]
     made = subprocess.run(command, capture_output=True, check=True, encoding="utf-8").stdout
     assert made == (REPO / f"docs/reference/{page}.md").read_text("utf-8"), "run `make docs`"
+
+
+def test_the_api_page_has_every_public_name_and_member():
+    page = (REPO / "docs/reference/api.md").read_text("utf-8")
+    entries = dict(re.findall(r"(?ms)^### `([\w.]+)`$(.*?)(?=^##|\Z)", page))
+    for module in map(importlib.import_module, surface.MODULES):
+        assert {f"{module.__name__}.{name}" for name in module.__all__} <= set(entries)
+    trainers = set(REPO.glob("src/feedline/integrations/[a-z]*.py"))
+    public = {file.stem for file in trainers if "__all__" in file.read_text("utf-8")}
+    assert public <= {name.split(".")[2] for name in entries if name.count(".") == 3}
+    for owner, members in surface.MEMBERS.items():
+        # An inherited member is listed with its base class.
+        names = [each.__name__ for each in owner.__mro__]
+        text = "".join(entries.get(f"feedline.{name}", entries.get(name, "")) for name in names)
+        listed = {*re.findall(r"(?m)^- \*\*`(\w+)", text), "__init__", "__enter__", "__exit__"}
+        assert set(members.split()) <= listed, owner
 
 
 def raised_codes():

@@ -121,7 +121,7 @@ def test_max_errors_counts_each_bad_sample_once(code, rows, caplog):
 
 
 def test_data_with_no_sound_sample_is_an_error(code, rows):
-    with pytest.raises(feedline.DataError, match="No sound sample"):
+    with pytest.raises(feedline.DataError, match="a valid sample, and none was found"):
         run(chain(rows, checking(code, *range(10)), batch(2), runner=SKIP))
 
 

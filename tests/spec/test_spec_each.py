@@ -93,7 +93,7 @@ def test_items_and_keys_repeat_for_their_own_sets_and_other_text_stays():
         ("size: 2", "size: '${vars.<split>}'", "unknown-reference", 7, "<split.KEY>"),
         ("size: 2", "size: '${oc.env:<split>}'", "bad-interpolation", 7, "<split.KEY>"),
         ("size: 2", "size: '${stages.web_train.n}'", "unknown-reference", 7, "${each.SET"),
-        ("corpus<corpus.n>", "a<split.slice>", "bad-each", 5, "stand alone"),
+        ("corpus<corpus.n>", "a<split.slice>", "bad-each", 5, "the whole value"),
         ("n: 0}, code: {weight: 0.3, n: 1}", "n: <corpus.n>}", "bad-each", 2, "cycle"),
         ("code: {weight: 0.3, n: 1}", "code: 3", "bad-each", 2, "a mapping"),
         ("code:", "false:", "bad-key", 2, "quotes"),

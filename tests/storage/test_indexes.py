@@ -327,7 +327,7 @@ def test_a_link_back_to_a_folder_above_repeats_nothing(tmp_path):
         ("s1.tr", r'did you mean "s1\.tar"'),
         ("*.tgz", r"no file matches .*\*\.tgz"),
         ("notes", r"has no files of this format\. It holds a\.txt"),
-        ("s{0..99999999999}.tar", "stands for over 2,000,000 paths"),
+        ("s{0..99999999999}.tar", "expands to over 2,000,000 paths"),
     ],
 )
 def test_a_path_that_misses_says_what_is_there(tmp_path, pattern, said):

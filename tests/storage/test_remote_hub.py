@@ -182,7 +182,7 @@ def test_a_rate_limit_is_waited_out(hub, tmp_path):
 def test_a_listing_that_breaks_off_is_an_error_and_is_not_kept(hub, tmp_path):
     hub.publish(write(tmp_path))
     hub.fault = lambda request: 404 if "cursor" in request.query else None
-    with pytest.raises(feedline.DataError, match="broke off"):
+    with pytest.raises(feedline.DataError, match="was interrupted"):
         names(REPO)
     hub.fault = lambda request: None
     assert names(REPO) == NAMES

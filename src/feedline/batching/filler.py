@@ -106,7 +106,9 @@ def _fed(route: list[Stage], table: Table) -> Stage:
 
 def _model(output: Stage, branch: Branch, error: DataError) -> Table:
     if (model := next(sound_rows(output, branch), None)) is None:
-        raise DataError(f"{error}\n  No sound sample was found to shape filler after.")
+        raise DataError(
+            f"{error}\n  Filler copies the shape of a valid sample, and none was found."
+        )
     return model
 
 

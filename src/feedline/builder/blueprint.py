@@ -176,7 +176,7 @@ class Blueprint:
     def _stage_home(self, name: str, key: str) -> str:
         value = self.spec.stages[name].get(key)
         if isinstance(value, dict) and "type" in value:
-            return f'if this is a stage, indent it as far as "{name}"'
+            return f'if this is a stage, indent it as much as "{name}"'
         if key in ("input", "inputs") and self.types[name].kind == "source":
             return "a source reads data, not another stage"
         if key in self._owners and key not in ("input", "inputs"):
@@ -196,9 +196,9 @@ class Blueprint:
                 imports.load(module, self.plugin_folders)
             except (Exception, SystemExit) as error:
                 message = f'the plugin "{module}" cannot be imported: {failure(error)}'
-                help = "name a module that is installed or lies beside the spec, without .py"
+                help = "name a module that is installed or is next to the spec, without .py"
                 if not f"{module}.".startswith(f"{getattr(error, 'name', None)}."):
-                    help = "mend the module, or install what it needs"
+                    help = "fix the module, or install what it needs"
                 self.report([Diagnostic("bad-plugin", message, help, ("plugins", at))])
                 sound = False
         return sound
@@ -241,7 +241,7 @@ class Blueprint:
             stage = registry.lookup(kind, self.plugin_folders)
         except (Exception, SystemExit) as error:
             message = f'the plugin for type "{kind}" is broken: {failure(error)}'
-            help = "mend or reinstall the package that provides it"
+            help = "fix or reinstall the package that provides it"
             self.report([Diagnostic("bad-plugin", message, help, (*at, "type"))])
             return None
         if stage is None and self._plugins_sound:
@@ -327,7 +327,7 @@ def crashed(name: str, stage: type[Stage], error: Exception) -> Diagnostic:
         raise error
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = f'stage "{name}" (type {stage.type_name}) failed in its own code: {failure(error)}'
-    help = f"mend the plugin {stage.__module__}; this was raised at {frame.filename}:{frame.lineno}"
+    help = f"fix the plugin {stage.__module__}; this was raised at {frame.filename}:{frame.lineno}"
     return Diagnostic("bad-plugin", message, help, ("stages", name, "type"))
 
 

@@ -30,7 +30,7 @@ def command(
         list[str],
         typer.Argument(
             metavar="-- ARGUMENTS...",
-            help="The run's own arguments. Those that do not bear on its data are passed over.",
+            help="The run's own arguments. Those that do not affect its data are ignored.",
         ),
     ],
     to: Annotated[Path, typer.Option(metavar="SPEC", help="The YAML file to write.")],

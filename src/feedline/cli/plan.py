@@ -34,7 +34,7 @@ def command(
     output: Output = None,
     key: Key = None,
 ) -> None:
-    """Tell what a run will see, from indexes alone, and check the spec's `expect`."""
+    """Show what a run will see, from indexes alone, and check the spec's `expect`."""
     old = comparison.read_plan(against) if against else None
     graph = open_graph(spec, overrides, output, key, world_size)
     world_size = graph.context.world_size
@@ -43,7 +43,7 @@ def command(
         if faults := expects.check(graph):
             raise graph.located(SpecError(*faults))
         raise typer.BadParameter(
-            f'the output "{graph.output.name}" is endless, so say how far to plan, as in '
+            f'the output "{graph.output.name}" is endless, so say how many steps to plan, as in '
             "--steps 10000",
             param_hint="--steps",
         )

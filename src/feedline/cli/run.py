@@ -108,7 +108,7 @@ def _timing(figures: Figures) -> tables.Rows:
             "time",
             f"{run['seconds']:.2f} s, with {run['first_batch_seconds']:.2f} s to the first batch",
         ],
-        ["rate", ", ".join(reversed(rates)) or "too few batches to tell"],
+        ["rate", ", ".join(reversed(rates)) or "too few batches to measure"],
     ]
     return rows if run["skipped"] else rows[1:]
 

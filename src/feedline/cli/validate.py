@@ -71,11 +71,11 @@ def command(
             metavar="N",
             min=1,
             max=2**20,
-            help="With --data, judge this many ranks. The default is expect.world_size, or 1.",
+            help="With --data, check for this many ranks. The default is expect.world_size, or 1.",
         ),
     ] = None,
 ) -> None:
-    """Check specs, and report every fault. It opens no data without --data."""
+    """Check specs, and report every problem. It opens no data without --data."""
     overrides = tuple(each for each in arguments if _is_override(each))
     paths = [each for each in dict.fromkeys(arguments) if each not in overrides]
     if not paths:

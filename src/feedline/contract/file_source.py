@@ -45,7 +45,7 @@ _INSTEAD = {
 
 
 class FileSource(BlockSource, IndexedSource):
-    """A source of files. Write `samples`; or `scan` and `cuts`, to read values where they lie.
+    """A source that reads files. Write `samples`.
 
     Its files are indexed once, or with `stream: true` read in blocks as the run goes.
     """
@@ -266,7 +266,7 @@ class FileSource(BlockSource, IndexedSource):
         for each in current.files.values():
             if each.block.unknown:
                 message = (
-                    f'passes over the key "{printable(each.block.unknown[0])}" in '
+                    f'leaves out the key "{printable(each.block.unknown[0])}" in '
                     f"{self._units[each.file]}, which its first block does not have"
                 )
                 help = "name the fields to read in `fields`, or put a file that has them all first"

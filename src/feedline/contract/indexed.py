@@ -54,9 +54,9 @@ class IndexedSource(Prepares, Source):
 
     incidental = frozenset({"fields", "path", "storage_options"})
     suffixes: ClassVar[tuple[str, ...]] = ()
-    """The endings, in lower case, of the files to take from a folder. Empty takes all."""
+    """The extensions, in lower case, of the files to take from a folder. Empty takes all."""
     implied_suffix: ClassVar[str] = ""
-    """An ending that `path` may leave out."""
+    """An extension that `path` may leave out."""
     index_version: ClassVar[int] = 1
     """Raise it when `scan` writes something else, and cached indexes are built again."""
 
@@ -217,7 +217,7 @@ class IndexedSource(Prepares, Source):
         if not found:
             return
         count = plural(self.bad_rows, "bad row")
-        help = " Mend the data, or leave such rows out with runner.on_error: skip."
+        help = " Fix the data, or leave such rows out with runner.on_error: skip."
         message = f"{found[0]}\n  The source has {count}.{help * (runner.on_error == 'raise')}"
         check_allowed(DataError(message), self.bad_rows, runner)
         for message in found[:100]:

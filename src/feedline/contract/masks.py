@@ -79,7 +79,7 @@ def lost_mask(
     if (moved := masks.lengths != lengths).any() and not masks.crop(0, moved << 31).flat().all():
         raise DataError(
             f'a transform after pack changed the length of "{ids}", so "{names[-1]}" no longer '
-            "tells which labels to hide. Move the transform before pack."
+            "shows which labels to hide. Move the transform before pack."
         )
     return masks
 

@@ -65,7 +65,7 @@ class Mixer(Repeats):
     )
 
     def choose(self, step: Step, turns: int) -> Ints:
-        """Return the inputs, by number, of up to so many turns; none if the mix is over.
+        """Return the inputs, by number, of up to `turns` turns, or none if the mix is over.
 
         Choose only active inputs. Some of the turns may not be taken, so keep counts in `record`.
         """

@@ -15,7 +15,7 @@ def imported(stage: Stage, target: str, *option: str | int) -> Any:
         return imports.load(target, [stage.context.folder(("stages", stage.name, *option))])
     except Exception as error:
         message = f"cannot import {target}: {type(error).__name__}: {error}"
-        help = "the module must be installed, or lie in the folder where paths start"
+        help = "the module must be installed, or be in the folder where paths start"
         raise stage.fault("bad-import", message, help, *option) from error
 
 

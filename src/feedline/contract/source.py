@@ -52,10 +52,10 @@ class Blocks(Options):
 
 
 class Source(Lookups, Stage):
-    """Rows that can be read by number.
+    """A source whose rows can be read by number.
 
-    Set `rows` and `fields` in `open`, and write `read_rows`. Slices, shuffles, resume and ranks
-    come from here.
+    Set `rows` in `open`, and write `read_rows`. The base class adds slices, shuffles, resume and
+    ranks.
     """
 
     class Config(StageConfig):
@@ -89,8 +89,9 @@ class Source(Lookups, Stage):
     incidental = frozenset({"fields"})
 
     fields: Fields = {ANY: Field()}
-    """All fields. On the class, what is known of them before any data is opened."""
+    """A `Field` for each name. Set it in `open`, or on the class so that validation knows it."""
     rows: int | None = None
+    """The number of rows. Set it in `open`."""
     bad_rows = 0
     """How many rows were left out at indexing, under `on_error: skip`."""
 

@@ -74,7 +74,7 @@ class InputConfig(StageConfig):
 
 
 class Stage(Node):
-    """A node of the graph. By default it passes on the items of its one input.
+    """The base class of all stages. By default it passes on the items of its one input.
 
     A stage keeps no position of its own. `plan` works on the state and the readers in its `step`,
     and may be called again from any earlier one, on any thread. Resume, seeking and ranks follow.
@@ -117,7 +117,7 @@ class Stage(Node):
         """Get ready to plan and read. The inputs are open, and `describe` is called again."""
 
     def close(self) -> None:
-        """Release what reading took up. The stage may be read again later."""
+        """Release files and memory. The stage may be read again later."""
 
     def signature(self) -> dict[str, Any]:
         """Return, JSON-safe, all that decides the order, for saved states to be checked against."""
@@ -144,7 +144,7 @@ class Stage(Node):
         return chunk if len(chunk) else None
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
-        """Take over from the same stage with other options, changing `state` to suit.
+        """Take over from the same stage with other options, changing `state` to match.
 
         `rest` is what was left of its open window. Return what should still be given as it is.
         """
@@ -163,7 +163,7 @@ class Stage(Node):
         return SpecError(self._finding(code, message, help, option))
 
     def warn(self, code: str, message: str, help: str = "", *option: str | int) -> None:
-        """Tell the user, once for each code. It may be called at any time, on any thread."""
+        """Warn the user, once for each code. It may be called at any time, on any thread."""
         found = replace(self._finding(code, message, help, option), severity="warning")
         self.context.warnings.setdefault((self.name, code), found)
 

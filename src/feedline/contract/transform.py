@@ -46,7 +46,7 @@ class Transform(Lookups, Demands):
     # What a transform provides.
 
     def reads(self) -> Collection[str] | None:
-        """Name the fields that it is given; None is all."""
+        """Name the fields that it is given. None means all."""
         return None
 
     def writes(self) -> Collection[str] | Fields | None:

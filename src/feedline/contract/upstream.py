@@ -107,7 +107,7 @@ class Completion(Protocol):
 
 
 class Upstream:
-    """The inputs of a stage, seen as one. A source's id tells which input holds it."""
+    """A stage's `self.upstream`, which answers questions about the samples of its inputs."""
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self._stages: list[Node] = []

@@ -23,8 +23,9 @@ Window = Count | Literal["all"]
 
 
 class Windowed(Stage):
-    """Write `arrange`, and give the options a `window`; without one, it is the whole input.
+    """A stage that reorders or batches its input, one window at a time.
 
+    Write `arrange`, and give the options a `window`. Without one, the window is the whole input.
     One window stays in memory. A resume plans it again, and reads no sample.
     """
 

@@ -19,7 +19,7 @@ from feedline.errors import DataError, suggest
 
 
 class Unfit(DataError):
-    """A sound sample that the format cannot hold. `on_error: skip` does not excuse it."""
+    """A valid sample that the format cannot hold. `on_error: skip` does not excuse it."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Part:
-    """The rows of one file, as references. A worker needs no plan of its own to read them."""
+    """The rows that a `Writer` puts into one file of an export."""
 
     output: str
     number: int
@@ -78,6 +78,7 @@ class Writer:
 
     type_name = ""
     rows_per_file: ClassVar[int] = 100_000
+    """The default of `--rows-per-file`."""
     keeps: ClassVar[tuple[str, ...] | None] = None
     """The only fields that the format has room for."""
     names: ClassVar[str] = r".*-\d{5,}(\..*)?"
@@ -92,7 +93,7 @@ class Writer:
         self.settings, self.outputs = settings, outputs
 
     def check(self, parts: Mapping[str, Iterable[Part]]) -> None:
-        """Raise if the outputs do not suit the format. Nothing has been written yet."""
+        """Raise if the outputs do not fit the format. Nothing has been written yet."""
 
     def groups(self, output: Stage, rows: Chunk) -> Iterator[tuple[str, Chunk]]:
         """Split rows by the series of files that they go to."""

@@ -16,8 +16,9 @@ INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16
 
 @dataclass(frozen=True)
 class Field:
-    """The type of a field.
+    """The type of a field: `Field(kind, dtype, shape)`.
 
+    `kind` is "array", "text", "bytes", "object" or "unknown", and `dtype` is a NumPy type's name.
     Only an `array` becomes a tensor. Its shape is () for a number, and starts with None for a
     sequence of variable length. An `unknown` field is typed by its values, batch by batch.
     """

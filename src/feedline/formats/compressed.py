@@ -44,7 +44,7 @@ def check_unpacked(file: File, size: int, packed: int, free: int = 256 << 20) ->
     if size > free + MOST_RATIO * packed:
         raise DataError(
             f"{file} unpacks to over {free >> 20:,} MiB plus {MOST_RATIO} times its size, which is "
-            "the limit. If the file is sound, store it with less compression."
+            "the limit. If the file is valid, store it with less compression."
         )
 
 

@@ -22,7 +22,7 @@ _MOST_SHOWN = 8
 
 
 def check_ranks(loader: Loader, group: Any = None) -> None:
-    """Raise a `StateError` on every rank, saying what differs, unless their loaders agree.
+    """Raise a `StateError` on every rank if their loaders disagree. It says what differs.
 
     Compares the spec, the data and the position, and checks that each process has a share of its
     own. Every member of `group`, the data-parallel group (by default, all processes), must call it.

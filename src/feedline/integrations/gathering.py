@@ -12,25 +12,27 @@ if TYPE_CHECKING:
 
 
 def gather_state(loader: Loader, group: Any = None) -> dict[str, Any]:
-    """Return on every rank a state that has all lanes, and so loads on any number of ranks.
+    """Return the whole state on every rank, so that it loads on any number of ranks.
 
     Every member of `group`, the data-parallel group (by default, all processes), must call it at
-    the same step. With no lanes it is `loader.state_dict()`, and the ranks do not talk.
+    the same step. Without lanes it is `loader.state_dict()`, and the ranks do not communicate.
     """
     return whole_state(loader, loader.state_dict(), group)
 
 
 class Gathered:
-    """Stands in for a loader where all ranks call `state_dict` and one of them saves the result.
+    """Wraps a loader for code that calls `state_dict` on all ranks but saves only one result.
 
-    Accelerate's `register_for_checkpointing` is such a place.
+    Accelerate's `register_for_checkpointing` works that way.
     """
 
     def __init__(self, loader: Loader, group: Any = None) -> None:
         self._loader, self._group = loader, group
 
     def state_dict(self) -> dict[str, Any]:
+        """Return `gather_state` of the loader. All ranks must call it."""
         return gather_state(self._loader, self._group)
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+        """Load the state into the loader."""
         self._loader.load_state_dict(state, allow_changes)

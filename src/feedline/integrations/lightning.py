@@ -266,7 +266,7 @@ class _Progress(Callback):
         if not isinstance(data, DataModule) or "loops" not in checkpoint:
             return
         if checkpoint["global_step"] and (name := type(data).__qualname__) not in checkpoint:
-            message = f"the checkpoint has no state of a {name}, so the data starts anew"
+            message = f"the checkpoint has no state of a {name}, so the data starts again"
             help = "Lightning finds that state by the name of the class."
             tell("no-state", message, help, data._loader("train")._graph.blueprint.ignored)
         if (place := data._place) is None:

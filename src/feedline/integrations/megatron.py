@@ -17,7 +17,7 @@ __all__ = ["batches", "load"]
 
 
 def load(spec: SpecLike, overrides: Sequence[str] = (), *, output: str | None = None) -> Loader:
-    """Do as `feedline.load` does, with the data-parallel rank of Megatron's parallel state."""
+    """Call `feedline.load` with the data-parallel rank of Megatron's parallel state."""
     if (ranks := _data_parallel()) is None:
         raise RuntimeError(
             "Megatron's parallel state is not initialised, so the data-parallel rank is unknown. "

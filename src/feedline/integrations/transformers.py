@@ -40,7 +40,7 @@ _KEY = "feedline"
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Give it loaders as `train_dataset` and `eval_dataset`. Other datasets work as they always do.
+    """A `transformers.Trainer` that also takes loaders as `train_dataset` and `eval_dataset`.
 
     The spec decides batch sizes and order. Each checkpoint holds the loader's state, which a resume
     loads under `allow_changes`.
@@ -205,7 +205,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if _KEY not in saved.stateful_callbacks:
             raise StateError(
                 f"the checkpoint {folder} has no Feedline state, so its place in the data is "
-                "unknown. To start the data anew, load only the model from it."
+                "unknown. To start the data again, load only the model from it."
             )
         loader.load_state_dict(saved.stateful_callbacks[_KEY], self._allow_changes)
         return int(saved.global_step)

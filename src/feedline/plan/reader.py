@@ -13,7 +13,7 @@ _EMPTY_PASSES = 40
 
 
 class Reader:
-    """Reads an input from a position. Only `read` and `skip` move it."""
+    """One input of a stage, in `step.inputs`. It reads from a position."""
 
     __slots__ = ("_passes", "_sizes", "consumed", "position")
 
@@ -25,7 +25,7 @@ class Reader:
         self.consumed = 0
 
     def peek(self, count: int) -> Chunk:
-        """Return the next `count` items, or fewer if the input ends."""
+        """Return the same items as `read`, without taking them."""
         return self._walk(count, True)[0]
 
     def finish(self) -> None:
@@ -33,6 +33,7 @@ class Reader:
         self.read(1)
 
     def read(self, count: int) -> Chunk:
+        """Take the next `count` items, or fewer if the input ends."""
         chunk, found, self.position = self._walk(count, True)
         self.consumed += found
         return chunk

@@ -48,7 +48,11 @@ class _Readers(dict[int, Reader]):
 
 
 class Step:
-    """What one call of `Stage.plan` works on. The call changes `state` and moves the readers."""
+    """What one call of `Stage.plan` works on.
+
+    The call changes `state`, and reads from `inputs`, which has a `Reader` for each input by
+    number. `position` is how many items the stage has given in this pass.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._order = snapshot.revision.order
@@ -68,7 +72,7 @@ class Step:
 
     @cached_property
     def key(self) -> int:
-        """The key of all randomness: of the seed, the stage's name, epoch, pass and lane."""
+        """The random key, made from the seed, the stage's name, the epoch, pass and lane."""
         return (
             self.shared_key if self.lanes == 1 else random_key(self.shared_key, "lane", self.lane)
         )
@@ -79,7 +83,7 @@ class Step:
         return random_key(self.epoch.seed, self.name, self.epoch.number, self.pass_)
 
     def generator(self, *parts: int | str) -> Generator:
-        """Return random draws for this pass. Other `parts`, such as a window's key, give others."""
+        """Return random draws for this pass. Each value of `parts` gives different draws."""
         return Generator(random_key(self.key, *parts))
 
     def drop(self, reason: str, chunk: Chunk, tokens: int | None = None) -> None:

@@ -32,7 +32,7 @@ def check(graph: Graph) -> list[Diagnostic]:
         return []
     if expect.steps is None and graph.output.stream.endless:
         message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
-        help = "say how far to plan, such as steps: 10000"
+        help = "say how many steps to plan, such as steps: 10000"
         return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
     figures = figures_of(graph, world_size=graph.context.world_size, steps=expect.steps)
     return broken(expect, figures, graph.left_out)

@@ -109,7 +109,7 @@ def caveat(figures: Figures) -> str:
     if figures["tokens"] is not None and figures["padding"] is not None:
         return ""
     return (
-        "Lengths that only reading a sample tells are unknown to the plan. "
+        "The plan does not know lengths that need a sample to be read. "
         "A cache stage after the stage that computes them makes them known."
     )
 

@@ -37,10 +37,13 @@ def load(
     world_size: int | None = None,
     group: Any = None,
 ) -> Loader:
-    """Check a spec (a path, a dict or a `DictConfig`), open its data, and return a loader.
+    """Check a spec, open its data, and return a loader.
 
-    Rank and size are data-parallel: as given, or from `group`, else from torch.distributed, else
-    from the launcher's variables, else 0 and 1.
+    `overrides` are texts such as `"stages.batches.size=64"`. `output` names the stage to iterate. A
+    wrong spec raises `SpecError`, and missing or damaged files raise `DataError`.
+
+    `rank` and `world_size` are data-parallel. If you leave them out, they come from `group`, then
+    from torch.distributed, then from the launcher's variables. Otherwise they are 0 and 1.
     """
     rank, world_size, assumed = find_ranks(rank, world_size, group)
     graph = build(spec, overrides, output=output)
@@ -50,7 +53,7 @@ def load(
 
 
 class Loader:
-    """This rank's batches of one output. `feedline.load` makes one."""
+    """Iterate it to get this rank's batches. `feedline.load` makes one, and `with` closes it."""
 
     def __init__(
         self, graph: Graph, rank: int = 0, world_size: int = 1, assumed: str | None = None
@@ -75,30 +78,36 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress; once a loop has reached the end, the next one."""
+        """The epoch in progress. Once a loop has reached the end, it is the next epoch."""
         return self._cursor.epoch
 
     @property
     def step(self) -> int:
-        """This rank's steps so far in the epoch, as `seek` counts them."""
+        """The number of steps that this rank has taken in the epoch, as `seek` counts them."""
         size = self._ranks.size
         return -((self._resumed.batches % size - self._here().batches) // size)
 
     @property
     def rank(self) -> int:
+        """This process's data-parallel rank."""
         return self._ranks.rank
 
     @property
     def world_size(self) -> int:
+        """The number of data-parallel ranks."""
         return self._ranks.size
 
     @property
     def sources(self) -> list[str]:
-        """The names of the sources, which a batch's `source_id` indexes."""
+        """The names of the sources. A batch's `source_id` is an index into this list."""
         return [source.name for source in self._graph.sources]
 
     def __iter__(self) -> Iterator[Any]:
-        """Start the next epoch, unless a place has just been chosen or the output is endless."""
+        """Start the next epoch.
+
+        After `set_epoch`, `seek` or `load_state_dict`, start from that place instead. An endless
+        output goes on from where it stopped.
+        """
         prefetcher = self._start()
         receive = self._fetcher.delivery.receive
         try:
@@ -127,7 +136,10 @@ class Loader:
             prefetcher.stop()
 
     def __len__(self) -> int:
-        """This rank's steps in this epoch. Unless sizes tell, it costs one planning pass."""
+        """Return this rank's steps in this epoch, which may cost one planning pass.
+
+        Raises `TypeError` if the output is endless or its size is unknown.
+        """
         stream = self._graph.output.stream
         if stream.endless or stream.unsized:
             why = (
@@ -152,7 +164,7 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A place just chosen within that epoch is kept."""
+        """Go to the start of an epoch. If you just loaded a state of that epoch, stay there."""
         if (epoch := operator.index(epoch)) < 0:
             raise ValueError(f"an epoch cannot be negative, but is {epoch}")
         if epoch != self.epoch or not (self._chosen or self._graph.output.stream.endless):
@@ -182,9 +194,9 @@ class Loader:
     def set_weights(self, stage: str, weights: Mapping[str, float]) -> dict[str, Any] | None:
         """Give a mixer new weights from here on, in place of its `weights` and `schedule`.
 
-        Name every input, and call it on all ranks at one step, inside the loop or outside. States
-        keep the weights. Returns the `schedule` entry that gives this epoch the same order; or
-        None under lanes or `linear`, where there is none.
+        Name every input, and call it on all ranks at the same step. Saved states keep the weights.
+        Returns the `schedule` entry that gives this epoch the same order. With lanes or `linear`
+        there is no such entry, and it returns None.
         """
         graph, running, chosen = self._graph, self._prefetcher or self._steered, self._chosen
         steered = with_weights(graph, self._here(), stage, weights)
@@ -194,20 +206,23 @@ class Loader:
         return schedule_entry(graph, cursor, stage)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch handed out: JSON-safe, equal on all ranks.
+        """Return the position after the last batch that you were given, as a JSON-safe dict.
 
-        Under lanes it also has a key for each lane that this rank follows: see `merge_states`.
+        It is the same on all ranks. With lanes, each rank has only a part: see `merge_states`.
         """
         return self._bookmark()()
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
-        """Go on from a saved state. If that fails, with a `StateError`, nothing has changed."""
+        """Go on from a saved state. If that raises a `StateError`, the loader is unchanged.
+
+        With `allow_changes`, the spec may have other weights, inputs or batch sizes than before.
+        """
         cursor = restore(self._graph, state, allow_changes, self._ranks)
         self._graph.announce()
         self._go(cursor)
 
     def stats(self) -> dict[str, float]:
-        """Return this rank's counts and times since it was made, as flat numbers."""
+        """Return this rank's counts and times since the loader was made, as flat numbers."""
         block, pending = self._block, Chunk.empty()
         if block is not None:
             real = len(block.stretch.chunk) - block.stretch.repeat
@@ -218,7 +233,7 @@ class Loader:
         return found
 
     def close(self) -> None:
-        """Stop the threads and release memory. The position stays."""
+        """Stop the threads and release memory. The loader keeps its position."""
         self._halt()
         self._fetcher.delivery.close()
         self._graph.close()

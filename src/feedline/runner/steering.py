@@ -54,7 +54,7 @@ def with_weights(graph: Graph, cursor: Cursor, name: str, weights: Mapping[str, 
     try:
         endless = steered_graph(graph, steered).output.stream.endless
     except SpecError as error:
-        raise ValueError(f"those weights do not suit the spec: {error}") from None
+        raise ValueError(f"those weights do not fit the spec: {error}") from None
     if endless != graph.output.stream.endless:
         raise ValueError(f"those weights of {stage} would change whether the output ever ends")
     return steered

@@ -44,7 +44,7 @@ def _entry(item: Node) -> Entry:
     *words, target = key.split() or [""]
     name, at, package = target.partition("@")
     if not name.strip("/") or set(words) - {"optional", "override"}:
-        raise _malformed('only "optional" and "override" can stand before a group', item)
+        raise _malformed('only "optional" and "override" can come before a group', item)
     options: str | list[str] | None = None
     if isinstance(choice.value, list):
         options = [_name(option) for option in choice.value]

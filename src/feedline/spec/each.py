@@ -132,7 +132,7 @@ class Sets:
             used.append(part := self._value(slot, node.at, bound))
             if isinstance(part.value, dict | list | None):
                 message = f"{slot[0]} is not text or a number, so it can't be part of a text"
-                raise Fault("bad-each", message, "let it stand alone as the value", node.at)
+                raise Fault("bad-each", message, "make it the whole value", node.at)
             return str(part.value)
 
         joined = Node(SLOT.sub(text, node.value), node.at, final=True).under(node.key_at)
@@ -146,7 +146,7 @@ class Sets:
 
     def _value(self, slot: re.Match[str], at: Mark | None, bound: Bound) -> Node:
         if slot[1] not in bound:
-            message = f'{slot[0]} stands where no one member of "{slot[1]}" is meant'
+            message = f'{slot[0]} is used where no single member of "{slot[1]}" is meant'
             help = f"put <{slot[1]}> in the stage's name, or use it in a list or in a mapping's key"
             raise Fault("bad-each", message, help, at)
         member = bound[slot[1]]
@@ -184,7 +184,7 @@ class Sets:
         inside = " ".join(re.findall(r"\$\{[^}]*", failed.value))
         named = re.findall(r"(?:stages\.|\.\.)([\w-]+)", inside)
         if sets := self._in(inside, {}):
-            fault.message = f"<{sets[0]}> can't stand inside ${{...}}, which is resolved first"
+            fault.message = f"<{sets[0]}> can't be used inside ${{...}}, which is resolved first"
             fault.help = f"give each member the value as a key, and write <{sets[0]}.KEY>"
         elif name := next((each for each in named if each in self.templates), None):
             fault.message = f'${{...}} can\'t name "{name}", which each writes out later'

@@ -44,7 +44,7 @@ Size = Annotated[Count | str, BeforeValidator(_bytes)]
 
 
 class RunnerOptions(Options):
-    """How batches are fetched. On sound data, none of this changes the plan."""
+    """How batches are fetched. On valid data, none of this changes the plan."""
 
     workers: Natural | None = Field(
         None, description="Fetching threads; 0 fetches inline. Default: from this rank's CPUs."
@@ -105,7 +105,9 @@ class ExpectedSource(ExpectedDrops):
 class Expect(Options):
     """Bounds on the figures of `feedline plan`."""
 
-    steps: Count | None = Field(None, description="How far to plan; needed on an endless output.")
+    steps: Count | None = Field(
+        None, description="How many steps to plan. An endless output needs it."
+    )
     world_size: Annotated[int, Field(gt=0, le=2**20), BeforeValidator(_whole)] | None = Field(
         None, description="The ranks of the real run, for commands that are given no --world-size."
     )

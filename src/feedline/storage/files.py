@@ -185,4 +185,4 @@ class FileSystem:
             elif file := self.file(entry.path):
                 yield file
             elif entry.is_symlink():
-                raise DataError(f"{entry.path} is a link to nothing. Mend or remove it.")
+                raise DataError(f"{entry.path} is a link to nothing. Fix or remove it.")

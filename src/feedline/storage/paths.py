@@ -44,7 +44,7 @@ def expand_braces(pattern: str) -> list[str]:
         low, high, listed = match.groups()
         count = listed.count(",") if listed else abs(int(high) - int(low))
         if len(done) + len(pending) + count >= MOST_PATHS:
-            raise DataError(f"{public(pattern)} stands for over {MOST_PATHS:,} paths")
+            raise DataError(f"{public(pattern)} expands to over {MOST_PATHS:,} paths")
         if listed:
             choices = listed.split(",")
         else:

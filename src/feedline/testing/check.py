@@ -26,12 +26,14 @@ _MOST_STEPS = 120
 def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = None) -> None:
     """Raise `AssertionError` unless a registered stage keeps the contract.
 
-    It must give the same items under any chunking, worker count and world size; resume at every
-    step; and neither lose nor repeat a sample. So it must in lanes, unless it is refused there.
-    `options` default to each of the class's `examples`.
-    A source needs options that name small data. Other stages are wired to samples with the fields
-    `input_ids`, `label` and `text`, and also to packed rows and batches where they take those.
-    The inputs are named `in0`, `in1` and `in2`. With `field: image`, they have such files too.
+    The stage must give the same items for any chunking, worker count and world size. It must resume
+    at every step, and never lose or repeat a sample. The same holds in lanes, unless the stage is
+    refused there.
+
+    `options` default to each of the class's `examples`. A source needs options that name small
+    data. Other stages get the inputs `in0`, `in1` and `in2`, whose samples have the fields
+    `input_ids`, `label` and `text`, and `image` too with `field: image`. They also get packed rows
+    and batches if they take those.
     """
     found = registry.lookup(stage) if isinstance(stage, str) else stage
     if found is None or registry.lookup(found.type_name) is not found:

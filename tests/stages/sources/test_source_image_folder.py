@@ -60,7 +60,7 @@ def test_several_folders_share_one_label_map(tmp_path):
 
 def test_an_image_outside_every_class_is_a_bad_row(tmp_path):
     tree(tmp_path, [*TREE, "stray.jpg"])
-    assert "stray.jpg: the image lies beside" in refusal("image_folder", tmp_path)
+    assert "stray.jpg: the image is next to" in refusal("image_folder", tmp_path)
     assert len(pairs(tmp_path, runner={"on_error": "skip"})) == 4
 
 

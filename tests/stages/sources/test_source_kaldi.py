@@ -222,7 +222,7 @@ def test_ranges_cut_a_matrix_and_vectors_are_read(tmp_path):
     for row, cut in zip(found, [values[2:5, 1:3], values[8:, :2], values[:, 2:]], strict=True):
         np.testing.assert_allclose(row["feats"], cut, 0, 1e-5)
     folder(tmp_path, {"feats.scp": "a feats.ark:3[5:20]"})
-    assert "range lies outside" in refusal("kaldi", tmp_path)
+    assert "range is outside" in refusal("kaldi", tmp_path)
     folder(tmp_path, archive([b"\0BFV " + struct.pack("<bi2f", 4, 2, 0.5, 2)]))
     assert read("kaldi", tmp_path) == [{"key": "u0", "feats": [0.5, 2]}]
 

@@ -142,7 +142,7 @@ def _difference(one: str, ours: dict[str, int], other: str, theirs: dict[str, in
     return (
         f'"{one}" and "{other}" differ in their classes: '
         f"{'; '.join(found) or f'they give other numbers to {moved}'}. A label must mean the "
-        "same in both. Mend the data, or give both sources the same `classes`."
+        "same in both. Fix the data, or give both sources the same `classes`."
     )
 
 

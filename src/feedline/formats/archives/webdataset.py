@@ -257,5 +257,5 @@ def _before(damage: Damage, samples: list[Sample], shard: Shard) -> list[Sample]
         samples = [each for each in samples if each is not last]
     for sample in samples:
         if not sample.members.keys() >= whole:
-            sample.fault = sample.fault or "some of its members may lie beyond the damage"
+            sample.fault = sample.fault or "some of its members may come after the damage"
     return samples

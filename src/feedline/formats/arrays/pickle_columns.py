@@ -70,7 +70,7 @@ class Unpickled:
     def _spend(self, size: int) -> None:
         self._budget -= size
         if self._budget < 0:
-            raise DataError(f"{self._file} stands for over 64 times its size, which is the limit.")
+            raise DataError(f"{self._file} expands to over 64 times its size, which is the limit.")
 
     def _named(self, values: dict[Any, Any]) -> dict[str, Any]:
         if len(named := {self._key(key): each for key, each in values.items()}) < len(values):

@@ -95,7 +95,7 @@ def read_header(file: File, place: Place, head: bytes) -> Matrix:
     # Kaldi lets a range of rows end up to three late, since segments' times are rounded.
     for span, length, slack in ((place.rows, rows, 3), (place.columns, columns, 0)):
         if span.stop is not None and not span.start < min(span.stop, length) >= span.stop - slack:
-            raise DataError(f"{where}: the range lies outside the matrix of {rows} by {columns}")
+            raise DataError(f"{where}: the range is outside the matrix of {rows} by {columns}")
     shape = len(range(rows)[place.rows]), len(range(columns)[place.columns])
     return Matrix(
         kind, (rows, columns), shape[: 1 if b"V" in kind else 2], offset + at, size, scale

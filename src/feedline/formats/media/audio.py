@@ -207,7 +207,9 @@ def _floats(value: Mapping[str, Any]) -> Array:
     except ValueError:
         samples = np.asarray(None)
     if samples.dtype.kind not in "if" or samples.ndim not in (1, 2):
-        raise DataError("its array must hold numbers, for one channel or for several alike")
+        raise DataError(
+            "its array must hold numbers, for one channel or for several of equal length"
+        )
     if samples.dtype in (np.int16, np.int32):
         samples = samples / -np.iinfo(samples.dtype).min
     elif samples.dtype.kind == "i" and np.abs(samples).max(initial=0) > 1:

@@ -34,7 +34,7 @@ def find_tokens(file: File, dtype: str | None) -> Tokens:
         refuse_compressed(file, head)
         if dtype is None:
             raise DataError(
-                f"{file} has no header that tells the type of its tokens. Set dtype: uint16 suits "
+                f"{file} has no header that gives the type of its tokens. Set dtype: uint16 fits "
                 "vocabularies of up to 65,536, as in nanoGPT's files, and uint32 larger ones."
             )
         count, extra = divmod(file.size, np.dtype(dtype).itemsize)

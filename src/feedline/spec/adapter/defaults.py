@@ -213,4 +213,4 @@ class _Repository:
         at = self.tree.defaults_at(name) if found and found[3] else self.written(name, choices)
         at = choices[-1].at if choices and "force-add" in text else at
         help = 'each group is listed once; change its choice with GROUP=X or "- override GROUP: X"'
-        return Fault("bad-defaults", text or "the defaults list is malformed", help, at)
+        return Fault("bad-defaults", text or "the defaults list is not valid", help, at)

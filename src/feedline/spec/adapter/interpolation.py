@@ -61,7 +61,7 @@ class Interpolation:
         except Exception:
             # OmegaConf's own message quotes the text, which may be a secret.
             help = r"write ${a.b} or ${resolver:argument}; for the characters themselves, \${"
-            raise Fault("bad-interpolation", "this interpolation is malformed", help) from None
+            raise Fault("bad-interpolation", "this interpolation is not valid", help) from None
         ctx, node = visitor.last
         return node if not element and ctx and ctx.depth() == 3 and visitor.alone(ctx) else value
 

@@ -28,7 +28,7 @@ class Blend(WeightedMixer):
 
     class Config(WeightedMixer.Config):
         unit: Literal["items", "tokens"] = pydantic.Field(
-            "items", description="What the weights share out: items, or units of length_field."
+            "items", description="What the weights count: items, or units of length_field."
         )
         length_field: str = pydantic.Field(
             "input_ids", description="For unit: tokens, a sequence field or a number field."

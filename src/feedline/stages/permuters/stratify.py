@@ -43,7 +43,7 @@ class Stratify(Spilling):
         )
         on_exhausted: Literal["continue", "stop", "repeat"] = pydantic.Field(
             "continue",
-            description="For equal: go on without a spent class, cut all to the smallest, or "
+            description="For equal: go on without a used-up class, cut all to the smallest, or "
             "repeat each up to the largest.",
         )
         shuffle_classes: bool = pydantic.Field(

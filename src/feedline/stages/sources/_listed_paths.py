@@ -88,7 +88,7 @@ class Anchor:
         if "://" in path and not path.startswith(f"{self.folder}/"):
             raise DataError(
                 f"{public(path)} is a URL that only the data names, so it is not opened. To allow "
-                "it, set `base` to a folder that it lies in."
+                "it, set `base` to a folder that contains it."
             )
         return self.finder.file(path)
 

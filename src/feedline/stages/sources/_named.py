@@ -76,4 +76,6 @@ def check_types(store: Store, name: str) -> None:
             found.setdefault(field_of(index.parts[0]["columns"][name]), unit)
     if len(found) > 1 and all(field.kind == "array" for field in found):
         told = ", but ".join(f"{field} in {unit}" for field, unit in list(found.items())[:4])
-        raise DataError(f'"{name}" is {told}. Save them alike, or read them as separate sources.')
+        raise DataError(
+            f'"{name}" is {told}. Save them the same way, or read them as separate sources.'
+        )

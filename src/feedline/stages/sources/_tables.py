@@ -73,7 +73,7 @@ class TableSource(IndexedSource):
             self._write(unit, out)
         except MemoryError:
             message = (
-                f"{unit}: memory ran out after {out.rows:,} rows. A record may be far too large."
+                f"{unit}: memory ran out after {out.rows:,} rows. A record may be much too large."
             )
             raise DataError(message) from None
 

@@ -121,7 +121,7 @@ class ImageFolder(IndexedSource):
         if members.keys() - {""}:
             classes.update((name, at) for at, name in enumerate(sorted(tree.folders)))
             for path in sorted(members.pop("", ())):
-                out.bad(path, "the image lies beside the folders of the classes, not in one")
+                out.bad(path, "the image is next to the folders of the classes, not in one")
         for name in sorted(members, key=natural):
             yield from ((path, name) for path in sorted(members[name], key=natural))
 

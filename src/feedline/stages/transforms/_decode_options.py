@@ -115,7 +115,7 @@ class DecodeConfig(_As):
         None, gt=0, le=1000, description="Video: frames a second. Default: every frame, in turn."
     )
     clip: Literal["center", "random"] = pydantic.Field(
-        "center", description="Video: where in the video the clip lies."
+        "center", description="Video: where in the video the clip is."
     )
     sample_rate: Count | None = pydantic.Field(
         None,

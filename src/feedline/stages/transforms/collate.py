@@ -55,7 +55,7 @@ class Collate(Lookups, DropsPadding, Demands):
         )
         labels: Literal["copy", "shift"] | None = pydantic.Field(
             None,
-            description="Make labels from input_ids, unless there are some. copy suits models "
+            description="Make labels from input_ids, unless there are some. copy is for models "
             "that shift them themselves; shift lines each token up with the next.",
         )
         mask: str | None = pydantic.Field(

@@ -173,7 +173,7 @@ class Join(Lookups, Demands, Joins):
                         seen = seen or keys[:1].tolist()
         if seen:
             message = f'finds no "{name}", such as {seen[0]!r:.80}, among the {self._index}'
-            help = "check key and other_key, and that both sides spell their keys alike"
+            help = "check key and other_key, and that both sides spell keys the same way"
             if not self.stream.unsized:
                 raise self.fault("no-match", message, help, "key")
             self.warn("no-match", f"{message}, in the first block of its input", help, "key")

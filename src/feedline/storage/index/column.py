@@ -195,7 +195,7 @@ class StoredColumn:
 
         pieces, parts = np.empty((len(rows), 3), np.int64), np.empty(len(rows), np.int64)
         if (at := resolve(self._firsts, self._table, rows, pieces, parts)) >= 0:
-            raise DataError(f'field "{self.name}" of row {rows[at]} lies outside its file')
+            raise DataError(f'field "{self.name}" of row {rows[at]} is outside its file')
         return pieces, parts
 
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:

@@ -264,6 +264,6 @@ class HubSystem(RemoteSystem):
             seen.append(page[1])
         if len(seen) > 1:
             raise DataError(
-                f"the Hub's listing of {place.url} broke off. Try again.", transient=True
+                f"the Hub's listing of {place.url} was interrupted. Try again.", transient=True
             )
         return []

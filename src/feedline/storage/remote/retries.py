@@ -67,7 +67,7 @@ class Link:
 
     def client(self, url: Url) -> Client:
         if _ending.is_set() and threading.current_thread().daemon:
-            raise DataError(f"{url} is not read, since the program is ending", transient=True)
+            raise DataError(f"{url} is not read, since the program is exiting", transient=True)
         key = self._client_key(url)
         return _clients.get(key) or _clients.setdefault(key, self._new_client(url))
 
