@@ -48,7 +48,7 @@ def _padded(values: Floats, filler: float) -> Floats:
     return out
 
 
-@kernel("i8[::1](f8[::1], f8[::1], f8[::1], i8, i8, i8, i8)")
+@kernel("i8[::1](f8[::1], f8[::1], f8[::1], i8, i8, i8, i8)", allocates=True)
 def even_turns(
     bases: Floats, shares: Floats, counts: Floats, given: int, start: int, run: int, turns: int
 ) -> Ints:
@@ -118,14 +118,13 @@ def uneven_turns(
     these targets and their end. A line of `queues` bounds an input's next turns in `amounts`.
     Return the turns filled, and the input whose queue is empty though its turn has come, or -1.
     """
-    base, weights, slopes = targets[0], targets[1], targets[2]
     given, start, end = clock[0], clock[1], clock[2]
     starved = -1
     while turn < len(out) and given < end:
-        since = max(given, 1.0) - start
+        since = (given if given > 1 else 1.0) - start
         best, most = 0, -np.inf
         for i in range(len(taken)):
-            error = base[i] + (weights[i] + slopes[i] * since / 2) * since - taken[i]
+            error = targets[0, i] + (targets[1, i] + targets[2, i] * since / 2) * since - taken[i]
             if error > most:
                 best, most = i, error
         out[turn] = best

@@ -17,7 +17,7 @@ _LOW = (1 << BITS) - 1
 _MAPPED = "Array(i8, 1, 'C', readonly=True)"
 
 
-@kernel(f"i8[::1]({_MAPPED}, i8, i8)")
+@kernel(f"i8[::1]({_MAPPED}, i8, i8)", allocates=True)
 def row_starts(documents: Ints, rows: int, stride: int) -> Ints:
     """Return the starts of rows that are `stride` tokens apart. The first is always 0."""
     starts = np.zeros(rows, np.int64)
@@ -31,7 +31,7 @@ def row_starts(documents: Ints, rows: int, stride: int) -> Ints:
     return starts
 
 
-@kernel(f"Tuple((i8[:, ::1], i8[::1]))({_MAPPED}, {_MAPPED}, i8, i8)")
+@kernel(f"Tuple((i8[:, ::1], i8[::1]))({_MAPPED}, {_MAPPED}, i8, i8)", allocates=True)
 def row_spans(documents: Ints, starts: Ints, width: int, origin: int) -> tuple[Ints, Ints]:
     """Return the references of rows of `width` tokens, and the rows' offsets among them."""
     packs = np.zeros(len(starts) + 1, np.int64)

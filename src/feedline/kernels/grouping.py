@@ -7,18 +7,22 @@ import numpy as np
 from feedline.kernels.jit import Ints, kernel
 
 
-@kernel("i8[::1](i8[::1], i8[::1])")
 def ranks(groups: Ints, sizes: Ints) -> Ints:
     """Return where each item stands once sorted stably by group, given the groups' sizes."""
-    free = np.cumsum(sizes) - sizes
     out = np.empty(len(groups), np.int64)
-    for i in range(len(groups)):
-        out[i] = free[groups[i]]
-        free[groups[i]] += 1
+    _ranks(groups, sizes.cumsum() - sizes, out)
     return out
 
 
-@kernel("i8[::1](i8[::1], i8[::1])")
+@kernel("void(i8[::1], i8[::1], i8[::1])")
+def _ranks(groups: Ints, free: Ints, out: Ints) -> None:
+    for i in range(len(groups)):
+        group = groups[i]
+        out[i] = place = free[group]
+        free[group] = place + 1
+
+
+@kernel("i8[::1](i8[::1], i8[::1])", allocates=True)
 def earliest_slots(order: Ints, release: Ints) -> Ints:
     """Give each job in `order` the first free slot from its release on; return jobs by slot."""
     following = np.arange(len(order) + 1)

@@ -1,4 +1,9 @@
-"""Compile a kernel on first use, once for each machine."""
+"""Compile a kernel on first use, once for each machine.
+
+Every new container waits for this. Numba also compiles each NumPy function that a kernel calls,
+and copies an inlined helper for each call, so the kernels that most pipelines need use few of
+either, and fill arrays that a plain Python function has made.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
 _compiling = threading.RLock()
 # A fork in the middle of a compilation would leave Numba's own lock taken for good.
 os.register_at_fork(
@@ -27,11 +34,15 @@ os.register_at_fork(
 
 def inline(function: F) -> F:
     """Mark a helper that only kernels call."""
-    return cast(F, numba.njit(nogil=True, error_model="numpy", inline="always")(function))
+    return cast(F, numba.njit(**_OPTIONS, inline="always")(function))
 
 
-def kernel(signature: str) -> Callable[[F], F]:
-    """Mark a loop to compile. One fixed signature keeps one entry in Numba's disk cache."""
+def kernel(signature: str, allocates: bool = False) -> Callable[[F], F]:
+    """Mark a loop to compile. One fixed signature keeps one entry in Numba's disk cache.
+
+    Only one that `allocates` can make or return arrays. The rest skip Numba's reference counts.
+    """
+    options = {**_OPTIONS, "_nrt": allocates}
 
     def decorate(function: F) -> F:
         compiled: list[Callable[..., Any]] = []
@@ -40,7 +51,7 @@ def kernel(signature: str) -> Callable[[F], F]:
             if not compiled:
                 with _compiling:
                     if not compiled:
-                        compiled.append(_compile(function, signature))
+                        compiled.append(_compile(function, signature, options))
             return compiled[0](*args)
 
         return cast(F, call)
@@ -48,8 +59,8 @@ def kernel(signature: str) -> Callable[[F], F]:
     return decorate
 
 
-def _compile(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+def _compile(function: Callable[..., Any], signature: str, options: Any) -> Callable[..., Any]:
+    dispatcher = numba.njit(**options)(function)
     with ExitStack() as held:
         # With no folder to write to, the kernel is compiled anew in each process.
         with suppress(RuntimeError, OSError):
@@ -57,16 +68,16 @@ def _compile(function: Callable[..., Any], signature: str) -> Callable[..., Any]
             # Ranks that start together wait for the first one, then load what it compiled.
             held.enter_context(FileLock(Path(dispatcher.stats.cache_path) / "compile.lock"))
         try:
-            _load_or_mend(dispatcher, signature)
+            _load_or_repair(dispatcher, signature)
         except Exception:
             # A full disk costs a compilation, not the run.
-            dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+            dispatcher = numba.njit(**options)(function)
             dispatcher.compile(signature)
     dispatcher.disable_compile()
     return cast(Callable[..., Any], dispatcher)
 
 
-def _load_or_mend(dispatcher: Any, signature: str) -> None:
+def _load_or_repair(dispatcher: Any, signature: str) -> None:
     try:
         dispatcher.compile(signature)
     except Exception:

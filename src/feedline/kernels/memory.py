@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -18,14 +18,28 @@ CONSTANT, RAMP = 13, 14
 
 _AHEAD, _FAR_AHEAD = 16, 24
 _STAGED = 1024
+_WORD = ir.IntType(64)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _pointer(context: Any, address: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
+def _words(context: Any, address: Any) -> Any:
+    """Return the int64s at an address, to index."""
 
-    return types.voidptr(types.int64), build
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], _WORD.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _staging(context: Any) -> Any:
+    """Return the address of `_STAGED` bytes on the stack, aligned to a cache line."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.IntType(8), _STAGED + 64)
+        return builder.and_(builder.add(builder.ptrtoint(room, _WORD), _WORD(63)), _WORD(-64))
+
+    return types.int64(), build
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -56,7 +70,7 @@ def _stream_line(context: Any, to: Any, source: Any) -> Any:
     """Write one aligned cache line straight to memory, without reading what was there first."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(ir.IntType(64), 8).as_pointer()
+        line = ir.VectorType(_WORD, 8).as_pointer()
         to, source = (builder.inttoptr(arg, line) for arg in args)
         store = builder.store(builder.load(source, align=1), to, align=64)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
@@ -72,24 +86,34 @@ def _fence(context: Any) -> Any:
     return types.void(), build
 
 
-@inline
-def _widen(to: int, source: int, count: int, kind: Any) -> None:
-    out = carray(_pointer(to), count, np.int64)
-    values = carray(_pointer(source), count, kind)
-    for i in range(count):
-        out[i] = values[i]
+@intrinsic  # type: ignore[untyped-decorator]
+def _widen(context: Any, to: Any, source: Any, count: Any, kind: Any) -> Any:
+    """Copy `count` integers of a NumPy type as int64."""
+    narrow = kind.instance_type
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        out = builder.inttoptr(args[0], _WORD.as_pointer())
+        values = builder.inttoptr(args[1], context.get_value_type(narrow).as_pointer())
+        with cgutils.for_range(builder, args[2]) as loop:
+            value = builder.load(builder.gep(values, [loop.index]), align=1)
+            value = context.cast(builder, value, narrow, types.int64)
+            builder.store(value, builder.gep(out, [loop.index]))
+
+    return types.void(types.int64, types.int64, types.int64, kind), build
 
 
-@inline
-def _repeat(to: int, bits: int, count: int, size: int) -> None:
-    if size == 8:
-        carray(_pointer(to), count, np.int64)[:] = bits
-    elif size == 4:
-        carray(_pointer(to), count, np.int32)[:] = np.int32(bits)
-    elif size == 2:
-        carray(_pointer(to), count, np.int16)[:] = np.int16(bits)
-    else:
-        carray(_pointer(to), count, np.int8)[:] = np.int8(bits)
+@intrinsic  # type: ignore[untyped-decorator]
+def _fill(context: Any, to: Any, bits: Any, count: Any, kind: Any) -> Any:
+    """Write the low end of `bits` as `count` integers of a NumPy type."""
+    narrow = kind.instance_type
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = context.cast(builder, args[1], types.int64, narrow)
+        out = builder.inttoptr(args[0], value.type.as_pointer())
+        with cgutils.for_range(builder, args[2]) as loop:
+            builder.store(value, builder.gep(out, [loop.index]))
+
+    return types.void(types.int64, types.int64, types.int64, kind), build
 
 
 @kernel("void(i8[::1], i8[:, ::1])")
@@ -108,7 +132,14 @@ def _write(to: int, source: int, count: int, kind: int, code: int, size: int) ->
         _copy(to, source, count * size)
         step = size
     elif kind == CONSTANT:
-        _repeat(to, source, count, size)
+        if size == 8:
+            _fill(to, source, count, np.int64)
+        elif size == 4:
+            _fill(to, source, count, np.int32)
+        elif size == 2:
+            _fill(to, source, count, np.int16)
+        else:
+            _fill(to, source, count, np.int8)
         step = 0
     elif size != 8:
         raise TypeError("a piece of another type can only be gathered as int64")
@@ -119,7 +150,7 @@ def _write(to: int, source: int, count: int, kind: int, code: int, size: int) ->
         _widen(to, source, count, np.int32)
         step = 4
     elif kind == RAMP:
-        out = carray(_pointer(to), count, np.int64)
+        out = _words(to)
         for i in range(count):
             out[i] = source + i
     elif kind == UINT32:
@@ -146,8 +177,7 @@ def gather(
     narrower integer, and the output is then int64. With `streaming`, `to` is aligned to 64 bytes,
     and the output goes through a small buffer and past the caches.
     """
-    buffer = np.empty(_STAGED + 64, np.uint8)
-    start: Any = (np.int64(buffer.ctypes.data) + 63) & -64 if streaming else to
+    start = _staging() if streaming else to
     room = whole = _STAGED // size if streaming else 2**60
     at, last = start, len(pieces) - 1
     for row in range(len(pads)):
@@ -173,38 +203,32 @@ def gather(
     if streaming:
         _copy(to, start, at - start)
         _fence()
-    # The buffer is known to Numba only by its name, and must live until here.
-    buffer[0] = 0
-
-
-@inline
-def _word(address: Any, at: int) -> Any:
-    return carray(_pointer(np.int64(address) + 8 * at), 1, np.int64)[0]
 
 
 @inline
 def _part_of(firsts: Any, parts: int, row: int) -> Any:
     """Find the last part that starts at or before a row, with no branch to mispredict."""
-    low, left = 0, parts
+    low, left, starts = 0, parts, _words(firsts)
     while left > 1:
         half = left >> 1
-        low += half & ((_word(firsts, low + half) - row - 1) >> 63)
+        low += half & ((starts[low + half] - row - 1) >> 63)
         left -= half
     return low
 
 
 @inline
-def _place(line: Any, row: int, pieces: Ints, i: int) -> Any:
+def _place(address: Any, row: int, pieces: Ints, i: int) -> Any:
     """Write a row's piece, given its part's line of the table, unless it lies outside its file."""
-    pairs = _word(line, 0)
-    if pairs:
-        start, count = _word(pairs, 2 * row), _word(pairs, 2 * row + 1)
+    line = _words(address)
+    if line[0]:
+        pair = _words(line[0] + 16 * row)
+        start, count = pair[0], pair[1]
     else:
-        start, count = _word(line, 1) + row * _word(line, 2), _word(line, 3)
-    pieces[i, 0], pieces[i, 1], pieces[i, 2] = _word(line, 7) + start, count, _word(line, 4)
+        start, count = line[1] + row * line[2], line[3]
+    pieces[i, 0], pieces[i, 1], pieces[i, 2] = line[7] + start, count, line[4]
     # In floats, since a damaged count could wrap an integer product back into range.
-    end = start + np.float64(max(count, 0)) * _word(line, 5)
-    return (start >= 0) & (count >= -1) & (end <= _word(line, 6))
+    end = start + np.float64(max(count, 0)) * line[5]
+    return (start >= 0) & (count >= -1) & (end <= line[6])
 
 
 @kernel("i8(i8[::1], i8[:, ::1], i8[:], i8[:, ::1], i8[::1])")
@@ -244,26 +268,30 @@ def resolve_mixed(sources: Ints, refs: Ints, pieces: Ints, addressed: bool) -> b
             if source >= len(sources) or not sources[source, 2]:
                 return False
             firsts, parts = sources[source, 0], sources[source, 2]
-            if not 0 <= row < _word(firsts, parts):
+            if not 0 <= row < _words(firsts)[parts]:
                 return False
             part = _part_of(firsts, parts, row)
-            line, row = sources[source, 1] + 64 * part, row - _word(firsts, part)
-            _prefetch(_word(line, 0) + 16 * row)
+            line, row = sources[source, 1] + 64 * part, row - _words(firsts)[part]
+            _prefetch(_words(line)[0] + 16 * row)
             pieces[i, 0], pieces[i, 1] = line, row
         for i in range(first, min(first + 64, len(refs))):
             line, row = pieces[i, 0], pieces[i, 1]
-            if (addressed and not _word(line, 7)) or not _place(line, row, pieces, i):
+            if (addressed and not _words(line)[7]) or not _place(line, row, pieces, i):
                 return False
     return True
 
 
-@kernel("i8[:, ::1](i8[::1], i8[::1])")
 def interleave(addresses: Ints, picks: Ints) -> Ints:
     """Take each next reference from the array that `picks` names, moving its address on."""
     refs = np.empty((len(picks), 4), np.int64)
+    _interleave(addresses, picks, refs)
+    return refs
+
+
+@kernel("void(i8[::1], i8[::1], i8[:, ::1])")
+def _interleave(addresses: Ints, picks: Ints, refs: Ints) -> None:
     for i in range(len(picks)):
         address = addresses[picks[i]]
         addresses[picks[i]] = address + 32
         for word in range(4):
-            refs[i, word] = _word(address, word)
-    return refs
+            refs[i, word] = _words(address)[word]

@@ -7,7 +7,6 @@ import numpy as np
 from feedline.kernels.jit import Floats, Ints, kernel
 
 
-@kernel("Tuple((i8[:, ::1], i8[::1], i8[::1]))(i8[:, :], i8, i8, i8)")
 def cut_rows(refs: Ints, rows: int, stride: int, overlap: int) -> tuple[Ints, Ints, Ints]:
     """Cut references, laid end to end, into rows. They must be long enough, and none empty.
 
@@ -16,8 +15,14 @@ def cut_rows(refs: Ints, rows: int, stride: int, overlap: int) -> tuple[Ints, In
     spans = np.empty((len(refs) + 2 * rows, 4), np.int64)
     which = np.empty(len(spans), np.int64)
     packs = np.zeros(rows + 1, np.int64)
+    count = _cut_rows(refs, stride, overlap, spans, which, packs)
+    return spans[:count], which[:count], packs
+
+
+@kernel("i8(i8[:, :], i8, i8, i8[:, ::1], i8[::1], i8[::1])")
+def _cut_rows(refs: Ints, stride: int, overlap: int, spans: Ints, which: Ints, packs: Ints) -> int:
     count = at = start = 0
-    for row in range(rows):
+    for row in range(len(packs) - 1):
         room = stride + overlap
         while room:
             if start == refs[at, 3]:
@@ -28,10 +33,10 @@ def cut_rows(refs: Ints, rows: int, stride: int, overlap: int) -> tuple[Ints, In
             count, start, room = count + 1, start + taken, room - taken
         start -= overlap
         packs[row + 1] = count
-    return spans[:count], which[:count], packs
+    return count
 
 
-@kernel("i8[::1](i8[::1], i8)")
+@kernel("i8[::1](i8[::1], i8)", allocates=True)
 def best_fit(lengths: Ints, width: int) -> Ints:
     """Put each length into the open row that it fills best, and return each one's row."""
     # Rows with equal room form a stack, and a bit for each amount of room says if it has any.
@@ -63,7 +68,7 @@ def best_fit(lengths: Ints, width: int) -> Ints:
     return out
 
 
-@kernel("i8[::1](f8[:, ::1], f8, i8, b1)")
+@kernel("i8[::1](f8[:, ::1], f8, i8, b1)", allocates=True)
 def fill_batches(lengths: Floats, budget: float, most: int, clip: bool) -> Ints:
     """Return the offsets of greedy batches. `lengths` has a line for each sample.
 

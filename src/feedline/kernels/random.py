@@ -14,6 +14,7 @@ from feedline.kernels.jit import Floats, Ints, inline, kernel
 # A Feistel network over few bits is visibly biased, so small ranges are shuffled outright.
 _SMALL = 4096
 _ROUNDS = 6
+_BLOCK = 1024
 
 
 @inline
@@ -38,14 +39,14 @@ def _shuffle(key: Any, values: Ints) -> None:
 
 
 @inline
-def _feistel(key: Any, bits: int, values: Ints) -> None:
-    """Send each value through one keyed bijection of `bits` bits, a round at a time."""
+def _feistel(key: Any, bits: int, values: Ints, count: int) -> None:
+    """Send `count` values through one keyed bijection of `bits` bits, a round at a time."""
     high, low = bits // 2, bits - bits // 2
     for turn in range(_ROUNDS):
         salt = np.uint32(_hash(key, turn))
         mask = (1 << low) - 1
         drop = np.uint32(32 - high)
-        for i in range(len(values)):
+        for i in range(count):
             right = values[i] & mask
             x = np.uint32(np.uint32(np.uint32(right) ^ salt) * np.uint32(0x7FEB352D))
             x = np.uint32(np.uint32(x ^ (x >> np.uint32(15))) * np.uint32(0x846CA68B))
@@ -53,27 +54,35 @@ def _feistel(key: Any, bits: int, values: Ints) -> None:
         high, low = low, high
 
 
-@kernel("i8[::1](i8, i8, i8[::1])")
 def permute(key: int, size: int, positions: Ints) -> Ints:
     """Return what a keyed permutation of range(size) holds at `positions`, in O(1) memory."""
     if size <= _SMALL:
         table = np.arange(size)
-        _shuffle(key, table)
+        _shuffle_whole(key, table)
         return table[positions]
+    out = np.empty(len(positions), np.int64)
+    _permute(key, size, positions, out, np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.int64))
+    return out
+
+
+@kernel("void(i8, i8[::1])")
+def _shuffle_whole(key: int, values: Ints) -> None:
+    _shuffle(key, values)
+
+
+@kernel("void(i8, i8, i8[::1], i8[::1], i8[::1], i8[::1])")
+def _permute(key: int, size: int, positions: Ints, out: Ints, values: Ints, homes: Ints) -> None:
     bits = 1
     while (1 << bits) < size:
         bits += 1
-    out = np.empty(len(positions), np.int64)
-    values = np.empty(1024, np.int64)
-    homes = np.empty(1024, np.int64)
-    for first in range(0, len(positions), 1024):
-        left = min(1024, len(positions) - first)
+    for first in range(0, len(positions), _BLOCK):
+        left = min(_BLOCK, len(positions) - first)
         for i in range(left):
             values[i] = positions[first + i]
             homes[i] = first + i
         # Values that land past the end go round again, together, so that the loop vectorises.
         while left:
-            _feistel(key, bits, values[:left])
+            _feistel(key, bits, values, left)
             kept = 0
             for i in range(left):
                 value, home = values[i], homes[i]
@@ -81,28 +90,35 @@ def permute(key: int, size: int, positions: Ints) -> Ints:
                 values[kept], homes[kept] = value, home
                 kept += value >= size
             left = kept
-    return out
 
 
-@kernel("i8[::1](i8, i8, i8[::1])")
 def shuffle_runs(key: int, first: int, offsets: Ints) -> Ints:
     """Return range(offsets[-1]) with each run shuffled on its own; runs count from `first`."""
     out = np.arange(offsets[-1])
-    for run in range(len(offsets) - 1):
-        _shuffle(_hash(key, first + run), out[offsets[run] : offsets[run + 1]])
+    _shuffle_runs(key, first, offsets, out)
     return out
 
 
-@kernel("f8[::1](i8, i8, i8)")
+@kernel("void(i8, i8, i8[::1], i8[::1])")
+def _shuffle_runs(key: int, first: int, offsets: Ints, out: Ints) -> None:
+    for run in range(len(offsets) - 1):
+        _shuffle(_hash(key, first + run), out[offsets[run] : offsets[run + 1]])
+
+
 def uniform(key: int, first: int, count: int) -> Floats:
     """Return draws `first` to `first + count` of a keyed sequence in [0, 1)."""
     out = np.empty(count, np.float64)
-    for i in range(count):
-        out[i] = _unit(key, first + i)
+    _uniform(key, first, out)
     return out
 
 
-@kernel("i8[::1](i8, i8[::1], i8[::1])")
+@kernel("void(i8, i8, f8[::1])")
+def _uniform(key: int, first: int, out: Floats) -> None:
+    for i in range(len(out)):
+        out[i] = _unit(key, first + i)
+
+
+@kernel("i8[::1](i8, i8[::1], i8[::1])", allocates=True)
 def group_rounds(key: int, rows: Ints, groups: Ints) -> Ints:
     """Order turns in rounds with quotas. `rows` and `groups` are offsets of turns and of groups."""
     out = np.empty(len(rows) - 1, np.int64)
