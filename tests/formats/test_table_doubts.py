@@ -7,7 +7,6 @@ import warnings
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.blocks import Streamed
 from support.tables import rows, write
 
 from feedline import FeedlineWarning
@@ -86,14 +85,23 @@ def test_a_doubt_is_told_on_every_load_until_an_option_settles_it(
         assert all(each in message for each in (code, str(path), place, f"{min(option)}: "))
 
 
-@pytest.mark.parametrize("case", ["quotes over rows", "a title", "as many marks"])
+@pytest.mark.parametrize("case", DOUBTS)
 def test_a_stream_has_the_same_doubts(tmp_path, case):
-    text, code, place, _ = DOUBTS[case]
-    stream = Streamed("csv", write(tmp_path / "a.csv", text), 999)
-    assert stream.blocks()
-    (found,) = stream.source.context.warnings.values()
-    assert found.code == code
-    assert place in found.message
+    text, _, _, option = DOUBTS[case]
+    path = write(tmp_path / "a.csv", text)
+    for options in ({}, option):
+        assert told("csv", path, stream=True, **options) == told("csv", path, **options)
+
+
+def test_a_stream_tells_of_numbers_in_a_column_that_began_empty(tmp_path):
+    write(tmp_path / "0.csv", "a,b,c\n,,x\n")
+    write(tmp_path / "1.csv", "a,b,c\nword,,1\n")
+    assert told("csv", tmp_path, stream=True) == told("csv", tmp_path)
+    write(tmp_path / "2.csv", "a,b,c\n,2.5,z\n")
+    (message,) = told("csv", tmp_path, stream=True)[1]
+    assert '2.csv: "b" is empty in the first block' in message
+    found, none = told("csv", tmp_path, stream=True, types={"b": "float"})
+    assert ([row["b"] for row in found], none) == ([None, None, 2.5], [])
 
 
 def test_the_option_that_a_warning_names_gives_the_right_values(tmp_path):
@@ -113,11 +121,13 @@ def test_doubts_are_found_far_into_a_source(tmp_path, monkeypatch):
     assert "2.tsv: line 504 has 'n/a'" in text
 
 
-def test_files_that_each_begin_with_other_text_have_no_header(tmp_path):
+@pytest.mark.parametrize("second", ["e,f\ng,h\n", "e,f\n"])
+def test_files_that_each_begin_with_other_text_have_no_header(tmp_path, second):
     write(tmp_path / "part-0.csv", "a,b\nc,d\n")
-    write(tmp_path / "part-1.csv", "e,f\ng,h\n")
+    write(tmp_path / "part-1.csv", second)
     (message,) = told("csv", tmp_path)[1]
     assert "part-1.csv: its header shares no name" in message
+    assert message in told("csv", tmp_path, stream=True)[1]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +166,7 @@ def test_a_whole_table_in_one_json_object_is_told(tmp_path, value, doubted):
     found, messages = told("jsonl", write(tmp_path / "a.json", json.dumps(value)))
     assert found == [value]
     assert ["table-in-one-row" in each for each in messages] == [True] * doubted
+    assert told("jsonl", tmp_path / "a.json", stream=True) == (found, messages)
 
 
 @pytest.mark.parametrize("year", [2024, 9999])

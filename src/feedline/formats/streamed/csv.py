@@ -6,7 +6,7 @@ bookmark is an offset in the text and a row's number.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,30 @@ from feedline.errors import DataError
 from feedline.formats import lines
 from feedline.formats.streamed.cuts import Cut, Request, digest_of
 from feedline.formats.streamed.lines import TOO_LONG, Lines, open_text
-from feedline.formats.tables import csv, csv_types, jsonl
+from feedline.formats.tables import csv, csv_doubts, csv_types, jsonl
 from feedline.formats.tables.csv_layout import SAMPLE_BYTES, find_layout
-from feedline.formats.tables.rows import Rows
+from feedline.formats.tables.rows import Doubt, Rows
 from feedline.storage.index.writer import Parsed
 
 
-def cuts(request: Request, options: csv.Options) -> Iterator[Cut]:
+def cuts(
+    request: Request,
+    options: csv.Options,
+    names: Collection[str],
+    empty: Collection[str],
+    tell: Callable[[Doubt], None],
+) -> Iterator[Cut]:
+    """`names` are the columns of the stream's first block, and `empty` those with no value."""
+
+    def typed(rows: Rows) -> Rows:
+        for doubt in rows.doubts:
+            tell(doubt)
+        for name in empty:
+            column = rows.columns.get(name)
+            if isinstance(column, Parsed) and column.numbers.null_count < rows.count:
+                tell(csv_doubts.of_late_numbers(name))
+        return _typed(rows, request, options)
+
     file = request.file
     source = Lines.of(file, open_text(file, options.encoding))
     if (head := source.peek(SAMPLE_BYTES)) is None:
@@ -31,6 +48,11 @@ def cuts(request: Request, options: csv.Options) -> Iterator[Cut]:
         return
     syntax, header = layout
     table = csv.Table(file, syntax, header, options)
+    # A file that has no rows may have lost its only one to the header.
+    for doubt in header.doubts:
+        tell(doubt)
+    if names and set(names).isdisjoint(table.names):
+        tell(csv_doubts.OTHER_HEADER)
     splitter = csv.Splitter(syntax, header, head[header.start : header.end].rstrip(b"\r\n"))
     del head
     offset, first = request.bookmark or (source.offset + header.end, 0)
@@ -41,7 +63,7 @@ def cuts(request: Request, options: csv.Options) -> Iterator[Cut]:
         while True:
             content.append(data or b"")
             found = splitter.feed(data or b"", last=not data)
-            parts += [_typed(table.rows(*each), request, options) for each in found]
+            parts += [typed(table.rows(*each)) for each in found]
             if not splitter.held:
                 break
             # A quoted value is open, and no line before the next quote can end it.

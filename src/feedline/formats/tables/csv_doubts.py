@@ -9,6 +9,13 @@ from feedline.formats.tables.rows import Doubt
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
+OTHER_HEADER = Doubt(
+    "doubtful-header",
+    "its header shares no name with those of the files before it",
+    "if the files have no header, name their columns, as in header: [x, y]; if they have, set "
+    "header: 1",
+)
+
 _QUOTES_HELP = (
     "if quotes are ordinary characters in this file, set quotes: false; if not, set quotes: true"
 )
@@ -41,6 +48,14 @@ def of_header(names: Sequence[str], rows: Sequence[Sequence[str]], line: int) ->
 def of_title(line: int) -> Doubt:
     message = f"the header is taken from line {line}, and the lines above it are left out"
     return Doubt("title-rows", message, f"if that is right, set header: {line}")
+
+
+def of_late_numbers(name: str) -> Doubt:
+    return Doubt(
+        "text-among-numbers",
+        f'"{name}" is empty in the first block of the stream, so its numbers stay text',
+        f"for numbers, set types: {{{name}: float}}; for text, set types: {{{name}: text}}",
+    )
 
 
 def _form(value: str) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from feedline.data.columns import to_list
 from feedline.data.offsets import Ints, Mask
-from feedline.formats.tables import csv, csv_types
+from feedline.formats.tables import csv, csv_doubts, csv_types
 from feedline.formats.tables.rows import Doubt
 from feedline.storage.index.store import Store
 
@@ -37,9 +37,7 @@ def _other_headers(store: Store) -> Iterator[tuple[int, Doubt]]:
     for at, index in enumerate(store.indexes):
         names = {*index.meta["left_out"], *(index.parts[0]["columns"] if index.parts else ())}
         if seen and names and names.isdisjoint(seen):
-            message = "its header shares no name with those of the files before it"
-            help = "if the files have no header, name their columns, as in header: [x, y]"
-            yield at, Doubt("doubtful-header", message, f"{help}; if they have, set header: 1")
+            yield at, csv_doubts.OTHER_HEADER
         seen |= names
 
 

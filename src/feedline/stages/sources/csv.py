@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pydantic
 
 from feedline.contract import Count, register
@@ -55,6 +56,8 @@ class Csv(FileSource, TableSource):
     suffixes = endings(".csv", ".tsv")
     type_advice = "Fix the value, or name the column's type with the option types"
 
+    _empty: Collection[str] = ()
+
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import csv
 
@@ -65,13 +68,11 @@ class Csv(FileSource, TableSource):
 
         since = " (counting from where the stream resumed)" if request.bookmark else ""
 
-        def told(cut: Cut) -> Cut:
-            for doubt in (doubt for part in cut.parts for doubt in part.doubts):
-                counted = since if doubt.code == "doubtful-quotes" else ""
-                self.tell(unit, doubt._replace(message=doubt.message + counted))
-            return cut
+        def tell(doubt: Doubt) -> None:
+            counted = since if doubt.code == "doubtful-quotes" else ""
+            self.tell(unit, doubt._replace(message=doubt.message + counted))
 
-        return map(told, csv.cuts(request, self._options()))
+        return csv.cuts(request, self._options(), self.first_names, self._empty, tell)
 
     def open(self) -> None:
         super().open()
@@ -81,6 +82,12 @@ class Csv(FileSource, TableSource):
     def first_block(self, units: Sequence[Unit]) -> Block | None:
         if block := super().first_block(units):
             self._check_types(block.names)
+            rows = np.arange(block.store.rows)
+            self._empty = [
+                name
+                for name, column in block.store.columns.items()
+                if column.field.kind == "text" and not column.sizes(rows).any()
+            ]
             for at, doubt in self._of_columns(block.store):
                 self.tell(block.store.units[at], doubt)
         return block

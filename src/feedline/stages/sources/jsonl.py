@@ -1,11 +1,12 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.contract import register
+from feedline.contract.blocks import Block
 from feedline.contract.file_source import FileSource
 from feedline.data.columns import to_list
 from feedline.data.offsets import Ints
@@ -15,6 +16,7 @@ from feedline.formats.tables.rows import Doubt, Rows
 from feedline.stages.sources._tables import TableSource, TextConfig, endings
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit
+from feedline.storage.index.store import Store
 from feedline.storage.passing import Passing
 
 # What Hugging Face's tools leave beside the data.
@@ -37,8 +39,16 @@ class Jsonl(FileSource, TableSource):
     def wants(self, file: File) -> bool:
         return super().wants(file) and file.name not in _NOT_DATA
 
+    def first_block(self, units: Sequence[Unit]) -> Block | None:
+        if block := super().first_block(units):
+            for _, doubt in self._of_frame(block.store):
+                self.tell(block.unit, doubt)
+        return block
+
     def doubts(self) -> Iterator[tuple[int, Doubt]]:
-        store = self.store
+        return self._of_frame(self.store)
+
+    def _of_frame(self, store: Store) -> Iterator[tuple[int, Doubt]]:
         if store.unit_bounds[1:2].tolist() == [1] and not self.config.fields:
             row = store.read(np.array([0]), store.indexes[0].parts[0]["columns"])
             if _is_frame({name: to_list(column)[0] for name, column in row.items()}):
