@@ -155,6 +155,7 @@ def test_a_new_variable_that_just_misses_is_warned_of(write):
     [found] = feedline.validate(write(SOUND), ["+vars.szie=4"])
     assert (found.code, found.severity) == ("unused-var", "warning")
     assert found.help == 'did you mean "vars.size"?'
+    assert [each.help for each in feedline.validate("spec.yaml", ["+vars.sise=4"])] == [found.help]
     assert feedline.validate("spec.yaml", ["+vars.note=a", "+vars.size2=4"]) == []
     assert feedline.validate("spec.yaml", ["+vars.szie=4", "seed=${vars.szie}"]) == []
     assert feedline.validate(write("vars:\nstages: {a: {type: text, path: a}}")) == []

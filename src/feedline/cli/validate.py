@@ -82,7 +82,7 @@ def command(
         raise typer.BadParameter("name a spec or a folder, as well as overrides")
     codes = tuple(code.strip() for each in ignore or () for code in each.split(","))
     if refused := next(filter(None, map(refusal, codes)), None):
-        raise typer.BadParameter("; ".join(refused), param_hint="--ignore")
+        raise typer.BadParameter("\n  help: ".join(refused), param_hint="--ignore")
     with remembering():
         whole, results = _files(paths, key)
         options = (output, key, data, show, codes, world_size, multirun, all_choices)

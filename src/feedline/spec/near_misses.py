@@ -52,7 +52,7 @@ def _close(name: str, other: str, apart: bool) -> bool:
     alike = difflib.SequenceMatcher(None, one, two).ratio()
     # Side by side, names such as wiki_en and wiki_es are meant. Swapped or lost letters are not.
     slip = sorted(one) == sorted(two) or (abs(len(one) - len(two)) == 1 and alike > 0.85)
-    return alike >= 0.75 and (slip or (apart and alike >= 0.8))
+    return alike >= 0.75 and (slip or apart)
 
 
 def _interpolations(node: Node) -> Iterator[str]:
