@@ -35,7 +35,7 @@ main()
 
 # A value for each required option of a type that has no example of its own.
 REQUIRED = {"path": "data", "target": "my:data", "fn": "my:function", "field": "text"}
-REQUIRED["tokenizer"] = "tokenizer.json"
+REQUIRED |= {"tokenizer": "tokenizer.json", "other": "notes"}
 
 
 def canonical(requirement):
@@ -57,6 +57,7 @@ def spec_of_every_stage():
                 own["input"] = "batches"
             stages[f"{name}{at}"] = {"type": name, **own, **example}
     stages["batches"] = {"type": "batch", "input": "rows", "size": 2}
+    stages["notes"] = {"type": "jsonl", "path": "notes"}
     return {"stages": {"rows": {"type": "jsonl", "path": "rows"}, **stages}}
 
 

@@ -51,7 +51,10 @@ def test_bounds_are_judged_at_their_own_steps_whatever_is_shown(tmp_path, spec):
     graph = build(spec)
     graph.open()
     assert check(graph) == []
-    assert [each.path for each in check(graph, world_size=2)] == [("expect", "samples", "max")]
+    done = invoke("validate", saved(tmp_path, spec), "--data", "--world-size=2", "--format=json")
+    assert [each["key"] for each in json.loads(done.stdout)["diagnostics"]] == [
+        "expect.samples.max"
+    ]
 
 
 def test_expect_is_about_the_default_output_alone(tmp_path, spec):
@@ -177,7 +180,8 @@ def test_the_page_loads_nothing_and_keeps_names_as_text(tmp_path):
     found = Page(page)
     assert not found.tags & {"script", "img", "u", "link", "iframe"}
     assert not found.attributes & {"src", "href"} and "url(" not in page.read_text("utf-8")
-    assert {*names, "Plan of </title><u>", "8 more inputs", "6 smaller sources"} <= {*found.texts}
+    title = f"Plan of </title><u> in {path}"
+    assert {*names, title, "8 more inputs", "6 smaller sources"} <= {*found.texts}
     assert {"Stages", "Mix over time", "Lengths", "Batch shapes", "2 x 3"} <= {*found.texts}
     assert any("is expected to be at least 1" in each for each in found.texts)
 
