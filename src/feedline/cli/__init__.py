@@ -17,6 +17,7 @@ COMMANDS = (
     "validate",
     "plan",
     "peek",
+    "find",
     "graph",
     "index",
     "cache",

@@ -1,4 +1,4 @@
-"""What `run`, `plan` and `peek` share."""
+"""What `run`, `plan`, `peek` and `find` share."""
 
 from __future__ import annotations
 
@@ -49,6 +49,14 @@ def horizon(graph: Graph, steps: int | None) -> int | None:
     """Return how many steps to take: as asked, or else as the spec's `expect` says."""
     expect = expectation(graph)
     return steps or (expect.steps if expect else None)
+
+
+def endless(graph: Graph) -> typer.BadParameter:
+    return typer.BadParameter(
+        f'the output "{graph.output.name}" is endless, so say how many steps to plan, as in '
+        "--steps 10000",
+        param_hint="--steps",
+    )
 
 
 def note(text: str) -> None:

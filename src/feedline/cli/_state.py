@@ -18,7 +18,7 @@ from feedline.plan.cursor import Cursor
 from feedline.runner.differences import differences, latest
 from feedline.runner.ranks import Ranks
 from feedline.runner.restore import restore
-from feedline.runner.schedule import EVERY_LANE
+from feedline.runner.schedule import EVERY_LANE, start_of
 from feedline.runner.steering import steered_graph
 from feedline.util.words import printable
 
@@ -71,6 +71,26 @@ def resume(
         note(f"The spec has changed since {path}, so that run needs allow_changes=True:")
         note("\n".join(f"  - {printable(each)}" for each in edits))
     return cursor, edits
+
+
+def start_from(
+    graph: Graph, path: Path | None, epoch: int | None, ranks: Ranks = EVERY_LANE
+) -> Cursor:
+    """Return where a state goes on; or, with none or for a later epoch, the start of the epoch."""
+    cursor = resume(path, read_state(path, graph), graph, ranks)[0] if path else None
+    if cursor is None or (epoch or 0) > cursor.epoch:
+        return start_of(graph, epoch or 0, ranks, cursor.steered if cursor else None)
+    if epoch not in (None, cursor.epoch):
+        raise too_early(cursor, graph.context.world_size, "--epoch")
+    return cursor
+
+
+def too_early(cursor: Cursor, world_size: int, flag: str) -> typer.BadParameter:
+    return typer.BadParameter(
+        f"the state goes on from step {cursor.batches // world_size:,} of epoch {cursor.epoch}. "
+        "For an earlier step, give an earlier state, or none, with the spec as it was then",
+        param_hint=flag,
+    )
 
 
 def _load(path: Path) -> Any:

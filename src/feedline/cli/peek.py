@@ -12,14 +12,15 @@ import typer
 from feedline.builder import Graph
 from feedline.cli._planning import Format, FormatOption, WorldSize
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
-from feedline.cli._state import StateFile, read_state, resume
+from feedline.cli._state import StateFile, start_from, too_early
 from feedline.data import offsets
-from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
+from feedline.data.chunk import LENGTH, START, Chunk
 from feedline.errors import SpecError
 from feedline.reports import tables
+from feedline.reports.finding import described
 from feedline.runner.fetch import Fetcher
 from feedline.runner.ranks import Ranks
-from feedline.runner.schedule import Schedule, Stretch, start_of
+from feedline.runner.schedule import Schedule, Stretch
 from feedline.util.words import plural, printable, shortened
 
 FORMAT = "feedline-peek"
@@ -84,17 +85,10 @@ def _find(
     graph: Graph, ranks: Ranks, step: int | None, epoch: int | None, state: Path | None
 ) -> Stretch:
     """Plan up to a step, which is numbered as `Loader.seek` numbers it."""
-    cursor = resume(state, read_state(state, graph), graph, ranks)[0] if state else None
-    if cursor is None or (epoch or 0) > cursor.epoch:
-        cursor = start_of(graph, epoch or 0, ranks, cursor.steered if cursor else None)
+    cursor = start_from(graph, state, epoch, ranks)
     first = cursor.batches // ranks.size
-    step = first if step is None else step
-    if step < first or epoch not in (None, cursor.epoch):
-        raise typer.BadParameter(
-            f"the state goes on from step {first:,} of epoch {cursor.epoch}. For an earlier step, "
-            "give an earlier state, or none, with the spec as it was then",
-            param_hint="--step" if epoch in (None, cursor.epoch) else "--epoch",
-        )
+    if (step := first if step is None else step) < first:
+        raise too_early(cursor, ranks.size, "--step")
     schedule = Schedule(graph, cursor.skipping(min((step - first) * ranks.size, 2**62)), ranks)
     if (stretch := schedule.next(1)) is None:
         steps = first + ranks.steps(schedule.cursor.batches - cursor.batches)
@@ -125,28 +119,14 @@ def _field(value: Any) -> dict[str, Any]:
 
 
 def _samples(graph: Graph, batch: Chunk) -> list[dict[str, Any]]:
-    """`at` is the row of the batch. `span` is the part of the sample there, if it may be cut."""
     places = np.arange(batch.row_count)
     if batch.packs is not None:
         places = np.repeat(places, offsets.sizes(batch.packs))
-    found = []
-    for at, number, row, (start, length) in zip(
-        *(each.tolist() for each in (places, batch.source, batch.row)),
-        batch.refs[:, [START, LENGTH]].tolist(),
-        strict=True,
-    ):
-        source = graph.sources[number]
-        file, within = source.where(row)
-        found.append(
-            {
-                "at": at,
-                "source": source.name,
-                "file": None if file == source.name else file,
-                "row": within,
-                "span": None if length == WHOLE else [start, start + length],
-            }
-        )
-    return found
+    columns = batch.source, batch.row, places, *batch.refs[:, [START, LENGTH]].T
+    return [
+        described(graph.sources[number], *rest)
+        for number, *rest in zip(*(each.tolist() for each in columns), strict=True)
+    ]
 
 
 def _text(found: dict[str, Any]) -> str:
@@ -161,13 +141,6 @@ def _text(found: dict[str, Any]) -> str:
     else:
         fields = [[name, *map(str, each.values())] for name, each in found["fields"].items()]
         parts.append(tables.table([["field", "type", "shape", "starts with"], *fields], range(4)))
-    rows = [["batch row", "source", "file", "row", "span"]] + [
-        [
-            *(str(each["at"]), each["source"], each["file"] or "-", str(each["row"])),
-            "{}:{}".format(*each["span"]) if each["span"] else "whole",
-        ]
-        for each in found["samples"]
-    ]
-    parts.append(tables.table(rows, left=(1, 2, 4)))
+    parts.append(tables.samples(found["samples"]))
     parts += [f"Replaced by filler: {printable(each)}" for each in found["skipped"]]
     return "\n\n".join(parts)

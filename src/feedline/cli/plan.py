@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from feedline.builder import Graph
-from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon, note
+from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, endless, horizon, note
 from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
 from feedline.cli._state import StateFile, read_state, resume
 from feedline.errors import Diagnostic, FeedlineError, SpecError
@@ -42,11 +42,7 @@ def command(
     if steps is None and graph.output.stream.endless:
         if faults := expects.check(graph):
             raise graph.located(SpecError(*faults))
-        raise typer.BadParameter(
-            f'the output "{graph.output.name}" is endless, so say how many steps to plan, as in '
-            "--steps 10000",
-            param_hint="--steps",
-        )
+        raise endless(graph)
     start, edits = resume(state, read_state(state, graph), graph) if state else (None, [])
     outline = Outline(graph, world_size) if html else None
     watch = outline.add if outline else None

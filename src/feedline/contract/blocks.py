@@ -147,6 +147,15 @@ class BlockSource:
                 self._numbered = (*others[1 - _MOST_NUMBERED :], (listed, known))
         return np.searchsorted(known, starts)
 
+    def line_start(self, unit: Unit, number: int) -> int | None:
+        """Return the byte at which a row starts, by reading up to there; None past the last."""
+        with closing(self.passing(unit, MOST_AHEAD // 4)) as file:
+            for starts in lines.row_starts(file, self.line_starts):
+                if number < len(starts):
+                    return int(starts[number])
+                number -= len(starts)
+        return None
+
     # For a format to use.
 
     def passing(self, unit: Unit, ahead: int = 0) -> Passing:

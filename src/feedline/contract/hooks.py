@@ -52,6 +52,10 @@ class Joins(Stage):
     other: Stage
     """A source that it takes values from, and that is not among its `inputs`."""
 
+    def rows_of_other(self, samples: Chunk) -> Ints:
+        """Return the row of `other` that each sample takes values from, or -1."""
+        raise NotImplementedError
+
 
 class Draws(Stage):
     """Takes its input's rows by number, from parts of its own, and leaves the input unread.

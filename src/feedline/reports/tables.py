@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from feedline.reports.figures import Figures
 from feedline.util.words import plural, printable
@@ -103,6 +104,19 @@ def drops(figures: Figures) -> Rows:
         ]
         for each in figures["drops"]
     ]
+
+
+def samples(entries: Sequence[Mapping[str, Any]], before: Sequence[str] = ()) -> str:
+    """Return the table of `peek`. `before` names more columns of numbers, to put first."""
+    rows = [[*before, "batch row", "source", "file", "row", "span"]] + [
+        [
+            *(str(each[key]) for key in (*before, "at")),
+            *(each["source"], each["file"] or "-", str(each["row"])),
+            "{}:{}".format(*each["span"]) if each["span"] else "whole",
+        ]
+        for each in entries
+    ]
+    return table(rows, left=[len(before) + at for at in (1, 2, 4)])
 
 
 def caveat(figures: Figures) -> str:

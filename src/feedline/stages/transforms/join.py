@@ -100,7 +100,7 @@ class Join(Lookups, Demands, Joins):
         if not len(ahead := step.input.peek(count)):
             step.input.finish()
             return None
-        found, bad = sifted(self, ahead, lambda part: self._rows(part) >= 0)
+        found, bad = sifted(self, ahead, lambda part: self.rows_of_other(part) >= 0)
         kept = found.nonzero()[0]
         used = step.input.skip(int(kept[-1]) + 1 if len(kept) else len(ahead))
         step.drop("unmatched", ahead.take((~(found | bad))[:used].nonzero()[0]))
@@ -112,7 +112,9 @@ class Join(Lookups, Demands, Joins):
             yield from self.upstream.candidates()
         elif not self.stream.costly:
             for chunk in self.upstream.candidates():
-                yield chunk.select(sifted(self, chunk, lambda part: self._rows(part) >= 0)[0])
+                yield chunk.select(
+                    sifted(self, chunk, lambda part: self.rows_of_other(part) >= 0)[0]
+                )
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
         theirs = [name for name in (self._added if names is None else names) if name in self._added]
@@ -138,20 +140,20 @@ class Join(Lookups, Demands, Joins):
     def tokens(self, chunk: Chunk) -> Ints:
         if "input_ids" not in self._added:
             return self.upstream.tokens(chunk)
-        rows = self._rows(chunk)
+        rows = self.rows_of_other(chunk)
         return self.other.tokens(Chunk.of(self.other.id, rows.clip(0))) * (rows >= 0)
+
+    def rows_of_other(self, samples: Chunk) -> Ints:
+        keys = self.upstream.values(samples, self.config.key)
+        self._index.check(keys, self.config.key)
+        return self._index.find(keys)
 
     @property
     def _drops(self) -> bool:
         return bool(self.config.missing == "drop")
 
-    def _rows(self, chunk: Chunk) -> Ints:
-        keys = self.upstream.values(chunk, self.config.key)
-        self._index.check(keys, self.config.key)
-        return self._index.find(keys)
-
     def _matches(self, chunk: Chunk) -> Chunk:
-        if ((rows := self._rows(chunk)) < 0).any():
+        if ((rows := self.rows_of_other(chunk)) < 0).any():
             key = self.upstream.values(chunk, self.config.key).tolist()[rows.argmin()]
             raise DataError(
                 f"{self}: the key {key!r:.80} matches no {self._index}. To leave such samples "
