@@ -37,8 +37,7 @@ def panels(sections):
     rows = {key: sections.get(key, {}).get("rows", {}) for key in ("cpu", "gpu", "peers")}
     for name in WORKLOADS:
         if own := rows["cpu"].get(name) or rows["gpu"].get(name):
-            more = *rows["cpu"].values(), *rows["peers"].values()
-            peers = [each for each in more if each.get("workload") == name]
+            peers = [each for each in rows["peers"].values() if each.get("workload") == name]
             others = [(each.get("peer", each["against"]), each["ratio"]) for each in [own, *peers]]
             yield name, own, sorted(others, key=lambda other: other[1])
 

@@ -64,4 +64,4 @@ def baseline(scale=1.0):
 
 def measure(settings):
     found = race(spec(settings.scale), baseline(settings.scale), count, settings, seconds=2.5)
-    return [row("images", UNIT, "Pillow on every core", found, least=1.3)]
+    return [row("images", UNIT, "Pillow on every core", found, least=2.5)]

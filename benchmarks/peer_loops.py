@@ -5,6 +5,7 @@ A loop takes the scale and one setting, and gives batches without end.
 
 import random
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import ModuleType, SimpleNamespace
 
 import images
 import numpy as np
+import peer_datasets
 import ragged
 import rows
 import tar
@@ -48,7 +50,7 @@ class Corpus:
         mapped, bounds = self.opened
         if self.documents:
             return {"input_ids": mapped[bounds[at] : bounds[at + 1]]}
-        return {"input_ids": mapped[at * tokens.LENGTH : (at + 1) * tokens.LENGTH + 1]}
+        return mapped[at * tokens.LENGTH : (at + 1) * tokens.LENGTH + 1]
 
 
 def stacked(samples):
@@ -66,11 +68,15 @@ def grain_tokens(scale, workers, documents):
     ]
     # Its reading threads only slow down what is already in memory.
     inline = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    data = grain.MapDataset.mix(sources, tokens.WEIGHTS).to_iter_dataset(inline)
+    data = grain.MapDataset.mix(sources, tokens.WEIGHTS)
     if documents:
         lengths = {"input_ids": tokens.LENGTH + 1}
+        data = data.to_iter_dataset(inline)
         data = grain.experimental.ConcatThenSplitIterDataset(data, length_struct=lengths)
-    data = data.batch(tokens.BATCH, batch_fn=stacked)
+        data = data.batch(tokens.BATCH, batch_fn=stacked)
+    else:
+        # Batched first, so that its iterator takes a step for a batch and not for each row.
+        data = data.batch(tokens.BATCH, batch_fn=np.array).to_iter_dataset(inline)
     if workers:
         data = data.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=8))
     batches = iter(data)
@@ -79,6 +85,32 @@ def grain_tokens(scale, workers, documents):
             yield {"input_ids": torch.from_numpy(batch.astype(np.int64))}
     finally:
         batches.close()
+
+
+def zephon_tokens(scale, runner):
+    """It cannot read Megatron's files, so it gets views of them in its own in-memory shards."""
+    import zephon
+
+    sets = []
+    for prefix in tokens.prefixes(scale):
+        corpus = Corpus(prefix, documents=True)
+        shard = zephon.InMemoryShard([corpus[at] for at in range(len(corpus))])
+        sets.append(zephon.Dataset.from_dict(prefix.name, {0: shard}))
+    shares = {each.name: weight for each, weight in zip(sets, tokens.WEIGHTS, strict=True)}
+    work = zephon.StaticMixtureWorkSource(
+        sets, shares, shuffle_within_shard=True, exhausted_policy="repeat"
+    )
+    pipeline = (
+        zephon.Pipeline(work)
+        .fetch(parallelism=1, max_batch=1024)
+        .pack_flat(tokens.LENGTH + 1, algorithm="wrap", emit_positions=False)
+        .batch(tokens.BATCH)
+        .options(runner=runner)
+    )
+    with closing(iter(pipeline)) as batches:
+        for batch in batches:
+            ids = np.array([each.payload["input_ids"] for each in batch.records], np.int64)
+            yield {"input_ids": torch.from_numpy(ids)}
 
 
 def only_tokens(samples):
@@ -221,9 +253,17 @@ def spdl_shards(scale, threads, decode):
 
 
 def torch_rows(scale, workers):
+    """With its own batching off, the dataset is indexed once for a batch."""
     table = TensorDataset(torch.from_numpy(np.load(rows.path(scale))))
-    for (batch,) in in_workers(table, workers, batch_size=rows.BATCH, shuffle=True):
+    picks = map(torch.from_numpy, peer_datasets.row_picks(len(table)))
+    for (batch,) in in_workers(table, workers, batch_size=None, sampler=picks):
         yield {"x": batch}
+
+
+def datasets_batches(scale, workers, job):
+    table, picks, collate = job(scale)
+    options = {"batch_size": None, "sampler": picks, "collate_fn": collate}
+    return in_workers(table.with_format("arrow"), workers, **options)
 
 
 @dataclass(frozen=True)
@@ -248,8 +288,23 @@ PEERS = {
         "Megatron-core", tokens, "megatron-core", megatron_tokens,
         differs="also makes labels and a loss mask for each row, which are not batched",
     ),
+    "zephon": Peer(
+        "Zephon", tokens, "zephon", zephon_tokens, "runner",
+        "is handed the documents in memory, and its rows do not overlap",
+    ),
     "lhotse": Peer("Lhotse", ragged, "lhotse", lhotse_ragged, differs="uses 30 buckets"),
-    "dataloader": Peer("DataLoader", rows, "torch", torch_rows),
+    "datasets-ragged": Peer(
+        "Hugging Face datasets", ragged, "datasets",
+        partial(datasets_batches, job=peer_datasets.sequences),
+        differs="reads its own Arrow copy, and NumPy code of ours mixes and buckets for it",
+    ),
+    "dataloader": Peer(
+        "DataLoader", rows, "torch", torch_rows, differs="holds the whole table in memory"
+    ),
+    "datasets-rows": Peer(
+        "Hugging Face datasets", rows, "datasets",
+        partial(datasets_batches, job=peer_datasets.table), differs="reads its own Arrow copy",
+    ),
     "webdataset-tar": Peer(
         "WebDataset", tar, "webdataset", partial(webdataset_shards, decode=None), differs=_NEAR
     ),

@@ -12,12 +12,19 @@ from importlib.metadata import version
 def take_turns(say, name, scale, cores, seconds):
     # Not at the top, where each of Grain's processes would import them again.
     import ragged
+    import torch
     from peer_loops import PEERS
     from timing import fastest, form, rate
 
+    # As in a DataLoader's workers: batches are too small to share among torch's threads.
+    torch.set_num_threads(1)
     peer = PEERS[name]
     loop, count = partial(peer.loop, scale), peer.workload.count
-    choices = {0, cores // 2, cores} if peer.setting == "workers" else {1, cores, 2 * cores}
+    choices = {
+        "workers": {0, cores // 2, cores},
+        "threads": {1, cores, 2 * cores},
+        "runner": {"inline", "threads"},
+    }[peer.setting]
     best, tried = fastest(loop, sorted(choices), count, seconds)
     with closing(loop(best)) as batches:
         about = {

@@ -34,7 +34,8 @@ EXPORT = "megatron-reads-export"
 def peer_process(*job, **variables):
     """Give a function that returns the process's next answer, after asking for a turn or not."""
     line = [PYTHON, HERE / "peer_process.py", json.dumps(job)]
-    env = {**os.environ, "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false", **variables}
+    env = {**os.environ, "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false"}
+    env |= {"HF_HUB_OFFLINE": "1", **variables}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,

@@ -66,4 +66,4 @@ def measure(settings):
         found = in_turns(*turns, min(settings.pairs, 3))
     assert len(totals) == 1, f"plan and run differ in their numbers of tokens: {totals}"
     checks = [(f"it reads {pages} pages of the .bin files", not pages)]
-    return [row("plan", "tokens/s", "feedline run", found, least=5, checks=checks)]
+    return [row("plan", "tokens/s", "feedline run", found, least=8, checks=checks)]

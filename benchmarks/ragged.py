@@ -85,4 +85,4 @@ def measure(settings):
     with feedline.load(spec(scale)) as loader:
         share = padding(loader)
     checks = [(f"padding is {share:.2%}, of at most 2.5%", share < 0.025)]
-    return [row("ragged", UNIT, "Python generators", found, least=15, checks=checks, padding=share)]
+    return [row("ragged", UNIT, "Python generators", found, least=25, checks=checks, padding=share)]

@@ -40,4 +40,4 @@ def baseline(scale=1.0):
 
 def measure(settings):
     found = race(spec(settings.scale), baseline(settings.scale), count, settings)
-    return [row("rows", UNIT, "index_select in memory", found, least=1.5)]
+    return [row("rows", UNIT, "index_select in memory", found, least=2)]

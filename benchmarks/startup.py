@@ -1,34 +1,28 @@
-"""A whole process up to its first batch of tokens, with the kernel cache empty and filled."""
+"""A whole process up to the demo's first batch, with the kernel cache empty and filled."""
 
 import os
 import shutil
-import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import tokens
-from commands import command, first_batch, python, written
-from timing import row, timed
+from commands import command, first_batch, python
+from timing import in_turns, row, timed
 
 
 def measure(settings):
-    times = {"cold": [], "warm": [], "torch": []}
     with tempfile.TemporaryDirectory() as name:
-        spec_file = written(tokens.spec(settings.scale), Path(name) / "spec.yaml")
+        command("init", Path(name) / "demo")
+        spec_file, kernels = Path(name) / "demo/pipeline.yaml", Path(name) / "kernels"
         command("index", spec_file)
-        kernels = Path(name) / "kernels"
         env = {**os.environ, "NUMBA_CACHE_DIR": str(kernels)}
-        for _ in range(min(settings.pairs, 3)):
+        warm, pairs = partial(timed, first_batch, spec_file, env), min(settings.pairs, 3)
+
+        def cold():
             shutil.rmtree(kernels, ignore_errors=True)
-            for state in "cold", "warm":
-                times[state].append(timed(first_batch, spec_file, env))
-            times["torch"].append(timed(python, "-c", "import torch"))
-    for state in "cold", "warm":
-        ratios = [a / b for a, b in zip(times[state], times["torch"], strict=True)]
-        found = {
-            "feedline": statistics.median(times[state]),
-            "baseline": statistics.median(times["torch"]),
-            "ratio": statistics.median(ratios),
-            "ratios": ratios,
-        }
-        yield row(f"startup {state}", "s", "import torch alone", found)
+            return warm()
+
+        found = in_turns(cold, warm, pairs)
+        yield row("first run", "s", "the same with kernels cached", found, most=1.5)
+        found = in_turns(warm, partial(timed, python, "-c", "import torch"), pairs)
+        yield row("later runs", "s", "import torch alone", found)

@@ -95,7 +95,7 @@ def hugging_face(kind, urls, seconds):
 
     assert PYTHON.exists(), "the peers are not installed: run make .venv-peers/installed"
     job = "stream_turns", kind, urls, tokenizer(), RANK, RANKS, seconds
-    offline = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": urls[0].rpartition("/")[0]}
+    offline = {"HF_ENDPOINT": urls[0].rpartition("/")[0]}
     with tempfile.TemporaryDirectory() as home, peer_process(*job, HF_HOME=home, **offline) as ask:
         yield f"datasets {ask()}", partial(ask, turn=True)
 

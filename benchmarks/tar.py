@@ -82,4 +82,4 @@ def baseline(scale=1.0):
 
 def measure(settings):
     found = race(spec(settings.scale), baseline(settings.scale), count, settings)
-    return [row("tar", UNIT, "tarfile, unshuffled", found, least=10)]
+    return [row("tar", UNIT, "tarfile, unshuffled", found, least=25)]

@@ -50,11 +50,10 @@ def count(batch):
     return batch["input_ids"].numel()
 
 
-def baseline(scale=1.0, views=False):
+def baseline(scale=1.0):
     """Random windows of the mapped files. It repeats data and ignores documents."""
-    files = [read_megatron(prefix, "uint16")[0] for prefix in prefixes(scale)]
     # A slice of an np.memmap runs Python code, which a plain view of it does not.
-    files = [np.asarray(each) for each in files] if views else files
+    files = [np.asarray(read_megatron(prefix, "uint16")[0]) for prefix in prefixes(scale)]
     rng, shares = np.random.default_rng(0), np.divide(WEIGHTS, sum(WEIGHTS))
     while True:
         picks = rng.choice(CORPORA, (256, BATCH), p=shares).tolist()
@@ -65,11 +64,9 @@ def baseline(scale=1.0, views=False):
 
 
 def measure(settings):
-    usual, tuned = (
-        race(spec(settings.scale), baseline(settings.scale, views), count, settings)
-        for views in (False, True)
-    )
-    return [
-        row("tokens", UNIT, "np.memmap windows", usual, least=1.5),
-        row("tokens, tuned loop", UNIT, "NumPy windows, tuned", tuned, workload="tokens"),
-    ]
+    import widening
+
+    found = race(spec(settings.scale), baseline(settings.scale), count, settings)
+    checks = [("at least 3x in every pair", min(found["ratios"]) >= 3)]
+    yield row("tokens", UNIT, "NumPy windows", found, least=3, checks=checks)
+    yield widening.share(settings)

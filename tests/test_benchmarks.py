@@ -38,7 +38,7 @@ def test_each_workload_runs_beside_its_baseline_and_is_drawn(trial, script, tmp_
     drawn = ["tokens", "ragged", "rows", "tar", "images"]
     rows = trial("run.py", *drawn, "blend", "resume", "plan")["cpu"]["rows"]
     blends, resumes = ["blend 8", "blend 128", "blend 1024"], ["resume tokens", "resume ragged"]
-    assert list(rows) == ["tokens", "tokens, tuned loop", *drawn[1:], *blends, *resumes, "plan"]
+    assert list(rows) == ["tokens", "tokens, limit", *drawn[1:], *blends, *resumes, "plan"]
     for row in rows.values():
         assert row["ratio"] == pytest.approx(row["feedline"] / row["baseline"])
         # Padding, the size of a state, the order of a blend, and what a plan reads.
@@ -51,7 +51,7 @@ def test_each_workload_runs_beside_its_baseline_and_is_drawn(trial, script, tmp_
         [float(bar.get("width")) for bar in svg.iterfind(f".//*[@class='{kind}']")]
         for kind in ("ours", "other")
     )
-    for name, a, b in zip(drawn[1:], ours[1:], others[2:], strict=True):
+    for name, a, b in zip(drawn, ours, others, strict=True):
         ratio = rows[name]["ratio"]
         # To scale, but for the least width that keeps a bar visible.
         assert (a, b) == pytest.approx((330 * min(ratio, 1), 330 * min(1 / ratio, 1)), abs=1.6)
