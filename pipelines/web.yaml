@@ -5,7 +5,7 @@ seed: 1234
 
 stages:
   pages: {type: jsonl, path: data/crawl.jsonl, shuffle: true}
-  good: {type: filter, input: pages, field: score, min: 2.5}
+  good: {type: filter, input: pages, where: "score >= 2.5"}
   ids: {type: tokenize, input: good, tokenizer: data/tokenizer}
   stored: {type: cache, input: ids}
   # Each language's share goes by the square root of its number of pages.

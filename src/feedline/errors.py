@@ -43,6 +43,8 @@ class Diagnostic:
     """Whether the key itself is at fault, rather than its value."""
     severity: Literal["error", "warning"] = "error"
     location: Location | None = None
+    part: tuple[str, int, int] | None = None
+    """The value's text, and the start and end of the characters in it that are at fault."""
 
     def __str__(self) -> str:
         at = self.location

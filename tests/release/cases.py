@@ -170,6 +170,18 @@ RESUMED = {
             "batches": stage("bucketize", input="both", budget=30, window=17),
         },
     },
+    "filter-where": pipeline(
+        table("a", shuffle=True),
+        stage("derive", fields={"draw": "hash(id, salt='split')"}),
+        stage("filter", where="draw < 0.6 or (label in [0] and len(input_ids) > 2)"),
+        batch(3),
+    ),
+    "filter-exclude": pipeline(
+        table("a", shuffle=True),
+        stage("filter", exclude="excluded.txt"),
+        stage("shuffle", window=16),
+        batch(3),
+    ),
     "blend_by": pipeline(
         SMALL,
         stage("blend_by", key="label", temperature=2, on_exhausted="repeat", max_passes=2.5),

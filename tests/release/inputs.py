@@ -38,6 +38,7 @@ def write_small(folder):
     write_table(folder / "a", 1000, [17, 9, 14])
     write_table(folder / "b", 2000, [23])
     write_table(folder / "c", 3000, [11])
+    write(folder / "excluded.txt", "".join(f"a/{n % 3}.jsonl:{n}\n" for n in range(9)))
     write_tokenizer(folder / "tokenizer.json", 3)
     parts = [rows(range(first, last)) for first, last in [(0, 5), (5, 8), (8, 12)]]
     for at, part in enumerate(parts):

@@ -90,6 +90,7 @@ _WIRING = {
         "4 billion of any input."
     ),
     "unknown-field": _error("A field does not exist."),
+    "bad-expression": _error("An expression is not valid, or does not fit its fields' types."),
     "bad-field": _error("A field has the wrong type for this stage."),
     "field-clash": _error("Inputs disagree about a field, or two fields would get one name."),
     "layout-clash": _error("Mixed inputs disagree about the shape of their rows."),
@@ -132,6 +133,7 @@ _DATA = {
         "A file is missing or damaged, or a sample does not fit. `feedline.load` raises a "
         "`DataError` for this."
     ),
+    "bad-list": _error("The list of `exclude` is missing, or has a line that is not valid."),
     "bad-import": _error("A `fn` or `target` cannot be imported or called."),
     "bad-target": _error("A `target` returns nothing that can be read."),
     "bad-tokenizer": _error("A tokenizer cannot be loaded, or does not work with the `engine`."),
@@ -196,6 +198,8 @@ _RUNNING = {
         "`stratify` has more classes than fit in a batch, so a rank may never see some of them. "
         "Set `shuffle_classes: true`."
     ),
+    "absent-key": _warning("An expression asks for a key that none of the first samples has."),
+    "unlisted-file": _warning("The list of `exclude` names a file that no source before it has."),
     "unknown-keys": _warning("A stream leaves out a key that its first block did not have."),
     "not-normalized": _warning("A batch has no tensor with the name that `normalize` gives."),
     "abandoned-epoch": _warning(

@@ -10,13 +10,14 @@ from feedline.contract.upstream import Lookups
 from feedline.contract.windowed import Window, Windowed
 from feedline.data.chunk import Chunk
 from feedline.data.stream import Layout, Stream
+from feedline.plan.left_out import LeftOut
 from feedline.plan.order import State
 from feedline.plan.step import Step
 from feedline.spec.model import Count, Natural, Options, Size
 from feedline.util.imports import Target
 
 __all__ = [
-    "Chunk", "Count", "IndexedSource", "InputConfig", "Layout", "Lookups", "Mixer", "Natural",
-    "Options", "Size", "Source", "Stage", "StageConfig", "State", "Step", "Stream",
+    "Chunk", "Count", "IndexedSource", "InputConfig", "Layout", "LeftOut", "Lookups", "Mixer",
+    "Natural", "Options", "Size", "Source", "Stage", "StageConfig", "State", "Step", "Stream",
     "Target", "Transform", "Window", "Windowed", "register",
 ]  # fmt: skip

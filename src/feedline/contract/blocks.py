@@ -147,14 +147,15 @@ class BlockSource:
                 self._numbered = (*others[1 - _MOST_NUMBERED :], (listed, known))
         return np.searchsorted(known, starts)
 
-    def line_start(self, unit: Unit, number: int) -> int | None:
-        """Return the byte at which a row starts, by reading up to there; None past the last."""
+    def line_places(self, unit: Unit, numbers: Ints) -> Ints:
+        """Return the bytes at which rows start, by reading up to there. The numbers ascend."""
+        found = [numbers[:0]]
         with closing(self.passing(unit, MOST_AHEAD // 4)) as file:
             for starts in lines.row_starts(file, self.line_starts):
-                if number < len(starts):
-                    return int(starts[number])
-                number -= len(starts)
-        return None
+                found.append(starts[numbers[numbers < len(starts)]])
+                if not len(numbers := numbers[len(found[-1]) :] - len(starts)):
+                    break
+        return np.concatenate(found)
 
     # For a format to use.
 

@@ -113,5 +113,10 @@ def check_passes(stage: Repeats, option: str) -> None:
             raise stage.fault("needs-rows", message, help, option)
 
 
+def excludes(stage: Stage) -> bool:
+    """Whether a stage leaves samples out by a list, which may be edited in place."""
+    return stage.type_name == "filter" and getattr(stage.config, "exclude", None) is not None
+
+
 def jobs_of(stage: Stage) -> Sequence[Job]:
     return stage.jobs() if isinstance(stage, Prepares) else ()

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from feedline.contract.hooks import Regroups, Repeats
+from feedline.contract.hooks import Regroups, Repeats, excludes
 from feedline.contract.stage import Stage
 from feedline.contract.upstream import lookups
 from feedline.data.chunk import LENGTH, Chunk
@@ -25,7 +25,7 @@ class StageOrder:
         self.signature, self.start = stage.signature, stage.start
         self.share = len(stage.source_ids) / len(stage.context.sources)
         self.volatile = (
-            stage.stream.costly or stage.stream.unsized or any(map(_is_plugin, feeding(stage)))
+            stage.stream.costly or stage.stream.unsized or any(map(_may_change, feeding(stage)))
         )
 
     def inputs(self) -> list[StageOrder]:
@@ -116,5 +116,6 @@ def never_yields(stage: Stage, count: int) -> SpecError:
     )
 
 
-def _is_plugin(stage: Stage) -> bool:
-    return stage.planned and not type(stage).__module__.startswith("feedline.")
+def _may_change(stage: Stage) -> bool:
+    plugin = not type(stage).__module__.startswith("feedline.")
+    return stage.planned and (plugin or excludes(stage))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from feedline.data.chunk import HELD, ORIGIN, Chunk, Saved
 from feedline.errors import StateError
 from feedline.plan.cursor import Cursor
+from feedline.plan.left_out import LeftOut
 from feedline.plan.order import Order
 from feedline.plan.planner import start
 from feedline.plan.reader import Reader
@@ -168,6 +170,21 @@ def revisions_in(node: Node) -> Iterator[Node]:
         yield from revisions_in(node["next"])
 
 
+def _left_out(position: Position, top: Node) -> Node:
+    """Return what lists left out of the items that a resume plans again."""
+    if not (records := position.segment.snapshot.epoch.left_out):
+        return {}
+    drawn = {each.revision.order.name: each for each, _ in position.all_drawn()}
+    found = {}
+    for node in revisions_in(top):
+        if (name := node["name"]) in records and name not in found:
+            first = node.get("pass", 0), node.get("state", {}).get("seen", 0)
+            last = drawn.get(name)
+            stop = (last.pass_, last.state.get("seen", 0)) if last else records[name].settled
+            found[name] = first < stop and records[name].saved(first, stop)
+    return {name: each for name, each in found.items() if each}
+
+
 class _Encoder:
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
@@ -176,7 +193,8 @@ class _Encoder:
 
     def tree(self, position: Position) -> Node:
         top = self.position(position)
-        return {"held": list(self.held), "top": top}
+        left_out = _left_out(position, top)
+        return {"held": list(self.held), "top": top} | ({"left_out": left_out} if left_out else {})
 
     def position(self, position: Position) -> Node:
         segment, offset = position
@@ -244,6 +262,7 @@ class Decoder:
         self, body: Node, order_of: Callable[[Node], Order], source_id: Callable[[str], int | None]
     ) -> None:
         self._top: Node = body["top"]
+        self._left_out: Node = body.get("left_out", {})
         self._revisions: dict[int, Revision] = {}
         nodes = list(revisions_in(self._top))
         for node in nodes:
@@ -267,7 +286,8 @@ class Decoder:
 
     def position(self, epoch: Epoch) -> Position:
         self._windows = []
-        return self._position(self._top, epoch)
+        left_out = {name: LeftOut(saved) for name, saved in self._left_out.items()}
+        return self._position(self._top, replace(epoch, left_out=left_out))
 
     def differing(self, sources: Sequence[str]) -> str | None:
         """Replay the open windows, and name a stage in whose window other items now come first."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from feedline.data.chunk import Chunk
+from feedline.plan.left_out import LeftOut
 from feedline.plan.order import Drops, Order, State, add_drops
 from feedline.util.threads import new_lock
 
@@ -28,6 +29,8 @@ class Epoch:
     lanes: int = 1
     only: tuple[int, int] | None = None
     """For an export: the one streamed source that gives rows, and the one file that it reads."""
+    left_out: dict[str, LeftOut] = field(default_factory=dict)
+    """By stage. Such a stage counts the items of its input in its state, under "seen"."""
     lock: Any = field(default_factory=new_lock, init=False)
     scratch: dict[Any, Any] = field(default_factory=dict, init=False)
     sizes: dict[str, int] = field(default_factory=dict, init=False)

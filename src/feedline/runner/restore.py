@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from feedline.builder import Graph
 from feedline.contract.file_source import FileSource
+from feedline.contract.hooks import excludes
 from feedline.contract.order import StageOrder, planned
 from feedline.contract.stage import Stage
 from feedline.errors import FeedlineError, StateError
@@ -33,12 +33,13 @@ from feedline.util.threads import in_parallel
 def save(graph: Graph, cursor: Cursor) -> dict[str, Any]:
     laned = graph.output.stream.lanes
     top = Revision.of(StageOrder(steered_graph(graph, cursor.steered).top)) if laned else None
+    newer = laned or cursor.steered or graph.output.stream.streamed
     return codec.save(
         cursor,
         graph.context.seed,
         _names(graph),
         top,
-        2 if laned or cursor.steered or graph.output.stream.streamed else 1,
+        2 if newer or any(map(excludes, graph.stages)) else 1,
         corrections.applied(graph),
     )
 
@@ -145,14 +146,14 @@ class _Tree:
 
     def position(self, epoch: Epoch, changed: bool, edited: bool, allow_changes: bool) -> Position:
         graph = self.graph
-        position = self.decoder.position(replace(epoch))
+        position = self.decoder.position(epoch)
         if name := self.decoder.differing(_names(graph)):
             self._refuse_replay(self.known[name], allow_changes)
         if changed:
             self.edit(position)
             for revision, until, following in self.endings:
                 revision.until, revision.next = until, following
-            position = self.decoder.position(replace(epoch))
+            position = self.decoder.position(epoch)
         if edited:
             # Replay now, so that a window that cannot be found again fails here and not later.
             Reader(position).available(1)

@@ -34,7 +34,7 @@ def epochs(graph: Graph, number: int, ranks: Ranks) -> dict[int, Epoch]:
     own = followed(lanes := graph.context.lanes, ranks.rank, ranks.size)
     # Together, a rank's lanes plan about as far ahead as one would.
     epoch = new_epoch(graph.output, number, min(graph.chunk, max(graph.chunk // len(own), 1024)))
-    return {lane: replace(epoch, lane=lane, lanes=lanes) for lane in own}
+    return {lane: replace(epoch, lane=lane, lanes=lanes, left_out={}) for lane in own}
 
 
 def dealt(graph: Graph, ranks: Ranks, batches: int) -> Ranks:

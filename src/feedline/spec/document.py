@@ -32,7 +32,12 @@ class Document:
     def located(self, found: Diagnostic) -> Diagnostic:
         if found.location is not None:
             return found
-        return replace(found, location=self.locate(found.path, found.on_key))
+        at = self.locate(found.path, found.on_key)
+        if at and at.file and found.part:
+            text, start, end = found.part
+            if (first := at.text.find(text, at.column - 1)) >= 0:
+                at = replace(at, column=first + start + 1, width=max(end - start, 1))
+        return replace(found, location=at)
 
     def identity(self, found: Diagnostic) -> Hashable:
         """Return what is equal for repeats of a finding, as when one line gives many stages."""

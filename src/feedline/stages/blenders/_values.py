@@ -16,13 +16,13 @@ import numpy as np
 from feedline.contract import Chunk, Source, Stage, Step
 from feedline.contract.bad_samples import sifted
 from feedline.contract.order import first_reader
+from feedline.contract.parts import content_key
 from feedline.contract.source import Blocks, by_blocks, lane_turn
 from feedline.data import offsets
 from feedline.data.chunk import ORIGIN
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.plan.order import add_drops
-from feedline.stages.transforms._parts import content_key
 from feedline.storage.index.arrays import Made, stored
 from feedline.util.keys import random_key
 

@@ -7,22 +7,37 @@ from typing import Any, Self
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, InputConfig, Lookups, Stage, Step, Stream, Target, register
+from feedline.contract import (
+    Chunk,
+    InputConfig,
+    LeftOut,
+    Lookups,
+    Stage,
+    Step,
+    Stream,
+    Target,
+    register,
+)
 from feedline.contract.bad_samples import sifted, skip_or_raise
+from feedline.contract.expression import Expression
 from feedline.contract.lengths import check_path, check_values
-from feedline.contract.options import imported
+from feedline.contract.options import imported, need_key
 from feedline.contract.stalls import watched
 from feedline.data import columns
 from feedline.data.fields import ANY, find
 from feedline.data.offsets import Array, Mask
 from feedline.errors import DataError
+from feedline.stages.permuters._excluded import Listed, read_list
+
+_DIGEST = "a list with the digest "
 
 
 @register("filter")
 class Filter(Lookups, Stage):
     """Keep the items that pass a test, and count the rest as dropped.
 
-    Bounds and values use the index alone. A function reads every sample, on every rank.
+    Bounds, values, `where` and `exclude` read only the fields that they name. A function reads
+    every sample, on every rank.
     """
 
     class Config(InputConfig):
@@ -37,28 +52,51 @@ class Filter(Lookups, Stage):
         fn: Target | None = pydantic.Field(
             None, description="module:function, given a sample, which returns whether to keep it."
         )
+        where: str | None = pydantic.Field(
+            None, description="An expression, in quotes. Samples for which it holds are kept."
+        )
+        exclude: str | None = pydantic.Field(
+            None,
+            description="A local text file, of up to 1 GiB, of samples to leave out: on each line "
+            "a value of field, or with no field FILE:ROW, as `feedline peek` shows them. The end "
+            "of a path is enough. It may be edited before a resume with allow_changes.",
+        )
 
         @pydantic.model_validator(mode="after")
         def _check_test(self) -> Self:
             tests = (self.min, self.max, self.values) != (None, None, None)
-            if tests != (self.field is not None) or tests == (self.fn is not None):
-                raise ValueError("give either field with min, max or values; or fn alone")
+            others = [each is not None for each in (self.fn, self.where, self.exclude)]
+            if tests + sum(others) != 1 or (tests != (self.field is not None) and not others[2]):
+                raise ValueError(
+                    "give either field with min, max or values; or fn alone; or where alone; or "
+                    "exclude, with or without field. For two of these, write two filters"
+                )
             if self.min is not None and self.max is not None and self.min > self.max:
                 raise ValueError("min is greater than max, so nothing would be kept")
             return self
 
-    examples = ({"field": "input_ids", "min": 4}, {"field": "label", "values": [0, 2]})
+    editable = frozenset({"exclude"})
+    examples = (
+        {"field": "input_ids", "min": 4},
+        {"field": "label", "values": [0, 2]},
+        {"where": "label != 1 and len(input_ids) > 3"},
+    )
 
     _looked = False
+    _where: Expression | None = None
+    _listed = Listed()
 
     def describe(self) -> Stream:
         stream, config = self.inputs[0].stream, self.config
-        if config.fn is not None and stream.level != "samples":
-            help = "put it before pack and batching"
-            raise self.fault(
-                "wrong-level", "can give only single samples to a function", help, "fn"
-            )
-        if config.field is not None:
+        for option, what in ("fn", "a function"), ("where", "where"), ("exclude", "exclude"):
+            if getattr(config, option) is not None and stream.level != "samples":
+                message = f"can give only single samples to {what}"
+                raise self.fault("wrong-level", message, "put it before pack and batching", option)
+        if config.where is not None:
+            self._where = Expression(self, config.where, "where", test=True).like(self._where)
+        if config.field is not None and config.exclude is not None:
+            need_key(self, config.field, "field")
+        elif config.field is not None:
             field = self.need(config.field, "field")
             if (config.min, config.max) != (None, None):
                 check_path(self, config.field, "field")
@@ -72,11 +110,26 @@ class Filter(Lookups, Stage):
         return replace(stream, size=None, costly=stream.costly or config.fn is not None)
 
     def asks(self) -> Collection[str]:
-        return [self.config.field] if self.config.fn is None else list(self.stream.fields) or [ANY]
+        if self.config.fn is not None:
+            return list(self.stream.fields) or [ANY]
+        if self._where:
+            return list(self._where.fields)
+        return [] if self.config.field is None else [self.config.field]
 
     def open(self) -> None:
         if self.config.fn is not None:
             self._function = imported(self, self.config.fn, "fn")
+        if self._where:
+            self._where.open()
+        if self.config.exclude is not None:
+            self._listed = read_list(self)
+
+    def signature(self) -> dict[str, Any]:
+        found = super().signature()
+        # A stage that replays a state has, in place of a path, the digest that was saved.
+        if not found.get("exclude", _DIGEST).startswith(_DIGEST):
+            found["exclude"] = _DIGEST + self._listed.digest
+        return found
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         cheap = not self.stream.costly and not self.stream.unsized
@@ -85,10 +138,16 @@ class Filter(Lookups, Stage):
             step.input.finish()
             return None
         keep, bad = self._test(ahead)
+        if excluding := self.config.exclude is not None:
+            record = step.epoch.left_out.setdefault(self.name, LeftOut())
+            keep = ~(record.decided(step.pass_, step.state.get("seen", 0), ~(keep | bad)) | bad)
         kept = keep.nonzero()[0][:count]
         used = int(kept[-1]) + 1 if len(kept) else len(ahead)
         step.input.skip(used)
-        step.drop("filtered", ahead.take((~(keep | bad))[:used].nonzero()[0]))
+        if excluding:
+            step.state["seen"] = step.state.get("seen", 0) + used
+        reason = "excluded" if excluding else "filtered"
+        step.drop(reason, ahead.take((~(keep | bad))[:used].nonzero()[0]))
         step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
         return ahead.take(kept)
 
@@ -99,6 +158,10 @@ class Filter(Lookups, Stage):
 
     def _test(self, chunk: Chunk) -> tuple[Mask, Mask]:
         """Return which items pass, and which could not be tested and are skipped."""
+        if self._where:
+            return sifted(self, chunk, self._where.values)
+        if self.config.exclude is not None:
+            return sifted(self, chunk, lambda part: ~self._listed.holds(part))
         if self.config.fn is None:
             return sifted(self, chunk, self._compare)
         keep, bad = np.zeros((2, len(chunk)), bool)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from feedline.contract import Chunk, Source
+from feedline.contract.parts import content_key
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.errors import DataError
 from feedline.formats.archives.webdataset import KEY, key_and_field
-from feedline.stages.transforms._parts import content_key
 from feedline.storage.index.arrays import Made, stored
 
 _VERSION = 1

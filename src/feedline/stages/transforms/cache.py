@@ -23,6 +23,7 @@ from feedline.contract import (
 from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
 from feedline.contract.hooks import Demands, Job, Joins, Prepares, Stores
 from feedline.contract.indexed import remember
+from feedline.contract.parts import Part, code_of, cut, doubts, paths
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -31,7 +32,6 @@ from feedline.data.fields import ANY, Field, Fields, find, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import keys_of
 from feedline.errors import DataError, StateError
-from feedline.stages.transforms._parts import Part, code_of, cut, doubts, paths
 from feedline.stages.transforms._stored import Stored, fill, system_error
 from feedline.storage import cache
 from feedline.storage.index.file import Index, build_index, open_index

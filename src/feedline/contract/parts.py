@@ -1,4 +1,4 @@
-"""Which parts a cache has, and whether what is stored for them still holds."""
+"""The keys of what is stored about samples, and whether what is stored still holds."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract import Chunk, IndexedSource, Source, Stage, Transform
-from feedline.contract.hooks import Corrected, Joins
+from feedline.contract.hooks import Corrected, Joins, excludes
+from feedline.contract.indexed import IndexedSource
 from feedline.contract.options import imported
+from feedline.contract.source import Source
+from feedline.contract.stage import Stage
+from feedline.contract.transform import Transform
+from feedline.data.chunk import Chunk
 from feedline.errors import DataError
 from feedline.storage import cache
 from feedline.storage.index.file import Index, open_index
@@ -67,13 +71,8 @@ def content_key(stage: Stage, what: Any) -> str | None:
     stages = [each for path in paths(stage) for each in path]
     stages += [each.other for each in stages if isinstance(each, Joins)]
     sources = [each for each in stages if isinstance(each, Source)]
-    # A filter's list of samples to leave out may be edited in place.
-    listed = any(each.type_name == "filter" and dict(each.config).get("exclude") for each in stages)
-    if (
-        listed
-        or stage.stream.costly
-        or not all(isinstance(each, IndexedSource) for each in sources)
-    ):
+    indexed = all(isinstance(each, IndexedSource) for each in sources)
+    if stage.stream.costly or stage.stream.streamed or not indexed or any(map(excludes, stages)):
         return None
     steps = [[each.type_name, each.signature()] for each in stages]
     for _, options in (step for step, each in zip(steps, stages, strict=True) if not each.inputs):
