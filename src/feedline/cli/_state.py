@@ -1,8 +1,9 @@
-"""Find a loader's state in a file, and the place in the plan where it resumes."""
+"""Find a loader's state in a checkpoint, and the place in the plan where it resumes."""
 
 from __future__ import annotations
 
 import json
+import os
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.builder import Graph
+from feedline.cli._checkpoint_folder import saved_in
 from feedline.cli._planning import note
 from feedline.errors import StateError
 from feedline.plan import codec
@@ -26,8 +28,9 @@ StateFile = Annotated[
     Path | None,
     typer.Option(
         "--state",
-        metavar="FILE",
-        help="Go on from a loader's state, saved as JSON or by torch.save, allowing edits.",
+        metavar="PATH",
+        help="Go on from a loader's state, allowing edits. It may be saved as JSON, by torch.save, "
+        "or in a folder of torch.distributed.checkpoint.",
     ),
 ]
 
@@ -35,20 +38,22 @@ _HOW = "Save loader.state_dict() with json.dump or torch.save."
 
 
 def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
-    """Return the state in a file, which may be a whole checkpoint with several in it."""
-    found = _states_in(_load(path))
-    if not found:
-        raise StateError(f"{path} holds no Feedline state. {_HOW}")
+    """Return the state in a file or folder, which may be a whole checkpoint with several in it."""
+    folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises on a name that is too long)
+    if not (found := _states_in(saved_in(path) if folder else _load(path))):
+        beside = " If the trainer keeps it in a file there, such as meta.pt, name that file."
+        raise StateError(f"{path} holds no Feedline state.{beside * folder} {_HOW}")
     try:
         own = [each for each in found if codec.opened(each)["top"]["name"] == graph.top.name]
     except StateError as error:
         raise StateError(f"{path}: {error}") from None
-    if any(each != own[0] for each in own):
+    if any(each["checksum"] != own[0]["checksum"] for each in own):
         raise StateError(
             f'{path} holds several different states of "{graph.output.name}". '
             "Save the one that is meant to a file of its own."
         )
-    return (own or found)[0]
+    # Each rank may have saved its own lanes, under a key of its own.
+    return {key: value for each in own or found[:1] for key, value in each.items()}
 
 
 def resume(

@@ -81,6 +81,11 @@ def opened(state: Any) -> Node:
     return dict(json.loads(state["stages"]))
 
 
+def is_key(name: str) -> bool:
+    """Whether a state may have this key."""
+    return name in _KEYS or name == "checksum" or name.startswith("lane_")
+
+
 def lanes_in(state: Mapping[str, Any], wanted: Iterable[int]) -> dict[int, Node]:
     """Return the trees of those of the lanes that a state has, checked against the rest of it."""
     found, heading = {}, _heading(state)

@@ -75,14 +75,16 @@ def text_of(value: Any) -> str:
     return value
 
 
-def parse(extent: Extent, start: int = 0, stored: list[Call] | None = None) -> tuple[Any, int]:
+def parse(
+    extent: Extent, start: int = 0, stored: list[Call] | None = None, most: int | None = None
+) -> tuple[Any, int]:
     """Return the value of the pickle at `start`, and where it ends. Keys become text.
 
-    Its persistent ids are added to `stored`.
+    Its persistent ids are added to `stored`. `most` replaces `MOST_STEPS`.
     """
     parser = _Parser(extent.memory.data, start, [] if stored is None else stored)
     try:
-        for _ in range(MOST_STEPS):
+        for _ in range(most or MOST_STEPS):
             if parser.step():
                 return parser.stack.pop(), parser.at
     except (ValueError, TypeError, LookupError, OverflowError, DeprecationWarning) as error:
