@@ -14,6 +14,7 @@ from release import surface
 from support.helpers import cli
 
 from feedline.spec import is_fragment, yaml_file
+from feedline.spec.model import Runner, Spec
 
 REPO = Path(__file__).parents[2]
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
@@ -36,6 +37,13 @@ def test_the_stage_reference_is_up_to_date():
     assert done.stderr == ""
     assert done.stdout == (REPO / "docs/reference/stages.md").read_text("utf-8"), "run `make docs`"
     assert not re.findall(r"(?m)^\| `.*\|  \|$", done.stdout), "these options need descriptions"
+
+
+def test_the_stage_reference_has_the_top_level_keys_and_the_runner_options(command):
+    page = command("stages", "--format", "markdown").out
+    for title, model in (("Top-level keys", Spec), ("Runner options", Runner)):
+        table = page.partition(f"## {title}")[2].partition("\n## ")[0]
+        assert re.findall(r"(?m)^\| `(\S+)` \|", table) == list(model.model_fields)
 
 
 def test_stages_lists_the_types_and_explains_one(command):

@@ -102,7 +102,7 @@ _WIRING = {
     ),
     "unused-stage": _warning(
         "No stage reads this one, and it is not batched, although another output is. If it is an "
-        "output, name it under `runner.outputs`. Spare sources of a catalogue get no warning."
+        "output, name it under `runner.outputs`. A catalogue's unused sources get no warning."
     ),
     "shadowed-type": _warning(
         "A plugin has the name of a newer built-in stage or export format, and is used instead."

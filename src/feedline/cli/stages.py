@@ -13,6 +13,7 @@ import typer
 
 from feedline.cli._catalog import Entry, Plugins, catalog
 from feedline.cli._showing import as_yaml
+from feedline.spec.model import Runner, Spec
 
 _KINDS = ("source", "mixer", "blender", "permuter", "bucketizer", "transform", "loader")
 _NOUNS = {"string": "text", "integer": "integer", "number": "number", "boolean": "boolean"}
@@ -84,6 +85,10 @@ def _page(entries: Sequence[Entry]) -> Iterator[str]:
     groups = _by_kind(entries)
     for title, group in groups.items():
         yield f"| {title} | {', '.join(f'[`{e.name}`](#{e.name})' for e in group)} |"
+    for title, model in (("Top-level keys", Spec), ("Runner options", Runner)):
+        schema = model.model_json_schema()
+        yield f"\n## {title}"
+        yield from _table([each for each in _options(schema, schema) if "." not in each.name])
     for title, group in groups.items():
         yield f"\n## {title}"
         # Options that most of a kind have, word for word, are told once.

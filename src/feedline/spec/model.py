@@ -137,7 +137,9 @@ class Spec(Options):
         {}, description="Sets. A stage with <SET> in its name is written once for each member."
     )
     ignore: list[str] = Field([], description="The codes of warnings not to give.")
-    plugins: list[str] = Field([], description="Modules to import, which register stages.")
+    plugins: list[str] = Field(
+        [], description="Modules to import, which register stages and export formats."
+    )
     expect: Expect | None = Field(None, description="Checks on the plan.")
 
     @field_validator("vars", "ignore", mode="before")

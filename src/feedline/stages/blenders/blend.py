@@ -18,7 +18,7 @@ from feedline.stages.mixers._weighted import Floats, Phase, WeightedMixer
 
 @register("blend")
 class Blend(WeightedMixer):
-    """Deterministic, and on target at every prefix, by the rule that Megatron blends with.
+    """Deterministic mixing that keeps the shares at every point, by Megatron's rule.
 
     Each item comes from the input that is furthest behind its share; the first wins a tie. When
     weights change, or an input joins or leaves, the new shares hold from there on, with no burst.

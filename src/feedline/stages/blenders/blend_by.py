@@ -30,7 +30,7 @@ _Options: Any = pydantic.create_model("_Options", __base__=InputConfig, **_BLEND
 class BlendBy(Draws, WeightedMixer):
     """`blend` over the values of a field, such as a language, as if each were an input.
 
-    With no weights, all values are equal; or, with temperature, weighed by size. Each value's rows
+    With no weights, all values are equal; or, with temperature, weighted by size. Each value's rows
     are listed once, in the cache, and are shuffled as the source's `shuffle` says.
     """
 

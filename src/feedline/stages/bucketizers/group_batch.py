@@ -35,10 +35,10 @@ class GroupBatch(Spilling):
             "group in each step.",
         )
         window: Window = pydantic.Field(
-            "all", description="Samples grouped together. Give a number for a stream or no end."
+            "all", description="Samples grouped together. A stream or endless input needs a number."
         )
         drop_last: bool = pydantic.Field(
-            False, description="Drop what is left of a group, and does not fill a run of batches."
+            False, description="Drop a group's last rows if they do not fill a run of batches."
         )
 
     kind = "bucketizer"

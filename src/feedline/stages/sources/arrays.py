@@ -20,9 +20,11 @@ _SHARD = re.compile(r"(.*?)(?:(?:^|[-_. ])(\d{1,18})(?:-of-\d+|-\d+)?)?", re.DOT
 class Arrays(NamedColumns):
     """Arrays in `.npy`, `.npz`, safetensors or torch files. The first axis is the sample.
 
-    Each array is a field. A `.npy` file's is named after the file, less any shard number: `x.npy`
-    and `y.npy` give the fields `x` and `y`, and `x-0.npy` and `x-1.npy` give `x`, end to end.
-    Values are read where they lie; compressed ones are unpacked once, into the cache.
+    Each array is a field. A `.npy` file's field has the file's name, without any shard number.
+    Several files follow each other, and need the same names and row shapes.
+
+    Uncompressed, little-endian, row-major values are read in place. Others are copied into the
+    cache once, and need twice their size there while they are unpacked.
     """
 
     class Config(NamedColumns.Config):

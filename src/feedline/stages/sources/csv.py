@@ -21,9 +21,13 @@ from feedline.storage.index.store import Store
 class Csv(FileSource, TableSource):
     """Delimited text, plain or compressed. Each column is a field.
 
-    A column is numeric if all its values in all files are numbers and none would change, so
-    `08123` and a 20-digit id stay text. The separator and the header are found from the first
-    lines. The files are parsed once, and the fields are kept in the cache.
+    A column is numeric only if no value would change, so `08123` stays text. The files are parsed
+    once, and the fields are kept in the cache.
+
+    A first line of `sep=;` sets the separator. Titles and `#` comments above the header are
+    skipped, and so are rows of only separators. A column without a name is called `column_N`, from
+    1, or is left out if it is empty. If the header has a space after each separator, values lose
+    that space.
     """
 
     class Config(TextConfig, FileSource.Config):

@@ -40,7 +40,10 @@ class ImageFolder(IndexedSource):
     """A folder with a folder of images for each class, or a list file of paths and labels.
 
     `image` is the file's bytes, for a `decode` stage. `label` is the place of the class among the
-    sorted names, as in torchvision. A list's whole numbers are labels as they stand.
+    sorted names, as in torchvision. A list's whole numbers are used as labels.
+
+    The first run lists the folders, and opens no image. Later runs only check each folder's time. A
+    remote tree is listed at every start, and its listing stays in memory.
     """
 
     class Config(ListConfig):

@@ -44,6 +44,10 @@ class Kaldi(Demands, IndexedSource):
     `audio` is a path for a `decode` stage, which cuts it by `offset` and `duration` where there are
     `segments`. `feats` is the matrix from `feats.scp`. A pipe command is never run: reading that
     value is an error, and the other fields still work.
+
+    Indexing holds the lists in memory, and reads each matrix's header unless `fields` leaves
+    `feats` out. If `duration` is needed and no list has it, it is measured once from the audio
+    headers, which needs `feedline[audio]`.
     """
 
     class Config(ListConfig):

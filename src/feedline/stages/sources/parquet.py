@@ -24,6 +24,12 @@ class Parquet(FileSource, ColumnarSource):
 
     The columns in `fields` (by default, all) are unpacked once into the cache, so a shuffled read
     costs no more than one in order.
+
+    Page checksums are verified. Structs are dicts, maps are lists of pairs, and UUIDs are bytes.
+    Dates, times and decimals are Python's, or `numpy.datetime64` where Python cannot hold them. A
+    Hugging Face image or audio is a dict of `bytes` and `path`, a class label is its number, and a
+    pandas `Period` is its ordinal. Folder names such as `lang=en` and a pandas `RangeIndex` do not
+    become fields.
     """
 
     suffixes = endings(".parquet", ".parq", ".pq")

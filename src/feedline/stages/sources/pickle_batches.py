@@ -22,6 +22,9 @@ class PickleBatches(NamedColumns):
 
     Each key of the pickled dict is a field. A single value, such as `batch_label`, goes to every
     sample of its file. `path` may also be a `.list` file that names the batches.
+
+    Each file is parsed once, in memory. Arrays and lists of bytes are then read in place, unless
+    Python 3 wrote them with protocol 2 or lower. The rest is copied into the cache.
     """
 
     def wants(self, file: File) -> bool:

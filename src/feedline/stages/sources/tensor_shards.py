@@ -28,6 +28,8 @@ class TensorShards(IndexedSource):
 
     `label` is the last column, as int64 if it holds only whole numbers, and `features` the rest.
     `group` comes from the name. The files are `.npy`, safetensors, or torch's from Python or C++.
+
+    Converted labels take 8 bytes a row in the cache. TorchScript code in a file is ignored.
     """
 
     fields: Fields = {"features": Field(), "label": Field(), "group": Field("text")}

@@ -23,7 +23,8 @@ class WebDataset(FileSource):
     """Tar shards in which the members that share a name up to its first dot are one sample.
 
     A sample has that name in `__key__`, and each member's bytes under its extension, in lower
-    case. Plain tars are read where they lie. Compressed ones are unpacked once, into the cache.
+    case. Plain tars are read in place. Compressed ones are unpacked once, into the cache.
+    The index takes 16 bytes for each field of a sample, plus the keys and `columns`.
     """
 
     class Config(FileSource.Config):

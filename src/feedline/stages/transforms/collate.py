@@ -31,7 +31,7 @@ _FLAT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 @register("collate")
 class Collate(Lookups, DropsPadding, Demands):
-    """Choose what a batch holds and how it is padded. It may stand before or after batching.
+    """Choose what a batch holds and how it is padded. It may come before or after batching.
 
     Fields that are not kept are never read or computed.
     """
@@ -42,8 +42,8 @@ class Collate(Lookups, DropsPadding, Demands):
         )
         pad: int | float | dict[str, int | float] | None = pydantic.Field(
             None,
-            description="The value to pad with: a number for all fields but labels and masks, or "
-            "a map by field, whose fields then count as variable in length.",
+            description="The value to pad with: a number for all fields but labels, masks and "
+            "positions, or a map by field, whose fields then count as variable in length.",
         )
         side: Literal["right", "left"] | None = pydantic.Field(
             None, description="Where the padding goes. Default: right."
