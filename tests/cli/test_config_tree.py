@@ -1,6 +1,7 @@
 """The `configs/` tree, on the command line and inside a real Hydra program."""
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -129,6 +130,9 @@ def test_the_manuals_walk_leads_from_an_empty_repo_to_that_ci(repo, write, comma
     assert len(files) == 5
     done = command(*workflow()[-1][1:])
     assert (done.code, done.out) == (0, "Checked 1 spec, 2 choices and 4 fragments: no faults.\n")
+    [test] = re.findall(r"(?ms)^```python\n(.*?)^```", page)
+    write(f"import feedline, hydra\n{test}\ntest_the_data_config()", "check.py")
+    subprocess.run([sys.executable, "check.py"], env={**os.environ, "CORPORA": "."}, check=True)
 
 
 @pytest.mark.slow

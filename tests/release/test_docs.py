@@ -4,23 +4,33 @@ import builtins
 import functools
 import json
 import re
-import shlex
 import subprocess
 import symtable
 import sys
 from collections import Counter
-from dataclasses import dataclass
 from urllib.parse import unquote
 
 import pytest
 from support.commands import invoke
+from support.manual import blocks, commands, prose, specs
 from support.recipes import REPO, prepared
 
 from feedline.cli import COMMANDS
 
 PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").rglob("*.md"))]
-FENCE = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+# The python blocks that need a model, a file or a server: how many a page has, and their test.
+TRAINING = "release/test_training_examples.py::test_the_examples_for_trainers_ranks_and_hydra_run"
+RUN_ELSEWHERE = {
+    "ci": (1, "cli/test_config_tree.py::test_the_manuals_walk_leads_from_an_empty_repo_to_that_ci"),
+    "distributed": (3, TRAINING),
+    "migrating": (1, "integrations/test_megatron_loop.py::test_the_manual_moves_a_run_over"),
+    "specs": (1, TRAINING),
+    "streaming": (1, "release/test_guides.py::test_a_hub_path_is_streamed_and_resumed"),
+    "trainers": (7, TRAINING),
+    "tutorial": (2, "release/test_tutorial.py::test_the_tutorial_works_as_written"),
+}
 
 # Each block runs as a script would, in a process apart, since some of them register stages.
 RUNNER = """
@@ -30,41 +40,6 @@ for folder, name, code in json.load(sys.stdin):
     sys.modules["example"] = module = types.ModuleType("example")
     exec(compile(code, name, "exec"), vars(module))
 """
-
-
-@dataclass(frozen=True)
-class Block:
-    language: str
-    line: int
-    text: str
-
-    @property
-    def code(self):
-        """The text, moved down so that a traceback's line numbers are those of the page."""
-        return "\n" * self.line + self.text
-
-
-def blocks(page, *languages):
-    text = page.read_text("utf-8")
-    return [
-        Block(match[2], text.count("\n", 0, match.start()) + 1, dedent(match[3], match[1]))
-        for match in FENCE.finditer(text)
-        if match[2] in languages
-    ]
-
-
-def dedent(text, indent):
-    return re.sub(f"(?m)^{indent}", "", text)
-
-
-def prose(page):
-    return FENCE.sub("", page.read_text("utf-8"))
-
-
-def specs(page):
-    # The files of a Hydra tree are tested together.
-    whole = (block for block in blocks(page, "yaml") if not block.text.startswith("# configs/"))
-    return [block for block in whole if re.search(r"(?m)^stages:", block.text)]
 
 
 def links(text):
@@ -77,16 +52,6 @@ def anchors(page):
     titles = re.findall(r"(?m)^#+ +(.*?) *$", prose(page))
     slugs = Counter(re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles)
     return {f"{slug}-{n}" if n else slug for slug, count in slugs.items() for n in range(count)}
-
-
-def commands(page, program, inline=True):
-    """Return the words after `program`, for each of its commands in a page."""
-    found = blocks(page, "sh", "bash", "console", "text", "yaml", "")
-    lines = [line for block in found for line in block.text.replace("\\\n", " ").splitlines()]
-    if inline:
-        lines += [span.replace("\n", " ") for span in re.findall(r"`([^`]+)`", prose(page))]
-    start = re.compile(rf"(?:^ *|\$ |run: |&& )(?:\w+=\S+ )*(?:\S*/bin/)?{program} +([^|&]*)")
-    return [shlex.split(rest, comments=True) for line in lines for rest in start.findall(line)]
 
 
 @functools.cache
@@ -106,6 +71,12 @@ def stands_alone(block):
         tables += table.get_children()
         used |= {each.get_name() for each in table.get_symbols() if each.is_global()}
     return used <= defined | set(dir(builtins))
+
+
+def run_here(page):
+    # On these pages, a block that stands alone still needs what the ones before it have made.
+    alone = page.stem not in ("trainers", "tutorial")
+    return [block for block in blocks(page, "python") if alone and stands_alone(block)]
 
 
 @pytest.fixture(scope="module")
@@ -190,25 +161,26 @@ def test_the_commands_on_the_demo_and_the_recipes_succeed(name, workplace, monke
 
 
 @each_page
-def test_every_python_block_compiles(page):
-    for block in blocks(page, "python"):
-        compile(block.code, page, "exec")
-        assert stands_alone(block) or page.stem not in ("concepts", "plugins", "recipes")
+def test_every_python_block_runs_here_or_in_a_named_test(page):
+    lines = [block.line for block in blocks(page, "python") if block not in run_here(page)]
+    count, test = RUN_ELSEWHERE.get(page.stem, (0, None))
+    assert len(lines) == count, f"make the blocks at {lines} stand alone, or list their test"
+    if test:
+        file, name = test.split("::")
+        source = (REPO / "tests" / file).read_text("utf-8")
+        assert f"def {name}(" in source and re.search(rf'["/]{page.stem}(\.md)?"', source)
 
 
 @pytest.mark.parametrize(
     "pages",
     [
-        # The trainers' examples need a model, and tests/integrations has jobs like them.
-        pytest.param([p for p in PAGES if p.stem not in ("plugins", "trainers")], id="manual"),
+        pytest.param([page for page in PAGES if page.stem != "plugins"], id="manual"),
         pytest.param([REPO / "docs/guides/plugins.md"], id="plugins", marks=pytest.mark.slow),
     ],
 )
 def test_python_blocks_that_stand_alone_run(pages, workplace, monkeypatch):
     jobs = [
-        (str(workplace(page)), str(page), block.code)
-        for page in pages
-        for block in filter(stands_alone, blocks(page, "python"))
+        (str(workplace(page)), str(page), block.code) for page in pages for block in run_here(page)
     ]
     assert jobs
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

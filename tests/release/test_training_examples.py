@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.helpers import write_megatron
 
-DOCS = Path(__file__).parents[2] / "docs/guides"
+DOCS = Path(__file__).parents[2] / "docs"
 SPEC = """
 stages:
   code: {type: megatron, path: corpus, slice: [0, 0.5], shuffle: true}
@@ -53,7 +53,7 @@ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
 
 
 def blocks(page):
-    return re.findall(r"(?ms)^```python\n(.*?)^```$", (DOCS / f"{page}.md").read_text())
+    return re.findall(r"(?ms)^```python\n(.*?)^```$", next(DOCS.rglob(f"{page}.md")).read_text())
 
 
 @pytest.mark.slow
@@ -63,11 +63,9 @@ def test_the_examples_for_trainers_ranks_and_hydra_run(tmp_path):
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf" / "config.yaml").write_text("data:" + SPEC.replace("\n", "\n  "))
     plain, saving, editing, module, accelerated, trainer, flat = blocks("trainers")
-    # Those that read the demo folder run with the rest of the manual.
-    ranks = [each for each in blocks("distributed") if "demo/" not in each]
     parts = [
         *(START, plain, "assert loader.epoch == 3", saving, editing),
-        *(*ranks, "assert count == 8", LEAVE_GROUP),
+        *(*blocks("distributed"), "assert count == 8", LEAVE_GROUP),
         *(module, "assert trainer.global_step == 18"),
         *(accelerated, "assert loader.epoch == 3"),
         *(trainer, "assert trainer.state.global_step == 18"),

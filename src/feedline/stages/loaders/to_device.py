@@ -36,7 +36,9 @@ class ToDevice(Delivers, Stage):
 
     class Config(InputConfig):
         device: str = pydantic.Field(
-            "auto", description="auto is this rank's GPU, else the CPU. Or cpu, cuda, cuda:N."
+            "auto",
+            description="auto is this rank's GPU, else the CPU. cuda must find a GPU. Or cpu, "
+            "cuda:N.",
         )
         normalize: Normalize | None = pydantic.Field(
             None, description="Turn images into (value / 255 - mean) / std, on the device."
@@ -47,7 +49,9 @@ class ToDevice(Delivers, Stage):
             "Every field must be numeric, and stored or cached.",
         )
         memory_limit: Size | None = pydantic.Field(
-            None, description="The most that resident data may take. Default: what is free."
+            None,
+            description="The most that resident data may take. Default: what is free. Batches in "
+            "flight come on top, and padding them briefly takes as much again.",
         )
 
         @pydantic.field_validator("device")

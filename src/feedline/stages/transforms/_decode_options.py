@@ -79,7 +79,9 @@ class DecodeConfig(_As):
     base: str | None = pydantic.Field(
         None, description="Where paths in the field start. Default: beside the row's file."
     )
-    optional: bool = pydantic.Field(False, description="Let null stay null.")
+    optional: bool = pydantic.Field(
+        False, description="Let null stay null. A batch then holds a list."
+    )
     masks: list[str] = pydantic.Field(
         [], description="Images: fields to decode as masks, with the image's own crop and flip."
     )
@@ -87,13 +89,16 @@ class DecodeConfig(_As):
         None, description="Images: the shorter side, or [height, width]."
     )
     center_crop: Sides = pydantic.Field(
-        None, description="Images: the side, or [height, width], to keep after resizing."
+        None,
+        description="Images: the side, or [height, width], to keep after resizing. A smaller "
+        "image is padded with black, and a mask with -100.",
     )
     random_resized_crop: Sides = pydantic.Field(
         None, description="Images: resize a random part to this side, or [height, width]."
     )
     fit: Literal["shape"] | None = pydantic.Field(
-        None, description="Images: resize and crop to each sample's shape, as measure gives it."
+        None,
+        description="Images: resize to cover the sample's shape from measure, and keep the centre.",
     )
     scale: Range = pydantic.Field(
         [0.08, 1.0], description="The least and greatest share of the area in that part."
@@ -110,12 +115,21 @@ class DecodeConfig(_As):
     max_pixels: Count = pydantic.Field(
         1 << 27, le=178_000_000, description="Images: a larger one is a bad sample."
     )
-    frames: Count = pydantic.Field(16, le=4096, description="Video: how many frames a clip has.")
+    frames: Count = pydantic.Field(
+        16,
+        le=4096,
+        description="Video: how many frames a clip has. A short video repeats its last frame, and "
+        "FIELD_length counts the real ones.",
+    )
     fps: float | None = pydantic.Field(
-        None, gt=0, le=1000, description="Video: frames a second. Default: every frame, in turn."
+        None,
+        gt=0,
+        le=1000,
+        description="Video: take the frame on screen this many times a second, also at a variable "
+        "frame rate. Default: every frame, in turn.",
     )
     clip: Literal["center", "random"] = pydantic.Field(
-        "center", description="Video: where in the video the clip is."
+        "center", description="Video: where the clip is. random is new in each epoch."
     )
     sample_rate: Count | None = pydantic.Field(
         None,
@@ -123,14 +137,18 @@ class DecodeConfig(_As):
         description="Audio: resample to this. Default: keep each file's rate, and give it in "
         "FIELD_sample_rate.",
     )
-    mono: bool = pydantic.Field(True, description="Audio: average the channels.")
+    mono: bool = pydantic.Field(
+        True, description="Audio: average the channels. false gives time x channels."
+    )
     offset: str | None = pydantic.Field(
-        None, description="Audio: the field with the start in seconds. Default: offset, if any."
+        None,
+        description="Audio: the field with the start in seconds, which must be inside the file. "
+        "Default: offset, if any. null reads whole recordings.",
     )
     duration: str | None = pydantic.Field(
         None,
-        description="Audio: the field with the length in seconds. Default: duration, for a "
-        "sample with an offset.",
+        description="Audio: the field with the length in seconds, which may reach past the end. "
+        "Default: duration, for a sample with an offset.",
     )
 
     @property

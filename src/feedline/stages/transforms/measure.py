@@ -29,7 +29,8 @@ class Measure(Cache):
     """Add the `duration`, `width` and `height` of images, audio or video, for the plan to use.
 
     They come from headers where those can be trusted, are found once, and are stored as `cache`
-    stores. A field that the input has already is kept as it is.
+    stores. A field that the input has already is kept as it is. Sizes are those of the upright
+    picture, and `duration` is in seconds, from the sample's `offset` on.
     """
 
     class Config(Cache.Config):
@@ -40,7 +41,7 @@ class Measure(Cache):
         shapes: list[Shape] = pydantic.Field(
             [],
             description="Each [height, width] that batches may have. Adds shape, the nearest in "
-            "aspect, as text such as 16x32.",
+            "aspect and then in area, as text such as 16x32.",
         )
 
     incidental = frozenset({"base"})
