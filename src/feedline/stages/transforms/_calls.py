@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from feedline.data import samples
 from feedline.errors import DataError
 from feedline.util import imports
+from feedline.util.keys import random_key
 
 Values = dict[str, Any]
 
@@ -28,6 +30,7 @@ class Call:
     random: bool
     function: Callable[..., Any] | None
     folder: Path
+    seed_globals: bool = False
 
     def __call__(self, task: tuple[Values, int]) -> Values:
         if self.function is None:
@@ -36,6 +39,8 @@ class Call:
         count = len(next(iter(given.values()), ())) if self.batched else 1
         fixed = {n: _copy(v) for n, v in given.items() if self.writes and n not in self.writes}
         rng = {"rng": samples.generator(seed)} if self.random else {}
+        if self.seed_globals:
+            _seed_globals(seed)
         result = self.function(given, **self.args, **rng)
         samples.check(result)
         result = dict(result)
@@ -45,6 +50,16 @@ class Call:
             if not _same(value, result.pop(name, given.get(name, value))):
                 raise DataError(f'{self.target} changed "{name}", which is not listed in writes')
         return dict(result)
+
+
+def _seed_globals(seed: int) -> None:
+    # Always, since the function may be the first to import it.
+    import torch
+
+    # With one seed, NumPy's generator and Python's would give the same numbers.
+    random.seed(random_key(seed, "random"))
+    np.random.seed(divmod(random_key(seed, "numpy"), 2**32))
+    torch.default_generator.manual_seed(random_key(seed, "torch"))
 
 
 def _listed(name: str, values: Any, count: int) -> list[Any]:

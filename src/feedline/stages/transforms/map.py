@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 
@@ -33,6 +33,12 @@ class Map(Transform):
         batched: bool = pydantic.Field(
             False, description="Give it many samples at once, as a dict of lists."
         )
+        reads: list[str] | None = pydantic.Field(
+            None,
+            min_length=1,
+            description="The only fields that it is given, and that are read for it. With writes, "
+            "the others pass by; without, its result is the whole sample.",
+        )
         writes: list[str] | None = pydantic.Field(
             None,
             min_length=1,
@@ -42,6 +48,20 @@ class Map(Transform):
         processes: Natural = pydantic.Field(
             0, le=1024, description="Processes to run it in, for code that holds the GIL."
         )
+        seed_globals: bool = pydantic.Field(
+            False,
+            description="Seed the global generators of torch, NumPy and random before each call, "
+            "so that code which draws from them replays. It needs processes.",
+        )
+
+        @pydantic.model_validator(mode="after")
+        def _check_seeding(self) -> Self:
+            if self.seed_globals and not self.processes:
+                raise ValueError(
+                    "seed_globals needs processes: 1 or more, since threads share the global "
+                    "generators with each other and with the model"
+                )
+            return self
 
     incidental = frozenset({"processes"})
     examples = ({"fn": "builtins:dict"}, {"fn": "builtins:dict", "batched": True})
@@ -49,12 +69,15 @@ class Map(Transform):
     _call: Call | None = None
     _pool: Pool | None = None
 
+    def reads(self) -> Collection[str] | None:
+        return self.config.reads  # type: ignore[no-any-return]
+
     def writes(self) -> Collection[str] | None:
         return self.config.writes  # type: ignore[no-any-return]
 
     @property
     def random(self) -> bool:
-        return self._call is not None and self._call.random
+        return self.config.seed_globals or (self._call is not None and self._call.random)
 
     def fingerprint(self) -> Any:
         assert self._call is not None
@@ -72,7 +95,8 @@ class Map(Transform):
             config.fn, config.args, config.batched, config.writes, random, function, folder
         )
         if config.processes:
-            self._pool = Pool(config.processes, replace(self._call, function=None))
+            sent = replace(self._call, function=None, seed_globals=config.seed_globals)
+            self._pool = Pool(config.processes, sent)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -100,6 +124,9 @@ class Map(Transform):
         if self.config.batched:
             return {name: [v for part in parts for v in part] for name, parts in made.items()}  # type: ignore[union-attr]
         return made
+
+    def _option_naming(self, name: str) -> list[str]:
+        return ["reads"] if self.config.reads else []
 
     def _groups(self, chunk: Chunk) -> list[int]:
         """Return the bounds of the rows in each call. A generator serves a batch or a sample."""
