@@ -192,6 +192,16 @@ RESUMED = {
         stage("blend_by", key="label", unit="tokens", on_exhausted="repeat"),
         *IN_LANES[1:],
     ),
+    "partitions": pipeline(
+        table("partitioned", shuffle=True, partitions=True),
+        stage("blend_by", key="lang", on_exhausted="continue"),
+        batch(3),
+    ),
+    "map-seed_globals": pipeline(
+        SMALL,
+        stage("map", fn="released_globals:draw", reads=["id"], seed_globals=True, processes=1),
+        batch(5),
+    ),
     "cache-python": pipeline(SOURCES["python"], stage("cache"), batch(3)),
     "cache-decode": pipeline(IMAGES, DECODE, stage("cache"), batch(2)),
     "delivery": pipeline(

@@ -11,6 +11,14 @@ from support.helpers import json_lines, write_megatron
 from support.shards import members_of, tar_bytes
 from support.tables import write, write_mds
 
+GLOBAL_DRAW = """\
+import random
+
+
+def draw(sample):
+    return {**sample, "draw": random.random()}
+"""
+
 
 def rows(ids):
     return [
@@ -39,6 +47,9 @@ def write_small(folder):
     write_table(folder / "b", 2000, [23])
     write_table(folder / "c", 3000, [11])
     write(folder / "excluded.txt", "".join(f"a/{n % 3}.jsonl:{n}\n" for n in range(9)))
+    write_table(folder / "partitioned/lang=en", 4000, [9, 4])
+    write_table(folder / "partitioned/lang=pt%2FBR", 5000, [6])
+    write(folder / "released_globals.py", GLOBAL_DRAW)
     write_tokenizer(folder / "tokenizer.json", 3)
     parts = [rows(range(first, last)) for first, last in [(0, 5), (5, 8), (8, 12)]]
     for at, part in enumerate(parts):

@@ -84,15 +84,16 @@ class BlockSource:
         self._streamed = True
         return self.units()
 
-    def stream_fields(self, units: Sequence[Unit]) -> Fields:
+    def stream_fields(self, units: Sequence[Unit], needed: Sequence[str] | None = None) -> Fields:
         """Return the fields of the first block that has a good row. All later ones get those.
 
-        If it lacks one of the option `fields`, return the names of all that it has, for the error.
+        If it lacks one of those `needed` (by default, the option `fields`), return the names of all
+        that it has, for the error.
         """
         if (block := self.first_block(units)) is None:
             return self.fields
         self.first_names = tuple(block.names)
-        if not set(self.config.fields or ()) <= set(block.fields):
+        if set((self.config.fields or ()) if needed is None else needed) - set(block.fields):
             return {name: block.fields.get(name, Field()) for name in block.names}
         self._block_fields = block.fields
         return block.fields

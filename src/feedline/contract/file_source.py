@@ -150,14 +150,14 @@ class FileSource(BlockSource, IndexedSource):
         return lambda: vars(self).update(before)
 
     def _list(self) -> None:
-        self._units = units = self.stream_units()
+        self._take_units(units := self.stream_units())
         if len(units) > _MOST_FILES:
             raise DataError(
                 f"it has {len(units):,} files, but a stream reads {_MOST_FILES:,} at most"
             )
         self._sizes = np.array([unit.files[0].size for unit in units], np.int64)
         self._identity = digest(self._sizes.tolist())
-        self.fields = self.stream_fields(units)
+        self.fields = self.stream_fields(units, self._in_files(self.config.fields))
         if first := self._first:
             # The next block is read while this is in use, each from a window of its file.
             window = min(int(self._sizes.max()), MOST_AHEAD)
@@ -274,9 +274,9 @@ class FileSource(BlockSource, IndexedSource):
 
     # Columns.
 
-    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+    def _read_files(self, chunk: Chunk, names: Collection[str] | None) -> Table:
         if not self.streamed:
-            return super().read(chunk, names)
+            return super()._read_files(chunk, names)
         names = self.stream.fields if names is None else names
         parts, places = self._split(chunk)
         tables = [block.read(rows, names) for block, rows in parts]
@@ -285,9 +285,9 @@ class FileSource(BlockSource, IndexedSource):
         }
         return joined if places is None else {n: columns.take(c, places) for n, c in joined.items()}
 
-    def sizes(self, chunk: Chunk, name: str) -> Array:
+    def _sizes_in_files(self, chunk: Chunk, name: str) -> Array:
         if not self.streamed:
-            return super().sizes(chunk, name)
+            return super()._sizes_in_files(chunk, name)
         parts, places = self._split(chunk)
         found = np.concatenate([block.sizes(rows, name) for block, rows in parts] or [chunk.row])
         return found if places is None else found[places]

@@ -13,9 +13,12 @@ from feedline.contract import sample_files
 from feedline.contract.bad_samples import check_allowed
 from feedline.contract.downloads import tell_of_large, tell_of_unpinned
 from feedline.contract.hooks import Job, Prepares
+from feedline.contract.partitions import NULL, Partitions
 from feedline.contract.source import Source
+from feedline.data.chunk import Chunk
 from feedline.data.columns import Table
 from feedline.data.directory import Located
+from feedline.data.fields import ANY, Field, Fields
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import DataError
@@ -34,6 +37,11 @@ from feedline.util.words import plural, printable
 
 log = logging.getLogger("feedline")
 
+_PARTITIONS = (
+    "Make a text field of each folder such as lang=en, in `path` or below it. Escapes such as %2F "
+    f"are undone, and {NULL} is null."
+)
+
 
 class IndexedSource(Prepares, Source):
     """A source of files. Write `samples`; or `scan`, to point at values where they lie.
@@ -51,6 +59,7 @@ class IndexedSource(Prepares, Source):
         storage_options: dict[str, Any] = pydantic.Field(
             {}, repr=False, description="Passed to fsspec for URLs. Never shown or saved."
         )
+        partitions: bool = pydantic.Field(False, description=_PARTITIONS)
 
     incidental = frozenset({"fields", "path", "storage_options"})
     suffixes: ClassVar[tuple[str, ...]] = ()
@@ -61,6 +70,7 @@ class IndexedSource(Prepares, Source):
     """Raise it when `scan` writes something else, and cached indexes are built again."""
 
     store: Store
+    _partitions: Partitions | None = None
 
     # What a reader provides.
 
@@ -88,7 +98,7 @@ class IndexedSource(Prepares, Source):
 
     def index_options(self) -> Any:
         """Return the options that `scan` depends on: by default, all the reader's own."""
-        shared = set(IndexedSource.Config.model_fields)
+        shared = set(IndexedSource.Config.model_fields) - self._own_options()
         return self.config.model_dump(mode="json", exclude=shared, exclude_defaults=True)
 
     def decode(self, codec: str, data: bytes, unit: Unit) -> Any:
@@ -122,7 +132,7 @@ class IndexedSource(Prepares, Source):
 
     def jobs(self) -> Sequence[Job]:
         self._declared = vars(self).get("_declared", self.fields)
-        self._units = self.units()
+        self._take_units(self.units())
         self._bundle = Bundle(self._reader, self._units)
         self._identities, self._indexes = self._bundle.recall() or self._cached()
         missing = [at for at, index in enumerate(self._indexes) if not index]
@@ -151,6 +161,30 @@ class IndexedSource(Prepares, Source):
             tell_of_unpinned(self, self.finder)
         return super().describe()
 
+    def signature(self) -> dict[str, Any]:
+        found = super().signature()
+        if self._partitions:
+            found["data"]["partitions"] = self._partitions.digest
+        return found
+
+    def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        if not self._partitions:
+            return self._read_files(chunk, names)
+        names = self.stream.fields if names is None else names
+        stored = self._in_files(names)
+        table = self._read_files(chunk, stored) if stored else {}
+        return {n: table[n] if n in stored else self.values(chunk, n).tolist() for n in names}
+
+    def sizes(self, chunk: Chunk, name: str) -> Array:
+        if self._partitions and name in self._partitions.lengths:
+            return self._partitions.lengths[name][self.files_of(chunk.row)]
+        return self._sizes_in_files(chunk, name)
+
+    def values(self, chunk: Chunk, name: str) -> Array:
+        if self._partitions and name in self._partitions.values:
+            return self._partitions.values[name][self.files_of(chunk.row)]
+        return super().values(chunk, name)
+
     def identity(self) -> str:
         metas = [index.meta for index in self._indexes if index]
         return digest(self._identities + [m["samples_crc"] for m in metas if "samples_crc" in m])
@@ -175,6 +209,42 @@ class IndexedSource(Prepares, Source):
 
     def where(self, row: int) -> tuple[str, int]:
         return self.store.where(row)
+
+    def _read_files(self, chunk: Chunk, names: Collection[str] | None) -> Table:
+        return super().read(chunk, names)
+
+    def _sizes_in_files(self, chunk: Chunk, name: str) -> Array:
+        return super().sizes(chunk, name)
+
+    def _own_options(self) -> set[str]:
+        """A plugin may have had an option of this name before all sources did."""
+        field = self.Config.model_fields.get("partitions")
+        return set() if field and field.description == _PARTITIONS else {"partitions"}
+
+    @property
+    def _partitioned(self) -> bool:
+        return not self._own_options() and bool(self.config.partitions)
+
+    def _take_units(self, units: list[Unit]) -> None:
+        self._units = units
+        if self._partitioned and units:
+            self._partitions = Partitions(units, {str(folder) for _, folder in self.patterns()})
+
+    def _in_files(self, names: Iterable[str] | None) -> list[str]:
+        """Return those of some fields that no folder gives."""
+        keys = self._partitions.values if self._partitions else {}
+        return [name for name in names or () if name not in keys]
+
+    def _offered(self) -> Fields:
+        if not self._partitions:
+            unseen = Field() if ANY in self.fields else Field("text")
+            return {**self.fields, ANY: unseen} if self._partitioned else self.fields
+        for key in self._partitions.values:
+            if key in self.fields and key in (self.config.fields or [key]):
+                message = f'gets the field "{key}" both from its files and from their folders'
+                help = f'leave partitions out, or name the fields to read without "{key}"'
+                raise self.fault("field-clash", message, help, "partitions")
+        return {**self.fields, **dict.fromkeys(self._partitions.values, Field("text"))}
 
     @cached_property
     def _reader(self) -> list[Any]:

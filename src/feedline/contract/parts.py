@@ -119,7 +119,8 @@ def cut(source: Source, recipe: str, code: str) -> Iterator[Part]:
         folder = source.context.folder(("stages", source.name, "target"))
         shared.append(code_digest(target, imported(source, target, "target"), folder))
     units = [(source.identity(), 0, source.rows or 0)]
-    if isinstance(source, IndexedSource) and type(source).read_rows is IndexedSource.read_rows:
+    by_file = type(source).read_rows is IndexedSource.read_rows
+    if isinstance(source, IndexedSource) and by_file:
         # A file's rows depend on it alone, so adding a file computes only that one.
         ends = source.store.unit_bounds.tolist()
         # A unit may be known by its index file alone, which shards of equal lengths share.
@@ -128,6 +129,12 @@ def cut(source: Source, recipe: str, code: str) -> Iterator[Part]:
             for unit, index in zip(source.store.units, source.store.indexes, strict=True)
         ]
         units = list(zip(keys, ends, ends[1:], strict=False))
+    if isinstance(source, IndexedSource) and (folders := source._partitions):
+        # Equal files in two folders give different samples.
+        units = [
+            (digest([key, folders.of(at) if by_file else folders.digest]), first, last)
+            for at, (key, first, last) in enumerate(units)
+        ]
     common = digest(shared)
     for identity, first, last in units:
         size = max(16 * math.isqrt(last - first), 1024)

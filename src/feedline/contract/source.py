@@ -130,7 +130,7 @@ class Source(Lookups, Stage):
     # The stage contract.
 
     def describe(self) -> Stream:
-        fields = self.fields
+        fields = self._offered()
         if self.config.fields:
             for at, name in enumerate(self.config.fields):
                 if name not in fields and ANY not in fields:
@@ -201,6 +201,10 @@ class Source(Lookups, Stage):
         """Say where a row is, for a message."""
         file, number = self.where(row)
         return f"{self}, row {number}" + (f" of {file}" if file != self.name else "")
+
+    def _offered(self) -> Fields:
+        """Return all that the option `fields` may name."""
+        return self.fields
 
     def _kept(self) -> range:
         rows = self.rows or 0

@@ -94,7 +94,7 @@ class TableSource(IndexedSource):
 
     def open(self) -> None:
         super().open()
-        if self.rows and not set(self.config.fields or ()) <= set(self.store.columns):
+        if self.rows and not set(self._in_files(self.config.fields)) <= set(self.store.columns):
             # A field is missing. Its error lists the others, which were not indexed.
             self.fields = dict.fromkeys(self.all_names(), Field())
         for at, doubt in self.doubts():

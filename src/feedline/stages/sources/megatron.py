@@ -54,6 +54,8 @@ class Megatron(IndexedSource):
         def _check_gpt(self) -> Self:
             if self.gpt and (self.shuffle or self.slice_seed is not None):
                 raise ValueError("gpt sets the whole order, so leave out shuffle and slice_seed")
+            if self.gpt and self.partitions:
+                raise ValueError("a row of gpt spans files, so leave out partitions")
             return self
 
     fields: Fields = {"input_ids": TOKENS}
