@@ -199,7 +199,7 @@ _RUNNING = {
         "Set `shuffle_classes: true`."
     ),
     "absent-key": _warning("An expression asks for a key that none of the first samples has."),
-    "unlisted-file": _warning("The list of `exclude` names a file that no source before it has."),
+    "unlisted-file": _warning("The list of `exclude` names a file that no source has."),
     "unknown-keys": _warning("A stream leaves out a key that its first block did not have."),
     "not-normalized": _warning("A batch has no tensor with the name that `normalize` gives."),
     "abandoned-epoch": _warning(

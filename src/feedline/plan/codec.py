@@ -176,18 +176,26 @@ def revisions_in(node: Node) -> Iterator[Node]:
 
 
 def _left_out(position: Position, top: Node) -> Node:
-    """Return what lists left out of the items that a resume plans again."""
-    if not (records := position.segment.snapshot.epoch.left_out):
+    """Return what lists left out of the items that a resume plans again.
+
+    The size of a pass of which a fraction is read rests on the lists too, so it is kept as well.
+    """
+    epoch = position.segment.snapshot.epoch
+    if not (records := epoch.left_out):
         return {}
     drawn = {each.revision.order.name: each for each, _ in position.all_drawn()}
-    found = {}
+    lists, sizes = {}, {}
     for node in revisions_in(top):
-        if (name := node["name"]) in records and name not in found:
-            first = node.get("pass", 0), node.get("state", {}).get("seen", 0)
-            last = drawn.get(name)
+        name, first_pass = node["name"], node.get("pass", 0)
+        last = drawn.get(name)
+        if name in records and name not in lists:
+            first = first_pass, node.get("state", {}).get("seen", 0)
             stop = (last.pass_, last.state.get("seen", 0)) if last else records[name].settled
-            found[name] = first < stop and records[name].saved(first, stop)
-    return {name: each for name, each in found.items() if each}
+            lists[name] = records[name].saved(first, stop)
+        for pass_ in range(first_pass, last.pass_ + bool(last.given)) if last else ():
+            if (key := f"{pass_} {name}") in epoch.sizes:
+                sizes[key] = epoch.sizes[key]
+    return {"lists": lists, "sizes": sizes}
 
 
 class _Encoder:
@@ -289,10 +297,13 @@ class Decoder:
     def before(self, revision: Revision) -> Revision | None:
         return next((each for each in self._revisions.values() if each.next is revision), None)
 
-    def position(self, epoch: Epoch) -> Position:
-        self._windows = []
-        left_out = {name: LeftOut(saved) for name, saved in self._left_out.items()}
-        return self._position(self._top, replace(epoch, left_out=left_out))
+    def position(self, epoch: Epoch, edited: bool = False) -> Position:
+        """Once `edited`, the revisions that have ended hold the sizes that were saved."""
+        self._windows, lists = [], self._left_out.get("lists", {})
+        left_out = {name: LeftOut(lists.get(name)) for name in (*epoch.left_out, *lists)}
+        epoch = replace(epoch, left_out=left_out)
+        epoch.sizes.update({} if edited else self._left_out.get("sizes", {}))
+        return self._position(self._top, epoch)
 
     def differing(self, sources: Sequence[str]) -> str | None:
         """Replay the open windows, and name a stage in whose window other items now come first."""

@@ -153,7 +153,7 @@ class _Tree:
             self.edit(position)
             for revision, until, following in self.endings:
                 revision.until, revision.next = until, following
-            position = self.decoder.position(epoch)
+            position = self.decoder.position(epoch, edited=True)
         if edited:
             # Replay now, so that a window that cannot be found again fails here and not later.
             Reader(position).available(1)

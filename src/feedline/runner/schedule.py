@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from feedline.builder import Graph
+from feedline.contract.hooks import excludes
 from feedline.contract.order import StageOrder, new_epoch
 from feedline.data.chunk import Chunk
 from feedline.errors import DataError, FeedlineError
 from feedline.plan.cursor import Cursor, Steered, followed
+from feedline.plan.left_out import LeftOut
 from feedline.plan.planner import begin
 from feedline.plan.snapshots import Epoch, Revision
 from feedline.runner.ranks import Ranks
@@ -34,7 +36,11 @@ def epochs(graph: Graph, number: int, ranks: Ranks) -> dict[int, Epoch]:
     own = followed(lanes := graph.context.lanes, ranks.rank, ranks.size)
     # Together, a rank's lanes plan about as far ahead as one would.
     epoch = new_epoch(graph.output, number, min(graph.chunk, max(graph.chunk // len(own), 1024)))
-    return {lane: replace(epoch, lane=lane, lanes=lanes, left_out={}) for lane in own}
+    lists = [stage.name for stage in graph.stages if excludes(stage)]
+    return {
+        lane: replace(epoch, lane=lane, lanes=lanes, left_out={name: LeftOut() for name in lists})
+        for lane in own
+    }
 
 
 def dealt(graph: Graph, ranks: Ranks, batches: int) -> Ranks:

@@ -1,11 +1,13 @@
 """`filter`'s list of samples to leave out, and edits of that list."""
 
+import os
 import random
 from collections import Counter
 from itertools import islice
 
 import pytest
 from support.commands import as_json, saved
+from support.graphs import RandomGraph
 from support.helpers import chain, json_lines, plain, run, table, through_json
 from support.streams import cut, stream
 
@@ -140,3 +142,49 @@ def test_an_edit_under_lanes_is_the_same_on_any_ranks(tmp_path, listed, world_si
     assert rest[:6] == unbroken[6:12]
     assert not set(rest[12:]) & set(range(10, 20))
     assert set(rest) >= set(range(10))
+
+
+class ListedGraph(RandomGraph):
+    def _source(self):
+        listed = str(self.folder / "bad.txt")
+        return self._add(type="filter", input=super()._source(), exclude=listed)
+
+
+@pytest.mark.filterwarnings("error:(?s).*(replay-differs|unlisted-file)")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEEDLINE_SEEDS", 16))))
+def test_in_random_graphs_an_edited_list_replays_open_windows_as_they_were(tmp_path, listed, seed):
+    graph, rng = ListedGraph(tmp_path, seed, whole=seed % 2), random.Random(seed)
+    files = [f"graph{at + 1}" for at in range(len(graph.documents))]
+    state, tokens = None, []
+    for steps in *(rng.randint(1, 5) for _ in range(4)), None:
+        listed(*(f"{file}:{row}" for file in files for row in rng.sample(range(30), 6)))
+        try:
+            loader = feedline.load(graph.spec)
+            loader.load_state_dict(state or loader.state_dict(), allow_changes=True)
+            items, state = list(islice(loader, steps)), through_json(loader.state_dict())
+        except feedline.FeedlineError as error:
+            if "which is empty" not in str(error) and "has no steps" not in str(error):
+                raise
+            pytest.skip("this graph has an empty stream")
+        rows = (row for each in items for row in each["input_ids"].reshape(-1, 1).tolist())
+        tokens += [token for [token] in rows if token not in (0, 999)]
+        if state["epoch"]:
+            break
+    if graph.whole and not graph.packing.get("overlap"):
+        assert len(tokens) == len(set(tokens))
+
+
+@pytest.mark.parametrize("later", [range(20, 40), []], ids=["longer", "shorter"])
+def test_a_fraction_of_a_pass_that_was_drawn_stays_as_it_was(tmp_path, listed, later):
+    stages = {"type": "repeat", "times": 0.5}, {"type": "shuffle", "window": "all"}, BATCH
+    spec = chain(
+        table(tmp_path, "rows", n=range(40)), listed(1, *range(30, 40), field="id"), *stages
+    )
+    unbroken, loader = ids(run(spec)), feedline.load(spec)
+    first, state = ids(islice(loader, 2)), through_json(loader.state_dict())
+    listed(*later)
+    (loader := feedline.load(spec)).load_state_dict(state, allow_changes=True)
+    first += ids(islice(loader, 1))
+    state = through_json(loader.state_dict())
+    (loader := feedline.load(spec)).load_state_dict(state)
+    assert (first + ids(loader))[: len(unbroken)] == unbroken

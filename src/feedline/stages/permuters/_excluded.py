@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -100,11 +101,12 @@ class _Rows(Listed):
                 )
                 raise _bad_line(stage, at, line, "FILE:ROW", help)
             numbers[file.strip()].append(int(row))
-        places = [Places(stage.context.sources[at]) for at in stage.source_ids]
+        self._stage, self._places = stage, cache(Places)
+        places = [self._places(stage.context.sources[at]) for at in stage.source_ids]
         wanted: list[dict[int, Array]] = [{} for _ in places]
         for name, rows in numbers.items():
             found = [(at, file) for at, each in enumerate(places) for file in each.files(name)]
-            self._check(stage, name, {str(places[at].units[file]) for at, file in found}, places)
+            self._check(name, {str(places[at].units[file]) for at, file in found})
             for at, which in found:
                 wanted[at][which] = np.union1d(wanted[at].get(which, rows), rows)
         self._tests = {
@@ -117,13 +119,15 @@ class _Rows(Listed):
             found[sources == source] = self._tests[source](chunk.row[sources == source])
         return found
 
-    @staticmethod
-    def _check(stage: Stage, name: str, found: set[str], places: list[Places]) -> None:
+    def _check(self, name: str, found: set[str]) -> None:
+        stage = self._stage
         if len(found) > 1:
             message = f'lists rows of "{name}", which may be {" or ".join(sorted(found)[:2])}'
             raise stage.fault("bad-list", printable(message), "write more of the path", "exclude")
-        if not found and (stage.name, "unlisted-file") not in stage.context.warnings:
-            known = [str(unit) for each in places for unit in each.units[:1000]]
-            message = f'lists rows of "{name}", which is no file of its sources'
-            help = suggest(name, known, "Files")
+        # Several filters may share a list, so the file may be any source's.
+        known = found or (stage.name, "unlisted-file") in stage.context.warnings
+        if not known and not any(self._places(each).files(name) for each in stage.context.sources):
+            own = (self._places(stage.context.sources[at]) for at in stage.source_ids)
+            help = suggest(name, (str(unit) for each in own for unit in each.units[:1000]), "Files")
+            message = f'lists rows of "{name}", which is no file of any source'
             stage.warn("unlisted-file", printable(message), printable(help), "exclude")
