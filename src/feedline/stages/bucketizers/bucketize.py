@@ -31,7 +31,7 @@ from feedline.stages.bucketizers import _lengths
 
 @register("bucketize")
 class Bucketize(Lookups, Windowed):
-    """Batch samples of like length, up to a budget on the padded size.
+    """Batch samples of similar length, up to a budget on the padded size.
 
     Each window is sorted by length, stably, and filled into batches greedily. Its last batch, if
     there is room left in that, joins the next window.

@@ -11,7 +11,7 @@ from feedline.contract.hooks import Repeats, check_passes
 
 @register("repeat")
 class Repeat(Repeats):
-    """Several passes of the input in one epoch. Each pass is shuffled anew, where the input is."""
+    """Several passes of the input in one epoch. A shuffled input gets a new order each time."""
 
     class Config(InputConfig):
         times: float | None = pydantic.Field(
