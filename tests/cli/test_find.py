@@ -177,3 +177,72 @@ def test_a_sample_that_cannot_exist_is_an_error(tmp_path, flags, code, message):
     spec = chain(corpus(tmp_path, 1, [1, 2, 3]), {"type": "repeat"})
     done = invoke("find", saved(tmp_path, spec), *flags)
     assert done.returncode == code and message in done.stderr
+
+
+def in_order(found):
+    return sorted(found, key=lambda each: (each["step"], each["rank"], each["at"], each["row"]))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_expression_finds_whole_samples_by_fields_that_packing_drops(tmp_path, streamed):
+    lengths = [3, 9, 4, 12, 2, 7]
+    meta = [{"site": site} for site in "abaacb"]
+    web = table(tmp_path, "web", input_ids=numbered(1, lengths), meta=meta)
+    stages = {
+        "web": web | {"stream": streamed},
+        "twice": {"type": "derive", "input": "web", "fields": {"double": "id * 2"}},
+        "code": corpus(tmp_path, 2, [8, 1, 6]),
+        "mix": {"type": "round_robin", "inputs": ["twice", "code"], "on_exhausted": "continue"},
+        "rows": {"type": "pack", "input": "mix", "length": 5},
+        "batches": {"input": "rows", **BATCH},
+    }
+    flags = "find", saved(tmp_path, {"stages": stages}), "--world-size", 2
+    for more, rows in [
+        (["meta.site == 'b'"], [("web", 1), ("web", 5)]),
+        (["double == 6 or id == 0"], [("web", 0), ("web", 3)]),
+        (["len(input_ids) > 7"], [("web", 1), ("web", 3), ("code", 0)]),
+        (["len(input_ids) > 7", "--source", "code"], [("code", 0)]),
+        (["id > 99"], []),
+    ]:
+        each = [as_json(*flags, "--source", name, "--row", row)["found"] for name, row in rows]
+        found = as_json(*flags, "--where", *more)["found"]
+        assert in_order(found) == in_order(entry for own in each for entry in own)
+        assert bool(found) == bool(rows)
+
+
+def test_an_expression_sees_megatrons_documents_and_a_joins_fields(tmp_path):
+    source = corpus(tmp_path, 1, [5, 30, 2], gpt={"length": 4})
+    flags = "find", saved(tmp_path, chain(source, BATCH))
+    expected = as_json(*flags, "--source", "s0", "--row", 1)["found"]
+    for where in "len(input_ids) == 30", "100001007 in input_ids":
+        assert as_json(*flags, "--where", where)["found"] == expected != []
+
+    join = {"type": "join", "other": "more", "key": "k", "other_key": "id"}
+    spec = chain(table(tmp_path, "a", k=[1, 0, 1]), join, output="s1")
+    spec["stages"]["s0"]["fields"], spec["stages"]["more"] = ["k"], table(tmp_path, "b", x=[5, 6])
+    flags = "find", saved(tmp_path, spec), "--where", "x == 6"
+    for more, name, rows in ([], "s0", [0, 2]), (["--source", "more"], "more", [1, 1]):
+        found = [(e["step"], e["source"], e["row"]) for e in as_json(*flags, *more)["found"]]
+        assert found == [(0, name, rows[0]), (2, name, rows[1])]
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("urll == 'a'", '--where needs the field "urll"'),
+        ("url = 'a'", "compare with =="),
+        ("url == 3", "compares text and a whole number"),
+        ("__import__('os')", "--where has a mistake"),
+        ("", "--where has a mistake"),
+        ("meta.n > 1", "row 1 of"),
+    ],
+)
+def test_a_mistake_in_an_expression_is_an_error_and_not_an_empty_result(tmp_path, where, message):
+    source = table(tmp_path, "a", url=["a", "b"], meta=[{"n": 1}, {"n": "2"}])
+    done = invoke("find", saved(tmp_path, chain(source)), "--where", where)
+    assert done.returncode == 1 and message in done.stderr
+
+
+def test_a_misspelt_key_gets_a_warning(tmp_path):
+    path = saved(tmp_path, chain(table(tmp_path, "a", meta=[{"site": "a"}])))
+    assert 'did you mean "site"' in invoke("find", path, "--where", "meta.sit == 'a'").stderr

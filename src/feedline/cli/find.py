@@ -30,6 +30,14 @@ def command(
             help="Look only in this file. The end of its path is enough. The default is each file.",
         ),
     ] = None,
+    where: Annotated[
+        str | None,
+        typer.Option(
+            metavar="EXPRESSION",
+            help="Look for the samples for which this holds, such as \"id == 'a7'\". It sees them "
+            "at the first stage that has all its fields. Sources without them are passed over.",
+        ),
+    ] = None,
     steps: Steps = None,
     world_size: WorldSize = 1,
     epoch: Annotated[
@@ -46,11 +54,17 @@ def command(
     It is peek backwards. A sample that is cut into spans has a line for each. Copies in filler
     batches are not listed.
     """
-    if source is None or row is None:
-        raise typer.BadParameter("give --source and --row, as feedline peek shows them")
+    if where is not None and (row, file) != (None, None):
+        raise typer.BadParameter("--where cannot go with --row or --file")
+    if where is None and None in (source, row):
+        raise typer.BadParameter("give --source and --row, as feedline peek shows them, or --where")
     graph = open_graph(spec, overrides, output, key, world_size)
     try:
-        wanted = [searches.by_row(graph, searches.source_named(graph, source), row, file)]
+        named = None if source is None else searches.source_named(graph, source)
+        if named and row is not None:
+            wanted = [searches.by_row(graph, named, row, file)]
+        else:
+            wanted = searches.by_expression(graph, where or "", named)
         if (steps := horizon(graph, steps)) is None and graph.output.stream.endless:
             raise endless(graph)
         start = start_from(graph, state, epoch)

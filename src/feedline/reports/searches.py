@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
+from itertools import pairwise, takewhile
+from typing import cast
 
 import numpy as np
 
 from feedline.builder import Graph
-from feedline.contract.bad_samples import bisected
+from feedline.contract.bad_samples import bisected, sifted
+from feedline.contract.early import distinct
+from feedline.contract.expression import Expression
 from feedline.contract.hooks import Joins
+from feedline.contract.parts import paths
 from feedline.contract.places import Places
 from feedline.contract.source import Source
-from feedline.data.chunk import Chunk
+from feedline.contract.stage import Stage
+from feedline.data import offsets
+from feedline.data.chunk import LENGTH, WHOLE, Chunk
 from feedline.data.offsets import Array, Ints, Mask
-from feedline.errors import DataError, FeedlineError, suggest
+from feedline.errors import DataError, Diagnostic, FeedlineError, KeyPath, SpecError, suggest
 from feedline.reports.finding import Search
 from feedline.util.words import plural
 
@@ -38,6 +46,72 @@ def by_row(graph: Graph, source: Source, row: int, file: str | None) -> Search:
         raise _no_row(places, files, row)
     is_wanted = places.test(dict.fromkeys(files, numbers))
     return _search(graph, source, lambda chunk: is_wanted(chunk.row))
+
+
+def by_expression(graph: Graph, text: str, only: Source | None) -> list[Search]:
+    """Look for what an expression holds for, in each source whose samples get its fields."""
+    ways = list(paths(graph.output))
+    if only:
+        ways = [each for each in ways if each[0] is only] or [[only]]
+    try:
+        tests = _tests(text, ways)
+    except SpecError as error:
+        found = error.diagnostics[0]
+        raise FeedlineError("; ".join(filter(None, [found.message, found.help]))) from None
+    graph.announce()
+    return [_search(graph, source, test) for source, test in tests.items()]
+
+
+class _Where(Stage):
+    """Stands where a filter with the expression would, but outside the plan."""
+
+    def __init__(self, stage: Stage, text: str) -> None:
+        super().__init__("--where", None, [stage], stage.context)
+        self.expression = Expression(self, text, test=True)
+
+    def holds(self, chunk: Chunk) -> Mask:
+        uncut = (chunk.refs[:, LENGTH] == WHOLE).all()
+        whole, places = (chunk, np.arange(len(chunk))) if uncut else distinct(chunk)
+        # Few at a time, since the fields may be long texts, or images to decode.
+        numbers = all(f.is_number and not f.computed_by for f in self.expression.fields.values())
+        bounds = offsets.every(1 << 20 if numbers else 1024, len(whole)).tolist()
+        found = [sifted(self, whole[a:b], self.expression.values)[0] for a, b in pairwise(bounds)]
+        return np.concatenate([np.empty(0, bool), *found])[places]
+
+    def _finding(self, code: str, message: str, help: str, option: KeyPath) -> Diagnostic:
+        return Diagnostic(code, f"{self} {message}", help)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _tests(text: str, ways: list[list[Stage]]) -> dict[Source, Callable[[Chunk], Mask]]:
+    """Test each source's samples at the first stage on their way that has all the fields."""
+    lacking: list[SpecError] = []
+
+    @cache
+    def after(stage: Stage) -> _Where | None:
+        try:
+            return _Where(stage, text)
+        except SpecError as error:
+            if error.diagnostics[0].code == "bad-expression":
+                raise
+            lacking.append(error)
+            return None
+
+    chosen: dict[Source, _Where] = {}
+    for source, *later in ways:
+        stages = [source, *takewhile(lambda each: each.stream.level == "samples", later)]
+        for where in filter(None, map(after, stages)):
+            chosen[cast(Source, source)] = where
+            # Where the names are not known yet, a later stage may be the one that makes them.
+            if where.expression.fields.keys() <= where.inputs[0].stream.fields.keys():
+                break
+    if not chosen:
+        raise lacking[-1]
+    for where in set(chosen.values()):
+        where.expression.open(index=False)
+    return {source: where.holds for source, where in chosen.items()}
 
 
 def _search(graph: Graph, source: Source, test: Callable[[Chunk], Mask]) -> Search:

@@ -10,7 +10,7 @@ import pydantic
 
 from feedline.contract import Chunk, Count, IndexedSource, Layout, Options, Step, Stream, register
 from feedline.contract.source import Source, lane_places
-from feedline.data.chunk import LENGTH
+from feedline.data.chunk import LENGTH, WHOLE
 from feedline.data.columns import Spans, Table
 from feedline.data.directory import packed
 from feedline.data.fields import TOKENS, Field, Fields
@@ -111,18 +111,22 @@ class Megatron(IndexedSource):
         return iter(()) if self.config.gpt else super().candidates()
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
-        if not self.config.gpt:
+        if not self._in_rows(chunk):
             return super().read(chunk, names)
         table = super().read(chunk.lowered("samples"), names)
         return {name: packed(cast(Spans, column), chunk) for name, column in table.items()}
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
-        return chunk.refs[:, LENGTH] if self.config.gpt else super().sizes(chunk, name)
+        return chunk.refs[:, LENGTH] if self._in_rows(chunk) else super().sizes(chunk, name)
 
     def layout(self, layout: Layout) -> Layout:
         if not self.config.gpt:
             return layout
         return replace(layout, width=self.config.gpt.length, overlap=1, lengths=("input_ids",))
+
+    def _in_rows(self, chunk: Chunk) -> bool:
+        """Even with `gpt`, `feedline find` may ask about whole documents."""
+        return bool(self.config.gpt) and WHOLE not in chunk.refs[:1, LENGTH]
 
     def _kept(self) -> range:
         if self.config.gpt and self.config.slice:
