@@ -24,6 +24,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 TRAINING = "release/test_training_examples.py::test_the_examples_for_trainers_ranks_and_hydra_run"
 RUN_ELSEWHERE = {
     "ci": (1, "cli/test_config_tree.py::test_the_manuals_walk_leads_from_an_empty_repo_to_that_ci"),
+    "debugging": (2, "release/test_debugging_guide.py::test_a_spike_is_traced_and_left_out"),
     "distributed": (3, TRAINING),
     "migrating": (1, "integrations/test_megatron_loop.py::test_the_manual_moves_a_run_over"),
     "specs": (1, TRAINING),
