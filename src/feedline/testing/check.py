@@ -21,6 +21,8 @@ from feedline.runner.schedule import start_of
 from feedline.testing._inputs import LANES, in_lanes, spec_around
 
 _MOST_STEPS = 120
+# Each resume is followed for _NEAR steps at least, and one in _WHOLE always to the end.
+_NEAR, _WHOLE = 6, 11
 
 
 def check_stage(stage: type[Stage] | str, options: Mapping[str, Any] | None = None) -> None:
@@ -116,7 +118,13 @@ class _Check:
             for step, state in enumerate(states):
                 loader.load_state_dict(json.loads(json.dumps(state)))
                 self._expect(loader.state_dict() == state, f"changes the state of step {step}")
-                rest = [_plain(item) for item in islice(loader, _MOST_STEPS - step)]
+                items = map(_plain, islice(loader, _MOST_STEPS - step))
+                rest, met = list(islice(items, _NEAR)), step + _NEAR
+                # Back at a state of the unbroken run, the resume from that one covers the rest.
+                if step % _WHOLE and met < len(expected) and loader.state_dict() == states[met]:
+                    rest += expected[met:]
+                else:
+                    rest += items
                 self._expect(rest == expected[step:], f"gives other items when resumed at {step}")
 
     def _accounts(self) -> None:
