@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,10 +17,16 @@ SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "s
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    """Their own parent, since pytest lists all of its folders whenever it adds one."""
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
+def cache(caches, monkeypatch):
     """Each test has a cache folder of its own, and is rank 0 of 1."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(prefix="cache", dir=caches))
     monkeypatch.setenv("FEEDLINE_CACHE", str(folder))
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", *dict(LAUNCHERS)):
         monkeypatch.delenv(name, raising=False)
@@ -31,6 +39,11 @@ def samples():
     if not SAMPLES.is_dir():
         pytest.skip("no sample files; set FEEDLINE_SAMPLES to their folder")
     return SAMPLES
+
+
+def pytest_collection_finish():
+    # Later collections of garbage need not walk torch and the tests themselves.
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

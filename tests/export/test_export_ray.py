@@ -16,7 +16,7 @@ from support.exporting import checksums, export, files, stamps, write_tokenizer
 from support.helpers import chain, cli, corpus, run, table
 from support.recipes import REPO
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+pytestmark = pytest.mark.slow
 
 # Notes each row's node, which waits until both have a row; and dies once, at the row `fatal`.
 WATCHED = """
@@ -158,6 +158,22 @@ def test_two_nodes_measure_files_that_the_run_then_need_not_open(tmp_path, on_ra
     for file in tmp_path.glob("*.pgm"):
         file.unlink()
     assert [row["width"] for row in run(tmp_path / "spec.yaml")] == [1, 2, 3, 4]
+
+
+def test_two_nodes_measure_what_a_join_brings(tmp_path, on_ray):
+    for at in range(4):
+        (tmp_path / f"{at}.pgm").write_bytes(b"P5 %d 1 255 " % (at + 1) + bytes(at + 1))
+    for at, keys in enumerate(([3, 9], [0, 2])):
+        table(tmp_path, f"in{at}", key=keys)
+    other = table(tmp_path, "other", key=range(4), image=[f"{at}.pgm" for at in range(4)])
+    join = {"type": "join", "other": "other", "key": "key", "missing": "drop"}
+    source = {"type": "jsonl", "path": "in*.jsonl"}
+    spec = chain(source, join, {"type": "measure", "field": "image"})
+    spec["stages"] = {"other": {**other, "fields": ["key", "image"]}, **spec["stages"]}
+    on_ray("index", spec)
+    for file in tmp_path.glob("*.pgm"):
+        file.unlink()
+    assert [row["width"] for row in run(tmp_path / "spec.yaml")] == [4, 1, 3]
 
 
 def test_two_nodes_tokenize_into_s3(tmp_path, on_ray, bucket):

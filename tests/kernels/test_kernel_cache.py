@@ -14,20 +14,28 @@ from feedline.kernels.random import uniform
 
 pytestmark = pytest.mark.slow
 
-# It says when it is ready and waits for the word, so that several can ask for kernels at once.
+# The ranks are forked before any kernel is used, and then all ask for one at once.
 PROGRAM = """
-import json, sys
+import json, multiprocessing, sys
 from numba.core import event
+from numba.core.registry import cpu_target
 import feedline
 from feedline.kernels.random import uniform
 
 assert feedline.__file__.startswith(sys.argv[1]), feedline.__file__
-print("ready", flush=True)
-sys.stdin.readline()
-with event.install_recorder("numba:run_pass") as passes:
-    values = uniform(7, 0, 50).tolist()
-compiled = any(each.data["qualname"] == "uniform" for _, each in passes.buffer)
-print(json.dumps([compiled, values]))
+# What Numba sets up on first use is then done once, and not in each rank.
+cpu_target.target_context.refresh()
+forks, count = multiprocessing.get_context("fork"), int(sys.argv[2])
+together = forks.Barrier(count)
+
+def rank(_):
+    together.wait()
+    with event.install_recorder("numba:run_pass") as passes:
+        values = uniform(7, 0, 50).tolist()
+    return any(each.data["qualname"] == "_uniform" for _, each in passes.buffer), values
+
+with forks.Pool(count) as pool:
+    print(json.dumps(pool.map(rank, range(count), 1)))
 """
 
 
@@ -48,13 +56,8 @@ def compilations(package, count=1):
     home = package.parents[1] / "home"
     env = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     env |= {"PYTHONPATH": str(package.parent), "HOME": str(home), "XDG_CACHE_HOME": str(home)}
-    line = [sys.executable, "-c", PROGRAM, str(package)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    running = [subprocess.Popen(line, env=env, **pipes) for _ in range(count)]
-    assert [each.stdout.readline() for each in running] == ["ready\n"] * count
-    for each in running:
-        print(file=each.stdin, flush=True)
-    answers = [json.loads(each.communicate()[0]) for each in running]
+    line = [sys.executable, "-c", PROGRAM, package, str(count)]
+    answers = json.loads(subprocess.check_output(line, env=env))
     assert [values for _, values in answers] == [uniform(7, 0, 50).tolist()] * count
     return sum(compiled for compiled, _ in answers)
 
