@@ -7,11 +7,15 @@ run: .venv/dev
 	test -f demo/pipeline.yaml || $(BIN)/feedline init demo
 	$(BIN)/feedline run demo/pipeline.yaml
 
+# The tests start many processes, which would each compile the package where Python keeps no bytecode.
 test: .venv/dev
-	$(BIN)/pytest -q -n auto -m "not slow"
+	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
 
+# By file, since a file's tests share one cluster or one set of torchrun jobs.
 test-slow: .venv/dev-slow
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 wheel: .venv/dev
 	.ci/wheel
