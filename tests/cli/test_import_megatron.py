@@ -78,6 +78,21 @@ def test_each_split_has_the_rows_that_the_run_asks_for(changes, expected, run, t
     assert counts(imported(tmp_path / "run.yaml", **run | changes)) == expected
 
 
+@pytest.mark.parametrize(
+    ("changes", "valid", "doubt"),
+    [
+        ({"train_iters": 999, "eval_interval": None}, 24, ""),
+        ({"train_iters": 1000, "eval_interval": None}, 48, "assumes --eval-interval 1000"),
+        ({"train_iters": 1000, "eval_interval": 1001}, 24, ""),
+        ({"train_iters": None, "train_samples": 319, "rampup_batch_size": [2, 2, 150]}, 96, "ramp"),
+    ],
+)
+def test_what_megatrons_releases_count_differently_is_said(changes, valid, doubt, run, tmp_path):
+    said = importing(tmp_path / "run.yaml", **run | changes).stderr
+    assert counts(tmp_path / "run.yaml")["valid"] == valid
+    assert doubt in said and bool(said) == bool(doubt)
+
+
 def test_the_older_count_rounds_once(run, tmp_path):
     def asked(name, *own):
         found = stages(imported(tmp_path / name, *own, **run | {"train_iters": 51}))
@@ -150,6 +165,8 @@ def test_a_far_state_plans_no_row(run, tmp_path, monkeypatch):
             {"dataloader_type": "cyclic", "fim_data": True},
             "--fim-data, --dataloader-type cyclic",
         ),
+        ([], {"use_varlen_dataset": True}, "cannot follow --use-varlen-dataset"),
+        ([], {"dataloader_inter_document_masking": True}, "follow --dataloader-inter-document"),
         ([], {"seq_length": None}, "--seq-length is missing"),
         ([], {"seq_length": "4k"}, "--seq-length: invalid int value: '4k'"),
         ([], {"micro_batch_size": 0}, "--micro-batch-size must be at least 1"),

@@ -6,7 +6,7 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -19,11 +19,14 @@ from feedline.errors import FeedlineError
 
 SPLITS = ("train", "valid", "test")
 
+_OLD_INTERVAL = 1000
 _REFUSED = (
     *("mock-data", "sft", "fim-data", "fim-rate", "retro-project-dir", "retro-add-retriever"),
     *("multiple-validation-sets", "full-validation", "skip-train", "start-eval-at-iter"),
     *("phase-transition-iterations", "step-batch-size-schedule", "hybrid-context-parallel"),
     *("renormalize-blend-weights", "data-impl", "yaml-cfg"),
+    *("dynamic-context-parallel", "sequence-packing-scheduler", "use-varlen-dataset"),
+    "dataloader-inter-document-masking",
     *(f"{split}-weighted-split-paths{end}" for split in SPLITS for end in ("", "-path")),
 )
 _COUNTS = {
@@ -34,7 +37,7 @@ _COUNTS = {
     "eval-global-batch-size": None,
     "train-samples": None,
     "train-iters": None,
-    "eval-interval": 1000,
+    "eval-interval": None,
 }
 
 
@@ -57,6 +60,8 @@ class Run:
     length: int
     seed: int
     surplus: float
+    doubts: list[str]
+    """What Megatron's releases make different things of. Each bears on the split `valid` alone."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,7 +82,22 @@ def read_run(arguments: Sequence[str]) -> Run:
         for name, (blend, shares), rows in zip(SPLITS, _blends(args), sizes, strict=True)
         if blend[0] and shares[0] < shares[1] and rows != 0
     ]
-    return Run(splits, args.seq_length, args.seed, args.mid_level_dataset_surplus)
+    doubts = list(_doubts(args, sizes)) if any(each.name == "valid" for each in splits) else []
+    return Run(splits, args.seq_length, args.seed, args.mid_level_dataset_surplus, doubts)
+
+
+def _doubts(args: argparse.Namespace, sizes: list[int | None]) -> Iterator[str]:
+    if sizes[1] != sizes[2] and not args.eval_interval:
+        yield (
+            f"The order of valid assumes --eval-interval {_OLD_INTERVAL}, which was Megatron's "
+            "default. If the run evaluates only at its end, as in 0.21, give an interval above "
+            "its number of steps."
+        )
+    if sizes[1] != sizes[2] and args.rampup_batch_size and args.train_samples:
+        yield (
+            "The order of valid counts the steps of --rampup-batch-size. Leave that out if the "
+            "run's Megatron ignores it, as 0.21 does."
+        )
 
 
 def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
@@ -102,8 +122,8 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
         refused.append(f"--dataloader-type {args.dataloader_type}")
     if refused:
         raise _fault(
-            f"Feedline cannot follow {', '.join(refused)}, with which Megatron reads other rows or "
-            "another order. Leave that out to get the order of a run without it."
+            f"Feedline cannot follow {', '.join(refused)}, with which Megatron reads other batches "
+            "or another order. Leave that out to get the order of a run without it."
         )
     for name in _COUNTS:
         value = getattr(args, name.replace("-", "_"))
@@ -131,7 +151,8 @@ def _sizes(args: argparse.Namespace) -> list[int | None]:
         return [args.train_samples, *[None if args.eval_iters else 0] * 2]
     steps = args.train_iters or _steps(args.train_samples, batch, args.rampup_batch_size)
     one = args.eval_iters * (args.eval_global_batch_size or batch)
-    return [args.train_samples or steps * batch, (steps // args.eval_interval + 1) * one, one]
+    evaluations = steps // (args.eval_interval or _OLD_INTERVAL) + 1
+    return [args.train_samples or steps * batch, evaluations * one, one]
 
 
 def _steps(samples: int, batch: int, ramp: list[int] | None) -> int:

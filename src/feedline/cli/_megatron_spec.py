@@ -31,7 +31,7 @@ stages:"""
 
 
 def spec_text(run: Run, older_count: bool, tell: Callable[[str], None]) -> tuple[str, list[str]]:
-    """Return the spec and its outputs. `tell` hears why a split is left out."""
+    """Return the spec and its outputs. `tell` hears why a split is left out, or in doubt."""
     if not run.splits:
         raise FeedlineError("these arguments give no split any rows. Check --split and the counts.")
     names = _names(list(dict.fromkeys(p for split in run.splits for p in split.prefixes)))
@@ -45,6 +45,8 @@ def spec_text(run: Run, older_count: bool, tell: Callable[[str], None]) -> tuple
         else:
             lines += _stages(run, split, names, tokens[split.name], older_count)
             outputs.append(split.name)
+    for doubt in run.doubts if "valid" in outputs else ():
+        tell(doubt)
     if not outputs:
         raise FeedlineError("no split has any rows, so there is no spec to write")
     return "\n".join([*lines, f"output: {outputs[0]}\n"]), outputs
