@@ -60,7 +60,7 @@ class Node:
         if options["type"] == "lanes":
             self.names, lanes = self.names * options["count"], options["count"]
         self.inputs = [
-            Node(spec, each, documents, epoch, at if lanes != self.lanes else lane, lanes)
+            type(self)(spec, each, documents, epoch, at if lanes != self.lanes else lane, lanes)
             for at, each in enumerate(self.names)
         ]
         self.passes = 0

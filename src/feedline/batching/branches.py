@@ -76,7 +76,9 @@ def _merged(stage: Stage, found: list[Branch]) -> Layout:
         ):
             merged[name] = next(filter(None, values), None)
         elif any(value != values[0] for value in values):
-            what = "length" if name == "width" else name
+            what = {"width": "length", "last_width": "their schedules' last length"}.get(name, name)
+            if name == "last_width":
+                values = [value or merged["width"] for value in values]
             other = next(value for value in values if value != values[0])
             message = f"joins rows that differ in {what}: {values[0]} and {other}"
             help = "give them the same options, or batch each kind before mixing"

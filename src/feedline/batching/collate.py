@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batching.alignment import with_alignment
 from feedline.batching.branches import Branch
 from feedline.batching.delivery import Block, Delivery, Slab
 from feedline.batching.filler import sound_rows
@@ -33,6 +34,7 @@ from feedline.data.offsets import Ints, Mask
 from feedline.data.per_token import IGNORE, ids_by_field
 from feedline.data.stream import Layout
 from feedline.data.values import numeric, sizes_of
+from feedline.data.widths import widths_of
 from feedline.errors import DataError
 from feedline.util.threads import new_lock
 
@@ -169,9 +171,14 @@ class _Collator:
         self.bounds = row_bounds(chunk)
         self.rows = offsets.sizes(self.bounds)
         self.out: dict[str, Slab | list[Any]] = {}
+        self.widths = widths_of(chunk)
+        if layout.align > 1:
+            self.table, self.chunk = with_alignment(self.table, chunk, layout, self._typed_pad)
 
     def block(self) -> Block:
         for name, column in self.table.items():
+            if name in self.layout.carried and isinstance(column, list):
+                column = [_with_tensors(each) if type(each) is list else each for each in column]
             if name == self.layout.single:
                 self.out[name] = to_list(take(column, self.bounds[:-1]))
             elif isinstance(column, Spans):
@@ -213,11 +220,13 @@ class _Collator:
             return
         padded, per_token = self._padded(name), self._per_token(name, lengths)
         like_tokens = padded and self._measured(name)
-        widths = shapes(self.layout if like_tokens else _PLAIN, lengths, self.bounds)[1]
+        layout = self.layout if like_tokens else _PLAIN
+        widths = shapes(layout, lengths, self.bounds, self.widths)[1]
         if per_token is not None and not like_tokens:
             # Batch by batch, so that none depends on which were fetched beside it.
             alike = np.logical_and.reduceat(per_token, self.bounds[:-1])
-            widths = np.where(alike, shapes(self.layout, lengths, self.bounds)[1], widths)
+            full = shapes(self.layout, lengths, self.bounds, self.widths)[1]
+            widths = np.where(alike, full, widths)
         uneven = not padded and widths @ self.rows != lengths.sum()
         if (
             uneven
@@ -276,6 +285,10 @@ class _Collator:
         fills = np.where(per_token, bits(own, column.field.dtype), bits(pad, column.field.dtype))
         fill = Spans.made(column.field, fills, pads)
         return Slab(fill.followed_by(column) if left else column.followed_by(fill), axes)
+
+    def _typed_pad(self, name: str, column: Spans) -> tuple[Spans, float]:
+        column = self._typed(name, column)
+        return column, self._pad(name, column, name in self.ids)
 
     def _pad(self, name: str, column: Spans, per_token: bool) -> float:
         chosen, dtype = self.layout.pad_values, column.field.dtype

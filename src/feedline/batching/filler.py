@@ -196,7 +196,7 @@ def _filler(output: Stage, branch: Branch, row: Chunk, model: Table) -> Table:
             with suppress(DataError):
                 size = lookups(output).sizes(row, name).sum()
         length = size if name == (*layout.lengths, "input_ids")[0] else length
-        table[name] = _blank(column, size)
+        table[name] = [[None] * len(row.refs)] if name in layout.carried else _blank(column, size)
     for name in layout.aligned:
         if name in table and length is not None:
             table[name] = _blank(model[name], length)

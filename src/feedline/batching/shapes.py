@@ -9,17 +9,29 @@ from feedline.data import offsets
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Layout
+from feedline.data.widths import widths_of
 
 
-def shapes(layout: Layout, lengths: Array, bounds: Ints) -> tuple[Ints, Array]:
-    """Return the rows and the padded width of each batch, given the length of each row."""
+def shapes(
+    layout: Layout, lengths: Array, bounds: Ints, own: Ints | None = None
+) -> tuple[Ints, Array]:
+    """Return the rows and the padded width of each batch, given the length of each row.
+
+    `own` has the length that each batch's rows were packed to, where that varies.
+    """
     rows = offsets.sizes(bounds)
     if layout.boundaries == "flat":
         return np.ones_like(rows), offsets.sums(lengths, bounds)
     widths = np.maximum.reduceat(lengths, bounds[:-1])
     if layout.multiple > 1:
         widths = -(-widths // layout.multiple) * layout.multiple
-    return rows, np.maximum(widths, layout.width or 0) if layout.padded else widths
+    least = (layout.width or 0) if own is None else np.where(own, own, layout.width or 0)
+    return rows, np.maximum(widths, least) if layout.padded else widths
+
+
+def aligned(layout: Layout, lengths: Array) -> Array:
+    """Return the lengths of packed documents, with the padding after each."""
+    return lengths if layout.align == 1 else -(-lengths // layout.align) * layout.align
 
 
 def row_bounds(chunk: Chunk) -> Ints:
@@ -39,4 +51,5 @@ def planned_lengths(
 def planned_shapes(layout: Layout, chunk: Chunk, lengths: Array) -> tuple[Ints, Array]:
     """Return `shapes` for one of the `planned_lengths`."""
     shifted = layout.overlap * (layout.labels == "shift")
-    return shapes(layout, offsets.sums(lengths, chunk.packs) - shifted, row_bounds(chunk))
+    lengths = offsets.sums(aligned(layout, lengths), chunk.packs) - shifted
+    return shapes(layout, lengths, row_bounds(chunk), widths_of(chunk))

@@ -164,6 +164,9 @@ _DATA = {
     "stale-cache": _warning(
         "A `cache` holds values that an earlier release may have got wrong. Change its `version`."
     ),
+    "same-copies": _warning(
+        "Samples are chosen by a random transform, so `repeat`'s `copies` are alike."
+    ),
     "useless-cache": _warning("A `cache` has no transform before it."),
     "packed-padding": _warning("`pack` packs tokens whose stored `attention_mask` is 0."),
     "dropped-mask": _warning(
@@ -217,6 +220,9 @@ _RUNNING = {
     ),
     "source-restarts": _warning("An edit makes a source start again, which repeats data."),
     "ignored-edit": _warning("An edit has no effect on the resumed run."),
+    "late-schedule": _warning(
+        "A repeated stage gets a `schedule` in a later pass, so `at` counts from there."
+    ),
     "replay-differs": _warning("A window that was open at the save may hold other samples now."),
 }
 TOPICS = {

@@ -8,9 +8,11 @@ from typing import cast
 import numpy as np
 
 from feedline.contract.hooks import Regroups, Repeats, excludes
+from feedline.contract.scheduled import Scheduled
 from feedline.contract.stage import Stage
 from feedline.contract.upstream import lookups
 from feedline.data.chunk import LENGTH, Chunk
+from feedline.data.widths import mixes_widths
 from feedline.errors import SpecError
 from feedline.plan.order import State
 from feedline.plan.planner import begin
@@ -37,9 +39,14 @@ class StageOrder:
         if not isinstance(chunk, Chunk | None):
             message = f"planned a {type(chunk).__name__}, which is not a Chunk"
             raise stage.fault("bad-plugin", message, "choose items with chunk.take(positions)")
+        if stage.context.widths_vary and chunk and mixes_widths(chunk):
+            help = "extend feedline.Windowed, whose windows end where the length changes"
+            raise stage.fault("bad-plugin", "put rows of two lengths into one batch", help)
         return chunk
 
-    def edit(self, before: StageOrder, state: State, rest: Chunk) -> Chunk:
+    def edit(self, before: StageOrder, state: State, rest: Chunk, pass_: int, given: int) -> Chunk:
+        if isinstance(self.stage, Scheduled):
+            rest = self.stage.rescheduled(cast(Scheduled, before.stage), state, rest, pass_, given)
         return self.stage.edit(before.stage, state, rest)
 
     def passes(self, index: int) -> float | None:
@@ -93,6 +100,11 @@ def feeding(stage: Stage) -> Iterator[Stage]:
     yield stage
     for each in stage.inputs:
         yield from feeding(each)
+
+
+def planned_at_random(stage: Stage) -> bool:
+    """Whether the order rests on a random transform, whose draws must then stay as planned."""
+    return any(each.planned and getattr(each, "random", False) for each in feeding(stage))
 
 
 def without(stage: Stage, chunk: Chunk, sources: Collection[int]) -> Chunk:

@@ -56,6 +56,8 @@ class Context:
     """Where the samples are that planning found bad."""
     heads: dict[str, str] = field(default_factory=dict)
     """The commit at which this load found each branch on the Hub, so that its sources agree."""
+    widths_vary: bool = False
+    """Whether a schedule or an edit changes the length of packed rows, which then tell theirs."""
 
 
 class StageConfig(Options):

@@ -13,6 +13,7 @@ from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
+from feedline.data.widths import before_change
 from feedline.errors import DataError
 from feedline.plan.order import State
 from feedline.plan.step import Step
@@ -21,12 +22,37 @@ from feedline.util.keys import random_key
 
 Window = Count | Literal["all"]
 
+_OPENED = "opened by a new length"
+
+
+def next_window(stage: Stage, step: Step, size: int) -> tuple[Chunk, bool]:
+    """Return the state's "carry" with so many more items, and whether none may be held back.
+
+    A window ends where the length of rows changes. The first item of the new length is read too,
+    and opens the next, so that no edit can take away what ended this one.
+    """
+    state, reader = step.state, step.input
+    carry: Chunk = state.pop("carry", Chunk.empty())
+    drains = state.pop("drain", False)
+    opened = state.pop(_OPENED, False)
+    size = 0 if drains else max(size - len(carry) * opened, 0)
+    if stage.context.widths_vary and stage.upstream.level != "samples":
+        both = Chunk.concat([carry, reader.peek(size)])
+        if (cut := before_change(both, stage.stream.level != stage.upstream.level)) < len(both):
+            stop = max(cut + 1, len(carry))
+            reader.skip(stop - len(carry))
+            state["carry"], state[_OPENED] = both[cut:stop], True
+            return both[:cut], True
+    fresh = reader.read(size)
+    return Chunk.concat([carry, fresh]), drains or len(fresh) < size
+
 
 class Windowed(Stage):
     """A stage that reorders or batches its input, one window at a time.
 
     Write `arrange`, and give the options a `window`. Without one, the window is the whole input.
-    One window stays in memory. A resume plans it again, and reads no sample.
+    One window stays in memory. A resume plans it again, and reads no sample. A window ends early,
+    as a `last` one, where the length of packed rows changes.
     """
 
     regroup: ClassVar[frozenset[str]] = frozenset()
@@ -64,14 +90,10 @@ class Windowed(Stage):
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         state = step.state
-        carry: Chunk = state.pop("carry", Chunk.empty())
-        if state.pop("drain", False):
-            window, last = carry, True
-        else:
-            fresh = step.input.read(self.window)
-            window, last = Chunk.concat([carry, fresh]), len(fresh) < self.window
-            if not len(window):
-                return None
+        drains = "drain" in state
+        window, last = next_window(self, step, self.window)
+        if not (len(window) or drains):
+            return None
         state["windows"] += 1
         if not len(window):
             return window

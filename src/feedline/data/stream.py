@@ -62,3 +62,9 @@ class Layout:
     """Makes the batch from a list of samples, in place of all the above."""
     pictures: tuple[str, ...] = ()
     """Decoded fields that are stacked where their shapes agree, and never padded unasked."""
+    last_width: int | None = None
+    """The length that packed rows have at the end of any schedule."""
+    align: int = 1
+    """Each document in a packed row is padded to a multiple of this."""
+    carried: tuple[str, ...] = ()
+    """Fields that hold a list for each packed row, with a value for each document."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.chunk import HELD, ORIGIN, Chunk, Saved
+from feedline.data.widths import WIDTH
 from feedline.errors import StateError
 from feedline.plan.cursor import Cursor
 from feedline.plan.left_out import LeftOut
@@ -248,6 +249,7 @@ class _Encoder:
             refs = value.refs.copy()
             refs[:, ORIGIN] = refs[:, ORIGIN] & ~_SOURCE | np.array(ids, np.int64)
             parts = {"$refs": refs.ravel(), "packs": value.packs, "batches": value.batches}
+            parts[WIDTH] = value.extras.get(WIDTH)
             out = {key: each.tolist() for key, each in parts.items() if each is not None}
             pairs = zip(value.extras.get(HELD, ()), value.row.tolist(), strict=False)
             held = [each.saved(row) if hasattr(each, "saved") else None for each, row in pairs]
@@ -344,7 +346,8 @@ class Decoder:
             # One for each block, so that it is read once.
             saved = {_text(each): Saved(each) for each in value.get(HELD, ())}
             held = np.array([saved[_text(each)] for each in value.get(HELD, ())], object)
-            return Chunk(refs, packs, batches, {HELD: held} if saved else None)
+            chunk = Chunk(refs, packs, batches, {HELD: held} if saved else None)
+            return chunk.with_extra(WIDTH, np.array(value[WIDTH])) if value.get(WIDTH) else chunk
         if "$items" in value:
             return dict(self._value(value["$items"]))
         if "$tuple" in value:

@@ -167,5 +167,7 @@ def _step(old: Snapshot, count: int) -> tuple[Chunk, Snapshot, int]:
         given=old.given + len(chunk),
         ended=given is None,
         reopened=old.reopened,
+        # An edit may keep the first part of a window as it is, and have the other grouped again.
+        anchor=old.anchor if old.rest and "drain" in step.state else None,
     )
     return chunk, _settle(after, rest, (old.anchor or old) if rest else None), consumed

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.data.chunk import Chunk
+from feedline.data.widths import WIDTH
 from feedline.plan.order import Drops, Order, add_drops
 from feedline.plan.snapshots import Epoch, Position, Revision, Snapshot
 
@@ -28,9 +29,12 @@ def enter(snapshot: Snapshot, rest: Chunk, start: Start) -> Snapshot:
         for key, held in state.items():
             if isinstance(held, Chunk):
                 state[key] = held.select(~np.isin(held.source, list(revision.gone)))
+                if key == "carry" and WIDTH in held.extras:
+                    # A row that has lost a part must be made whole, or it would not fit its batch.
+                    state[key] = before.inputs()[0].without(held, revision.gone)
                 if key == "carry":
                     dropped = add_drops(dropped, _lost(before, held, state[key], own=False))
-    rest = revision.order.edit(before, state, rest)
+    rest = revision.order.edit(before, state, rest, snapshot.pass_, snapshot.given)
 
     wanted = _kept_inputs(revision)
     positions: dict[str, Position] = {}

@@ -18,6 +18,7 @@ from feedline.errors import SpecError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.plan.snapshots import Position
+from feedline.reports.phases import Phase, Phases
 from feedline.reports.values import ByValue, no_values, value_figures, with_values
 from feedline.runner.all_ranks import AllRanks
 from feedline.runner.ranks import Ranks
@@ -63,6 +64,7 @@ class _Counted(NamedTuple):
     first_pass_ends: Ints
     """For each source, the last batch so far with a sample of its first pass; -1 for none."""
     values: ByValue
+    phases: tuple[Phase, ...]
 
 
 class Ledger:
@@ -78,9 +80,11 @@ class Ledger:
             graph, cursor, Ranks(0, world_size, graph.context.runner.uneven), steps
         )
         self._read = _passes_read(graph, cursor)
+        self._phases = Phases(graph, cursor)
         # One value, so that Ctrl-C cannot leave a stretch half counted.
+        ends = np.full(len(graph.sources), -1)
         self._counted = _Counted(
-            Tally.empty(graph), None, np.full(len(graph.sources), -1), no_values(graph)
+            Tally.empty(graph), None, ends, no_values(graph), self._phases.first
         )
 
     @property
@@ -97,13 +101,14 @@ class Ledger:
             items = last if bounds is None else np.searchsorted(bounds, last, side="right") - 1
             ends = np.where(last < 0, ends, self.tally.batches + items)
         values = with_values(self._counted.values, self.graph, chunk)
-        self._counted = _Counted(
-            self.tally + (tally or Tally.of(self.graph, chunk)), stretch, ends, values
-        )
+        phases = self._phases.add(self._counted.phases, stretch)
+        tally = self.tally + (tally or Tally.of(self.graph, chunk))
+        self._counted = _Counted(tally, stretch, ends, values, phases)
 
     def figures(self, interrupted: bool = False) -> Figures:
         """Return the totals so far. Unless `interrupted`, the schedule has given its last."""
-        graph, schedule, (tally, last, ends, values) = self.graph, self.schedule, self._counted
+        graph, schedule = self.graph, self.schedule
+        tally, last, ends, values, phases = self._counted
         size, drops = schedule.ranks.size, bad_rows(graph)
         ended = schedule.ended and not interrupted
         cursor: Cursor | None = schedule.cursor
@@ -140,7 +145,7 @@ class Ledger:
             }
             for at, (source, rows) in enumerate(zip(graph.sources, _pass_sizes(graph), strict=True))
         }
-        return {
+        figures = {
             "format": FORMAT,
             "version": VERSION,
             "output": graph.output.name,
@@ -172,6 +177,9 @@ class Ledger:
             "sources": sources,
             **({"values": value_figures(values, blind, by_tokens)} if values else {}),
         }
+        if phases:
+            figures["phases"] = self._phases.figures(phases, self.origin, figures)
+        return figures
 
 
 def _unknown(graph: Graph, tally: Tally) -> tuple[Mask, bool]:

@@ -78,6 +78,8 @@ def page(
         f'<div class="pair">{_lengths(graph, outline)}{_shapes(outline)}</div>',
         f"<h2>Sources</h2>{_table(tables.sources(figures), colours=colours)}",
     ]
+    if "phases" in figures:
+        parts.append(f"<h2>Phases</h2>{_table(tables.phases(figures), left=(0, 4, 5))}")
     if figures["drops"]:
         parts.append(f"<h2>Drops</h2>{_table(tables.drops(figures), left=(0, 3))}")
     if found := figures.get("changes"):

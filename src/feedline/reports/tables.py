@@ -10,6 +10,7 @@ from feedline.util.words import plural, printable
 
 Rows = list[list[str]]
 
+_MOST_SHARES = 5
 _REASONS = {
     "bad": "samples that cannot be read",
     "empty": "samples with no tokens",
@@ -119,6 +120,32 @@ def samples(entries: Sequence[Mapping[str, Any]], before: Sequence[str] = ()) ->
     return table(rows, left=[len(before) + at for at in (1, 2, 4)])
 
 
+def phases(figures: Figures) -> Rows:
+    """A row for each phase, with the entries that begin it, and its largest sources."""
+    rows, before = [["phase from", "batches", "samples/batch", "tokens/batch", "set", "mix"]], {}
+    for each in figures["phases"]:
+        batches, shares = max(each["batches"], 1), each["shares"]
+        new = [_setting(*pair) for pair in each["settings"].items() if pair not in before.items()]
+        largest = sorted(filter(shares.get, shares), key=shares.get, reverse=True)
+        mix = [f"{name} {percent(shares[name])}" for name in largest[:_MOST_SHARES]]
+        rows.append(
+            [
+                *(step(each["first_step"]), count(each["batches"])),
+                f"{each['samples'] / batches:,.1f}",
+                "unknown" if each["tokens"] is None else f"{each['tokens'] / batches:,.1f}",
+                ", ".join(new),
+                ", ".join(mix + ["..."] * (len(largest) > len(mix))),
+            ]
+        )
+        before = each["settings"]
+    return rows
+
+
+def _setting(stage: str, entry: Figures) -> str:
+    option, value = next(pair for pair in entry.items() if pair[0] != "at")
+    return f"{stage}.{option}" + ("" if option == "weights" else f"={value:.12g}")
+
+
 def caveat(figures: Figures) -> str:
     if figures["tokens"] is not None and figures["padding"] is not None:
         return ""
@@ -135,6 +162,7 @@ def text(figures: Figures, more: Sequence[list[str]] = ()) -> str:
         table([*totals(figures), *more], left=(0, 1)),
         table(sources(figures)),
         *map(table, values(figures)),
+        table(phases(figures), left=(0, 4, 5)) if "phases" in figures else "",
         table(drops(figures), left=(0, 3)) if figures["drops"] else "",
         caveat(figures),
     ]

@@ -63,7 +63,7 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
         subject = f'stage "{name}" (type {old.type})'
         if name not in now:
             # What it holds in its windows could only be dropped, though its sources go on.
-            holds = len(old.inputs) == 1 and any(each in kept for each in _under(before, name))
+            holds = len(old.inputs) == 1 and any(each in kept for each in under(before, name))
             mixes = "weights" in old.options or "inputs" in old.options
             # The input of a blend_by does not know how far it has been read.
             mixes = mixes and "rows_by_value" not in old.options
@@ -77,7 +77,7 @@ def differences(graph: Graph, seed: int, before: dict[str, Described]) -> list[D
                 found.append(Difference(f'{subject} moved from under "{old_owners.get(name)}"'))
     for name in now.keys() - kept:
         stage = stages[name]
-        regroups = any(each in kept for each in _under(now, name)) and any(
+        regroups = any(each in kept for each in under(now, name)) and any(
             each.stream.level != stage.stream.level or isinstance(stage, Draws)
             for each in stage.inputs
         )
@@ -92,8 +92,8 @@ def check_edits(found: Sequence[Difference], allow_changes: bool) -> None:
         help = "Pass allow_changes=True to go on with these edits."
         if not all(each.allowed for each in refused):
             help = (
-                "With allow_changes=True, weights, schedules, inputs and batch sizes may differ; "
-                "the rest must be as it was."
+                "With allow_changes=True, weights, schedules, inputs, batch sizes and row lengths "
+                "may differ; the rest must be as it was."
             )
         raise StateError(f"the state was saved with another spec or other data:{lines}\n{help}")
 
@@ -151,10 +151,10 @@ def _show(value: Any) -> str:
     return text if len(text) < 200 else f"{text[:200]}..."
 
 
-def _under(stages: dict[str, Described], name: str) -> Iterator[str]:
+def under(stages: dict[str, Described], name: str) -> Iterator[str]:
     for each in stages[name].inputs:
         yield each
-        yield from _under(stages, each)
+        yield from under(stages, each)
 
 
 def _owners(stages: dict[str, Described], kept: set[str]) -> dict[str, str | None]:

@@ -13,6 +13,7 @@ from feedline.contract.file_source import FileSource
 from feedline.contract.hooks import excludes
 from feedline.contract.order import StageOrder, planned
 from feedline.contract.stage import Stage
+from feedline.data.widths import WIDTH, tag
 from feedline.errors import FeedlineError, StateError
 from feedline.plan import codec
 from feedline.plan.codec import Node, wired
@@ -20,7 +21,7 @@ from feedline.plan.cursor import Cursor, Steered, lane_batches
 from feedline.plan.reader import Reader
 from feedline.plan.snapshots import Epoch, Point, Position, Revision
 from feedline.runner import corrections
-from feedline.runner.differences import Described, check_edits, differences, latest, removals
+from feedline.runner.differences import Described, check_edits, differences, latest, removals, under
 from feedline.runner.ranks import Ranks
 from feedline.runner.removed import no_files, stand_in
 from feedline.runner.schedule import EVERY_LANE, epochs, start_of
@@ -126,6 +127,30 @@ def _names(graph: Graph) -> list[str]:
     return [source.name for source in graph.context.sources]
 
 
+def _tell_widths(graph: Graph, body: Node, before: dict[str, Described]) -> None:
+    """Have rows tell their length, if a saved tree has rows of another than the spec's."""
+    nodes = list(codec.revisions_in(body["top"]))
+    packs = [(each["name"], each["options"]) for each in nodes if each["type"] == "pack"]
+    packs += [(each.name, each.signature()) for each in graph.stages if each.type_name == "pack"]
+    edited = len({(name, options["length"]) for name, options in packs}) > len(dict(packs))
+    held = [each.get("state", {}).get("carry") for each in nodes]
+    rows = [each for each in held if isinstance(each, dict) and each.get("packs")]
+    graph.context.widths_vary |= (
+        edited or any("schedule" in each for _, each in packs) or any(WIDTH in r for r in rows)
+    )
+    if graph.context.widths_vary and rows:
+        # Rows that were saved with no length have the one that their stage had then.
+        tags = {
+            source: tag(name, each.options["length"])
+            for name, each in before.items()
+            if each.type == "pack"
+            for source in under(before, name)
+        }
+        for each in rows:
+            sources = [body["held"][origin & 0xFFFFFFFF] for origin in each["$refs"][::4]]
+            each.setdefault(WIDTH, [tags.get(name, 0) for name in sources])
+
+
 class _Tree:
     """Rebuilds the plan of a state, with each stage under the options that it had."""
 
@@ -141,6 +166,7 @@ class _Tree:
         self.endings: list[tuple[Revision, Point, Revision]] = []
         if held := graph.left_out.intersection(body["held"]):
             raise no_files(min(held))
+        _tell_widths(graph, body, before)
         self.decoder = codec.Decoder(body, self._order, self._source_id)
         self._route(graph.output)
 

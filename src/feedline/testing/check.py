@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
+from fractions import Fraction
 from itertools import islice
 from typing import Any
 
@@ -134,7 +136,8 @@ class _Check:
         self._once(chunk)
         if graph.output.stream.streamed:
             return  # Its size is not known.
-        opened = int(chunk.opens.sum())
+        copies = math.prod(s.config.copies or 1 for s in graph.stages if s.type_name == "repeat")
+        opened = Fraction(int(chunk.opens.sum()), copies)
         taken = held = 0
         drawing = {stage.name for stage in graph.stages if isinstance(stage, Draws)}
         sizes = {source.name: source.stream.size or 0 for source in graph.sources}

@@ -59,8 +59,8 @@ def join(stage: Stage, step: Step, rows: int, measure: Measure) -> Chunk | None:
         state["shared"] = documents.spans(last, end - 1, np.ones(1, np.int64))
     if (left := documents.refs[last, LENGTH] - end)[0]:
         state["carry"] = documents.spans(last, end, left)
-    for each in state.values():
-        each.refs[:, ORIGIN] &= ~SEEN
+    for key in state.keys() & {"shared", "carry"}:
+        state[key].refs[:, ORIGIN] &= ~SEEN
     return out
 
 

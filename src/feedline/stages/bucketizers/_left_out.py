@@ -114,9 +114,11 @@ class LeftOut:
             stage.warn("dropped-mask", message, help)
 
     def _warn_of_media(self, name: str) -> None:
+        if name in self._stage.config.carry:
+            return
         message = f'leaves out "{name}", since a packed row holds only per-token fields'
         help = (
-            "use bucketize or batch in its place. If this is meant, leave the field out before "
-            "this stage, with `fields` on the source or `keep` on a collate stage"
+            f"set carry: [{name}], with method: best_fit. If this is meant, leave the field out "
+            "before this stage, with `fields` on the source or `keep` on a collate stage"
         )
         self._stage.warn("dropped-media", message, help)

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import pydantic
@@ -21,6 +21,7 @@ from feedline.contract import (
 )
 from feedline.contract.bad_samples import sifted
 from feedline.contract.lengths import check_path, check_values
+from feedline.contract.scheduled import IN_ORDER, Entry, Scheduled
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, WHOLE
 from feedline.data.columns import Table
@@ -29,8 +30,12 @@ from feedline.data.offsets import Array, Ints
 from feedline.stages.bucketizers import _lengths
 
 
+class BudgetEntry(Entry):
+    budget: float = pydantic.Field(gt=0, description="The budget from there on.")
+
+
 @register("bucketize")
-class Bucketize(Lookups, Windowed):
+class Bucketize(Lookups, Scheduled, Windowed):
     """Batch samples of similar length, up to a budget on the padded size.
 
     Each window is sorted by length, stably, and filled into batches greedily. Its last batch, if
@@ -63,27 +68,30 @@ class Bucketize(Lookups, Windowed):
             "error", description="What happens to a sample that alone exceeds the budget."
         )
         aligned: list[str] | None = pydantic.Field(None, description=_lengths.ALIGNED)
+        schedule: Annotated[list[BudgetEntry], IN_ORDER] = pydantic.Field(
+            [], description="Later budgets, in order of `at`, which counts batches."
+        )
 
         @pydantic.model_validator(mode="after")
         def _check_mode(self) -> Self:
             several = 1 if isinstance(self.length_field, str) else len(self.length_field)
             if self.mode == "clipping" and (several > 1 or self.pad_to_multiple > 1):
                 raise ValueError("mode: clipping takes one length_field, and no pad_to_multiple")
-            if self.budget < self.pad_to_multiple * several and self.pad_to_multiple > 1:
+            least = min([self.budget, *(each.budget for each in self.schedule)])
+            if least < self.pad_to_multiple * several and self.pad_to_multiple > 1:
                 raise ValueError("the budget has no room for even one sample, once it is padded")
             return self
 
     kind = "bucketizer"
     accepts = ("samples",)
-    regroup = frozenset({"budget", "max_samples"})
-    editable = regroup | {"window", "too_long", "shuffle_batches"}
+    scheduled = "budget"
+    regroup = frozenset({"max_samples"})
+    editable = regroup | {"budget", "schedule", "window", "too_long", "shuffle_batches"}
     examples = (
-        {"budget": 40, "window": 8},
+        {"budget": 40, "window": 8, "schedule": [{"at": 3, "budget": 25}]},
         {"budget": 10, "window": 1, "too_long": "truncate", "pad_to_multiple": 2},
         {"budget": 10, "window": "all", "mode": "clipping", "too_long": "drop"},
     )
-
-    _looked = False
 
     def describe(self) -> Stream:
         if self.config.pad_to_multiple > 2**26:
@@ -99,6 +107,8 @@ class Bucketize(Lookups, Windowed):
                 help = "use mode: padding, with too_long: drop or error"
                 raise self.fault("bad-field", message, help, option)
         _lengths.check_aligned(self)
+        # Emptied in place, since each phase of a schedule is a copy of the stage.
+        self._unchecked = self.asks()
         stream = super().describe()
         fields = _lengths.measured(stream.fields, [*self.asks(), *self._aligned])
         return replace(stream, level="batches", size=None, fields=fields)
@@ -110,13 +120,13 @@ class Bucketize(Lookups, Windowed):
     def open(self) -> None:
         if self.config.too_long == "error" and not self.stream.costly and not self.stream.unsized:
             for chunk in self.upstream.candidates():
-                self._check_fit(
+                self.under(max(self.settings()))._check_fit(
                     chunk, self._costs(sifted(self, chunk, self._measure)[0]).sum(axis=1)
                 )
 
-    def plan(self, step: Step, count: int) -> Chunk | None:
+    def give(self, step: Step, count: int) -> Chunk | None:
         if self.window > 1 or "drain" in step.state:
-            return super().plan(step, count)
+            return Windowed.plan(self, step, count)
         # Unsorted, many batches can be filled at once. The sample that closes the last is kept.
         carry = step.state.pop("carry", Chunk.empty())
         ahead = step.input.peek(max(min(step.input.ready(), 16 * count + 256), len(carry), 1))
@@ -206,10 +216,9 @@ class Bucketize(Lookups, Windowed):
         ]
 
     def _measure(self, chunk: Chunk) -> Array:
-        if not self._looked:
-            self._looked = True
-            for name in self.asks():
-                check_values(self, chunk, name, "length_field")
+        unchecked, self._unchecked[:] = self._unchecked[:], []
+        for name in unchecked:
+            check_values(self, chunk, name, "length_field")
         return np.stack([self.sizes(chunk, name) for name in self.asks()], axis=1)
 
     def _costs(self, lengths: Array) -> Array:

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Literal, Self
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
@@ -24,18 +25,25 @@ from feedline.contract import (
 from feedline.contract.bad_samples import sifted
 from feedline.contract.hooks import Regroups
 from feedline.contract.masks import DropsPadding
+from feedline.contract.scheduled import IN_ORDER, Entry, Scheduled
 from feedline.data import columns, offsets
-from feedline.data.chunk import LENGTH, START
-from feedline.data.columns import Spans, Table, bits
+from feedline.data.chunk import LENGTH, START, WHOLE
+from feedline.data.columns import Column, Spans, Table, bits
 from feedline.data.fields import ANY, INTEGERS, Field, holds_ids
 from feedline.data.offsets import Array, Ints, Mask
+from feedline.data.widths import WIDTH, runs, tag
+from feedline.errors import DataError
 from feedline.stages.bucketizers import _joining, _lengths
 from feedline.stages.bucketizers._left_out import LeftOut
 
 
+class LengthEntry(Entry):
+    length: Count = pydantic.Field(le=2**26, description="The length from there on.")
+
+
 @register("pack")
-class Pack(Lookups, Regroups, DropsPadding, Windowed):
-    """Fill rows of one length with documents. Only per-token fields come through.
+class Pack(Lookups, Scheduled, Regroups, DropsPadding, Windowed):
+    """Fill rows of one length with documents. Only per-token and `carry` fields come through.
 
     `concat` joins documents and cuts anywhere, so nothing is padded; a last short row is dropped
     and counted. `best_fit` keeps documents whole, longest first within each window, and pads.
@@ -65,6 +73,23 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
         )
         length_field: str = pydantic.Field("input_ids", description="The sequence field to pack.")
         aligned: list[str] | None = pydantic.Field(None, description=_lengths.ALIGNED)
+        schedule: Annotated[list[LengthEntry], IN_ORDER] = pydantic.Field(
+            [],
+            description="Later lengths, in order of `at`, which counts rows. A change ends every "
+            "later window and batch, which may be short. best_fit packs the rest of its open "
+            "window again, and what too_long has cut stays cut.",
+        )
+        align: Count = pydantic.Field(
+            1,
+            description="For best_fit: pad each document to a multiple of this, for context "
+            "parallelism. Positions and cumulative lengths include the padding, and its labels "
+            "are -100.",
+        )
+        carry: list[str] = pydantic.Field(
+            [],
+            description="For best_fit: fields, such as images, that each row has as a list, with "
+            "a value for each of its documents, in order. Each piece of a split document has it.",
+        )
 
         @pydantic.model_validator(mode="after")
         def _check_method(self) -> Self:
@@ -72,15 +97,21 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
                 raise ValueError("overlap needs method: concat, whose rows follow each other")
             if self.method == "concat" and self.too_long in ("drop", "truncate"):
                 raise ValueError("method: concat always splits; too_long needs method: best_fit")
+            if self.method == "concat" and (self.align > 1 or self.carry):
+                raise ValueError(f"{'carry' if self.carry else 'align'} needs method: best_fit")
+            for length in (self.length, *(each.length for each in self.schedule)):
+                if length % self.align:
+                    raise ValueError(f"length {length} must be a multiple of align, {self.align}")
             return self
 
     kind = "bucketizer"
     accepts = ("samples",)
-    editable = frozenset({"window", "too_long"})
-    incidental = frozenset({"boundaries", "aligned"})
+    scheduled = "length"
+    editable = frozenset({"length", "schedule", "window", "too_long"})
+    incidental = frozenset({"boundaries", "aligned", "carry"})
     examples = (
         {"length": 7},
-        {"length": 5, "overlap": 1, "eos": 0},
+        {"length": 5, "overlap": 1, "eos": 0, "schedule": [{"at": 4, "length": 9}]},
         {"length": 8, "method": "best_fit", "window": 6, "too_long": "split", "boundaries": "rows"},
     )
 
@@ -100,6 +131,13 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
         }
         if ANY in stream.fields and config.aligned is None:
             fields[ANY] = stream.fields[ANY]
+        for at, each in enumerate(config.carry):
+            computed_by = self.need(each, "carry", at).computed_by
+            if each in self._fields:
+                message, help = f'cannot both pack and carry "{each}"', "take it out of one of them"
+                raise self.fault("bad-field", message, help, "carry", at)
+            fields[each] = Field("object", computed_by=computed_by)
+        self.context.widths_vary |= bool(config.schedule)
         self._left_out = LeftOut(self, self._fields)
         return replace(
             stream, level="rows", size=None, fields=_lengths.measured(fields, self._fields)
@@ -117,21 +155,30 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
             stream.costly or stream.unsized
         ):
             for chunk in self.upstream.candidates():
-                self._check_fit(chunk, self._measure(chunk)[0])
+                self.under(max(self.settings()))._check_fit(chunk, self._measure(chunk)[0])
 
     def start(self, previous: State | None) -> State:
-        return {} if self.config.method == "concat" else super().start(previous)
+        state = super().start(previous)
+        if self.config.method == "concat":
+            del state["windows"]
+        return state
 
-    def plan(self, step: Step, count: int) -> Chunk | None:
+    def give(self, step: Step, count: int) -> Chunk | None:
         if self.config.method == "best_fit":
-            return super().plan(step, count)
-        return _joining.join(self, step, count, self._measure)
+            rows = Windowed.plan(self, step, count)
+        else:
+            rows = _joining.join(self, step, count, self._measure)
+        if not (rows and self.context.widths_vary):
+            return rows
+        return rows.with_extra(WIDTH, np.full(len(rows.refs), tag(self.name, self.config.length)))
 
     def arrange(self, step: Step, window: Chunk, key: int, last: bool) -> Chunk:
         from feedline.kernels.packing import best_fit
 
         width, rule = self.config.length, self.config.too_long
         lengths, bad = self._measure(window)
+        # Pieces that were packed under an earlier length stay as they were cut.
+        lengths = np.where(bad | (window.refs[:, LENGTH] == WHOLE), lengths, window.refs[:, LENGTH])
         if rule == "error":
             self._check_fit(window, lengths)
         _joining.drop_blanks(step, window, lengths, bad)
@@ -147,8 +194,9 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
         documents = np.repeat(np.arange(len(window)), pieces)
         starts = offsets.within(offsets.from_sizes(pieces)) * width
         sizes = np.minimum(lengths[documents] - starts, width)
-        longest = np.argsort(width - sizes, kind="stable")
-        rows = best_fit(sizes[longest], width)
+        padded = -(-sizes // self.config.align) * self.config.align
+        longest = np.argsort(width - padded, kind="stable")
+        rows = best_fit(padded[longest], width)
         # Rows come in the order of the documents that opened them, not from longest to shortest.
         rows = longest[np.unique(rows, return_index=True)[1]][rows]
         order = longest[np.argsort(rows, kind="stable")]
@@ -160,7 +208,10 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
         kept = chunk.select(~np.isin(chunk.source, list(sources)))
         if self.config.method == "best_fit" or not len(kept):
             return kept
-        return _joining.recut(kept, self.config.length + self.config.overlap)
+        length, overlap = self.config.length, self.config.overlap
+        return Chunk.concat(
+            [_joining.recut(rows, (n or length) + overlap) for n, rows in runs(kept)]
+        )
 
     def candidates(self) -> Iterator[Chunk]:
         return iter(())
@@ -171,8 +222,10 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
         sound = documents if bad is None else documents.take((~bad).nonzero()[0])
         known = self.inputs[0].stream.fields
         wanted = [each for each in self._fields if each in self.stream.fields]
+        carried = [each for each in self.config.carry if names is None or each in names]
         # Where the fields are not known beforehand, only reading all of them tells.
-        table = self.upstream.read(sound, None if ANY in known else wanted) if len(sound) else {}
+        asked = None if ANY in known else wanted + carried
+        table = self.upstream.read(sound, asked) if len(sound) else {}
         first, *others = self._fields
         found = _lengths.matching(self, table, first, others) if table else {}
         if table:
@@ -187,6 +240,10 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
             assert column is not None
             if names is None or name in names:
                 packed[name] = column.merged(chunk.packs)
+        for name in carried:
+            if table and name not in table:
+                raise DataError(f'{self} cannot carry "{name}", which a sample does not have')
+            packed[name] = _by_row(table.get(name, []), bad, chunk.packs)
         return packed
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
@@ -205,6 +262,9 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
             boundaries=config.boundaries,
             lengths=(config.length_field,),
             aligned=tuple(self._fields[1:]),
+            last_width=last if (last := self.settings()[-1]) != config.length else None,
+            align=config.align,
+            carried=tuple(config.carry),
         )
 
     @property
@@ -240,6 +300,15 @@ class Pack(Lookups, Regroups, DropsPadding, Windowed):
 
 def _packed(field: Field) -> Field:
     return replace(field, shape=(None, *field.shape[1:])) if field.shape else field
+
+
+def _by_row(column: Column, bad: Array | None, packs: Ints) -> list[list[Any]]:
+    """Return a list of values for each row, with None for a document that could not be read."""
+    values = columns.to_list(column)
+    if bad is not None:
+        sound = iter(values)
+        values = [None if each else next(sound) for each in bad.tolist()]
+    return [values[start:stop] for start, stop in pairwise(packs.tolist())]
 
 
 def _with_blanks(column: Spans | None, field: Field | None, bad: Array, chunk: Chunk) -> Spans:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import pydantic
 
 from feedline.contract import Chunk, InputConfig, Step, Window, Windowed, register
+from feedline.contract.windowed import next_window
 from feedline.data import offsets
 
 
@@ -24,8 +25,10 @@ class Shuffle(Windowed):
     def plan(self, step: Step, count: int) -> Chunk | None:
         from feedline.kernels.random import shuffle_runs
 
-        # Small windows go many at a time.
-        chunk = step.input.read(max(count // self.window, 1) * self.window)
+        # Small windows go many at a time, unless one may end early.
+        single = self.context.widths_vary and self.upstream.level != "samples"
+        many = 1 if single else max(count // self.window, 1)
+        chunk, _ = next_window(self, step, many * self.window)
         if not len(chunk):
             return None
         windows = offsets.every(min(self.window, len(chunk)), len(chunk))

@@ -11,13 +11,13 @@ from feedline.contract import (
     Chunk,
     Count,
     InputConfig,
-    Stage,
     Step,
     Stream,
     Window,
     register,
 )
 from feedline.contract.options import need_key
+from feedline.contract.order import planned_at_random
 from feedline.contract.spilling import Spilling
 from feedline.data import offsets
 from feedline.data.offsets import Ints
@@ -116,7 +116,7 @@ class Stratify(Spilling):
         if not equal:
             order = earliest_slots(order, nth * total // size)
         ordered = window.take(items[order])
-        if rule != "repeat" or _planned_at_random(self):
+        if rule != "repeat" or planned_at_random(self):
             return ordered
         return ordered.revisited((nth // sizes[owner])[order])
 
@@ -133,10 +133,3 @@ class Stratify(Spilling):
                 f"{size:,} samples, so a rank may never see some classes"
             )
             self.warn("class-per-rank", message, "set shuffle_classes: true")
-
-
-def _planned_at_random(stage: Stage) -> bool:
-    """Whether the order rests on a random transform, whose draws must then stay as planned."""
-    if stage.planned and getattr(stage, "random", False):
-        return True
-    return any(map(_planned_at_random, stage.inputs))
