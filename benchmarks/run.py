@@ -11,7 +11,15 @@ from timing import row
 
 WORKLOADS = "tokens", "ragged", "rows", "tar", "images", "blend", "resume", "plan", "export"
 ON_REQUEST = "video", "busy", "startup", "cached", "many_indexed", "cold_disk", "far_tokens"
-ON_REQUEST += "stream", "stream_start", "many_files", "many_ranks", "megatron_order", "where"
+ON_REQUEST += (
+    "stream",
+    "stream_start",
+    "many_files",
+    "many_ranks",
+    "megatron_order",
+    "balance",
+    "where",
+)
 EXPORT_TARGET = 0.85
 
 

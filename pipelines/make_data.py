@@ -17,7 +17,15 @@ NOUNS = ["river", "garden", "engine", "letter", "window", "market", "bridge", "t
 VERBS = ["follows", "hides", "finds", "carries", "crosses", "watches"]
 COLOURS = ["red", "green", "blue", "yellow"]
 SHAPES = ["circle", "square", "triangle"]
-SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|call|>"]
+SPECIAL = [
+    "<|end|>",
+    "<|system|>",
+    "<|user|>",
+    "<|assistant|>",
+    "<|tool|>",
+    "<|call|>",
+    "<|image|>",
+]
 TEMPLATE = (
     "{% if tools %}<|system|>Tools: {{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
@@ -73,7 +81,7 @@ def tone(frames):
 
 
 def tokenizer():
-    """A Hugging Face tokenizer in which each byte is a token, with six special ones after."""
+    """A Hugging Face tokenizer in which each byte is a token, with seven special ones after."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [{"id": n, "content": s, "special": True, **flags} for n, s in enumerate(SPECIAL, 256)]
     vocabulary = {f"<0x{n:02X}>": n for n in range(256)}
@@ -225,6 +233,25 @@ def raw_text():
         write(f"crawl/{name}.jsonl.gz", gzip.compress(lines.encode(), mtime=0))
 
 
+def pictured_chats():
+    """Conversations as LLaVA lists them: most have an image, whose place <image> marks."""
+    rows = []
+    for number in range(120):
+        shape, colour, name = rng.choice(SHAPES), rng.choice(COLOURS), f"images/{number}.jpg"
+        messages = [
+            {"role": "user", "content": "<image>What is this?"},
+            {"role": "assistant", "content": f"A {colour} {shape}."},
+        ]
+        if number % 5:
+            write(f"vision/{name}", picture(shape, colour))
+        rows.append(
+            {"image": name, "messages": messages}
+            if number % 5
+            else {"image": None, "messages": exchange()}
+        )
+    write_jsonl("vision/train.jsonl", rows)
+
+
 if __name__ == "__main__":
     for make in (
         tokenizer,
@@ -239,6 +266,7 @@ if __name__ == "__main__":
         crawl,
         languages,
         raw_text,
+        pictured_chats,
     ):
         make()
     print(f"Wrote {DATA}")

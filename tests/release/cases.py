@@ -66,6 +66,8 @@ MIXERS = {
 }
 
 EQUAL = {"key": "label", "batch_size": 6, "mode": "equal"}
+FITTED = {"length": 16, "method": "best_fit", "window": 30, "boundaries": "flat"}
+BALANCE = stage("balance", run_length=2, window=6)
 ON_SAMPLES = {
     "shuffle": stage("shuffle"),
     "shuffle-window": stage("shuffle", window=17),
@@ -77,10 +79,15 @@ ON_SAMPLES = {
     "stratify-repeat": stage("stratify", **EQUAL, on_exhausted="repeat"),
     "take": stage("take", count=33),
     "repeat": stage("repeat", times=2.5),
+    "repeat-copies": stage("repeat", copies=2),
     "filter": stage("filter", field="input_ids", min=3, max=9),
     "pack": stage("pack", length=7),
     "pack-overlap": stage("pack", length=7, overlap=1, eos=0, boundaries="rows"),
     "pack-best_fit": stage("pack", length=16, method="best_fit", window=17),
+    "pack-schedule": stage("pack", length=7, overlap=1, schedule=[{"at": 10, "length": 12}]),
+    "pack-align": stage(
+        "pack", **FITTED, align=4, carry=["id"], schedule=[{"at": 10, "length": 24}]
+    ),
     "pack-split": stage("pack", length=8, method="best_fit", window="all", too_long="split"),
 }
 BATCHING = {
@@ -88,6 +95,10 @@ BATCHING = {
     "bucketize": stage("bucketize", budget=30, window=17),
     "bucketize-all": stage("bucketize", budget=40, window="all", pad_to_multiple=4, max_samples=5),
     "bucketize-clipping": stage("bucketize", budget=20, mode="clipping", shuffle_batches=False),
+    "batch-schedule": batch(2, schedule=[{"at": 2, "size": 3}, {"at": 5, "size": 7}]),
+    "bucketize-schedule": stage(
+        "bucketize", budget=20, window=30, schedule=[{"at": 2, "budget": 40}]
+    ),
     "group_batch": stage("group_batch", key="label", size=4),
     "group_batch-window": stage("group_batch", key="label", size=4, window=11, drop_last=True),
     "group_batch-runs": stage("group_batch", key="label", size=3, within_file=True, run_length=2),
@@ -110,6 +121,7 @@ DESCRIBE = stage("map", fn="released_code:describe", writes=["text"])
 RANDOM = {
     "map-rng": pipeline(SMALL, stage("repeat", times=2), DRAW, batch(5)),
     "map-rng-packed": pipeline(SMALL, stage("pack", length=7), DRAW, batch(5)),
+    "map-rng-copies": pipeline(SMALL, stage("repeat", copies=2), DRAW, batch(5)),
     "decode-flip": pipeline(IMAGES, {**DECODE, "flip": True}, batch(2)),
     "decode-crop": pipeline(IMAGES, {**DECODE, "random_resized_crop": 2}, batch(2)),
 }
@@ -146,6 +158,15 @@ RESUMED = {
     ),
     "shuffled-rows": mixed(
         MIXERS["blend-tokens"], stage("pack", length=7), stage("shuffle", window=11), batch(2)
+    ),
+    "balance": pipeline(SMALL, batch(2), BALANCE),
+    "balance-lanes": pipeline(
+        SMALL,
+        stage("repeat"),
+        stage("pack", **FITTED, schedule=[{"at": 20, "length": 24}]),
+        batch(1),
+        BALANCE,
+        *IN_LANES[2:],
     ),
     "shuffled-batches": pipeline(SMALL, batch(3), stage("shuffle", window=5)),
     "cache": pipeline(
@@ -252,6 +273,7 @@ STATES = {
     "next-epoch": [(BEFORE, None)],
     "edit-weights": [(BEFORE, 3), (edited(BEFORE, "s0", weights={"a": 1, "b": 0, "c": 5}), 2)],
     "edit-sizes": [(BEFORE, 3), (edited(edited(BEFORE, "s2", window=8), "s3", size=3), 2)],
+    "edit-length": [(BEFORE, 3), (edited(BEFORE, "s1", length=12), 2)],
     "edit-added-source": [(WITHOUT_C, 3), (BEFORE, 2)],
     "edit-removed-source": [(BEFORE, 3), (WITHOUT_C, 2)],
 }

@@ -78,7 +78,7 @@ def _merged(stage: Stage, found: list[Branch]) -> Layout:
         elif any(value != values[0] for value in values):
             what = {"width": "length", "last_width": "their schedules' last length"}.get(name, name)
             if name == "last_width":
-                values = [value or merged["width"] for value in values]
+                values = [value or found[0].layout.width for value in values]
             other = next(value for value in values if value != values[0])
             message = f"joins rows that differ in {what}: {values[0]} and {other}"
             help = "give them the same options, or batch each kind before mixing"

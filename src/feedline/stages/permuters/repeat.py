@@ -29,7 +29,7 @@ class Repeat(Repeats):
         )
 
     editable = frozenset({"times", "copies"})
-    examples = ({"times": 2}, {"times": 1.5, "copies": 2})
+    examples = ({"times": 2}, {"times": 1.5}, {"times": 0.25, "copies": 3})
 
     def describe(self) -> Stream:
         stream, times = self.inputs[0].stream, self.passes(0)
