@@ -19,7 +19,8 @@ RESUME, REWEIGHT = re.findall(r"(?s)```python\n(.*?)```", PAGE)
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    assert invoke("init", folder := tmp_path_factory.mktemp("steering") / "demo").returncode == 0
+    folder = tmp_path_factory.mktemp("steering") / "demo"
+    assert invoke("init", folder).returncode == 0
     return folder
 
 
