@@ -29,6 +29,7 @@ USERS = {
     "gigatoken": {"engines.py"},
     "audio": {"audio.py", "ffmpeg.py"},
     "video": {"ffmpeg.py", "video.py"},
+    "jpeg": {"images.py"},
     "s3": {"s3.py"},
     "hub": {"hub.py"},
     "ray": {"cluster.py"},

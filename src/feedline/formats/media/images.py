@@ -18,6 +18,11 @@ from feedline.errors import DataError
 from feedline.formats.media.geometry import TURNS, Cut, Recipe, Size
 from feedline.formats.media.metadata import without_metadata
 
+try:
+    import simplejpeg
+except ImportError:
+    simplejpeg = None
+
 T = TypeVar("T")
 
 # Not all that Pillow knows: for EPS, for one, it would start another program.
@@ -159,6 +164,14 @@ def _pixels(image: Any, value: Any, channels: int) -> Array:
     if channels == 3 and plain and image.tile:
         # The common case is decoded straight into the array, which spares three copies.
         pixels = np.empty((image.height, image.width, 4), np.uint8)
+        # It picks its scale by the size, and under 8 pixels two scales can give the same size.
+        if simplejpeg and min(image.size) >= 8:
+            least = {"min_height": image.height, "min_width": image.width}
+            # It refuses any irregular file. Pillow then decides whether that is damage.
+            with suppress(ValueError):
+                found: Array = simplejpeg.decode_jpeg(value, "RGBX", buffer=pixels, **least)
+                if found.shape == pixels.shape:
+                    return found
         onto = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
         onto.readonly = 0
         onto.frombytes(value, "jpeg", *image.tile[0][3], *image.decoderconfig)
