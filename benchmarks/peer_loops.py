@@ -97,8 +97,10 @@ def zephon_tokens(scale, runner):
         shard = zephon.InMemoryShard([corpus[at] for at in range(len(corpus))])
         sets.append(zephon.Dataset.from_dict(prefix.name, {0: shard}))
     shares = {each.name: weight for each, weight in zip(sets, tokens.WEIGHTS, strict=True)}
+    # Its default, unless a trial's corpora are too small for that.
+    chunk = min(16_384, len(corpus))
     work = zephon.StaticMixtureWorkSource(
-        sets, shares, shuffle_within_shard=True, exhausted_policy="repeat"
+        sets, shares, chunk, shuffle_within_shard=True, exhausted_policy="repeat"
     )
     pipeline = (
         zephon.Pipeline(work)

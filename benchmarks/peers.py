@@ -56,7 +56,8 @@ def peer_process(*job, **variables):
 def compare(name, settings):
     peer = PEERS[name]
     workload = peer.workload
-    spec, seconds = workload.spec(settings.scale), settings.seconds(2 if workload is images else 1)
+    spec = workload.spec(settings.scale)
+    seconds = settings.seconds(1.6 if workload is images else 0.8)
     with peer_process("take_turns", name, settings.scale, usable_cpus(), seconds) as answer:
         about = answer()
         with feedline.load(spec) as loader:
