@@ -95,7 +95,8 @@ def hugging_face(kind, urls, seconds):
 
     assert PYTHON.exists(), "the peers are not installed: run make .venv-peers/installed"
     job = "stream_turns", kind, urls, tokenizer(), RANK, RANKS, seconds
-    offline = {"HF_ENDPOINT": urls[0].rpartition("/")[0]}
+    # Not the root of the server, or it would take the files for repositories on the Hub.
+    offline = {"HF_ENDPOINT": urls[0].rpartition("/")[0] + "/hub"}
     with tempfile.TemporaryDirectory() as home, peer_process(*job, HF_HOME=home, **offline) as ask:
         yield f"datasets {ask()}", partial(ask, turn=True)
 
