@@ -66,6 +66,7 @@ class Batcher:
         loose = [
             name
             for name, column in table.items()
+            if name not in layout.carried
             if (isinstance(column, list) and self._field(name).kind in ("array", "unknown"))
             or (is_picture(name, layout) and self._field(name).is_ragged)
         ]

@@ -23,6 +23,7 @@ from feedline.data.fields import find
 from feedline.data.offsets import Mask
 from feedline.data.per_token import flags, ids_by_field
 from feedline.data.values import numeric
+from feedline.data.widths import WIDTH
 from feedline.errors import DataError
 
 
@@ -58,7 +59,7 @@ def with_filler(output: Stage, branch: Branch, batch: Chunk) -> Filled:
         error = blamed(output, batch, error).reworded(message)
         check_allowed(error, 0, output.context.runner)
         model, alone = _model(output, branch, error), batch.lowered("rows")
-        tables = [_filler(output, branch, alone[at : at + 1], model) for at in rows]
+        tables = [_filler(output, branch, alone[at : at + 1], model, False) for at in rows]
         table = {name: columns.concat([each[name] for each in tables]) for name in model}
         return Filled(
             table,
@@ -119,9 +120,10 @@ def _by_row(reader: Stage, branch: Branch, batch: Chunk, output: Stage) -> Fille
     tables = [table for table, _, _ in found]
     errors = [error for _, _, each in found for error in each]
     if None in tables:
-        model = next(filter(None, tables), None) or _model(output, branch, errors[0])
+        neighbour = next(filter(None, tables), None)
+        model = neighbour or _model(output, branch, errors[0])
         tables = [
-            table or _filler(output, branch, rows[at : at + 1], model)
+            table or _filler(output, branch, rows[at : at + 1], model, bool(neighbour))
             for at, table in enumerate(tables)
         ]
     filled = [table or {} for table in tables]
@@ -181,7 +183,7 @@ def _blamed(output: Stage, row: Chunk, at: int, error: DataError) -> DataError:
     return error
 
 
-def _filler(output: Stage, branch: Branch, row: Chunk, model: Table) -> Table:
+def _filler(output: Stage, branch: Branch, row: Chunk, model: Table, same_batch: bool) -> Table:
     """Return zeros shaped like a sound row, of this row's planned length and group."""
     layout, length = branch.layout, None
     table: Table = {}
@@ -191,7 +193,9 @@ def _filler(output: Stage, branch: Branch, row: Chunk, model: Table) -> Table:
         size = None
         if row.packs is not None:
             # Full rows are all as long as the model, whatever a transform has made of them.
-            size = row.refs[:, LENGTH].sum() if layout.padded and name in layout.lengths else None
+            # But where their length changes, only a model from this batch has the present one.
+            own_length = layout.padded or (WIDTH in row.extras and not same_batch)
+            size = row.refs[:, LENGTH].sum() if own_length and name in layout.lengths else None
         elif planned:
             with suppress(DataError):
                 size = lookups(output).sizes(row, name).sum()

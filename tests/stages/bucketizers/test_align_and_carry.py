@@ -1,6 +1,7 @@
 from itertools import accumulate
 
 import pytest
+import torch
 from PIL import Image
 from support.commands import as_json, saved
 from support.helpers import chain, corpus, numbered, origin, run, table
@@ -80,6 +81,17 @@ def test_carried_fields_follow_their_documents(tmp_path, too_long):
         ):
             rows = [origin(t)[1] for t, place in zip(ids, places, strict=True) if t and not place]
             assert batch["id"][at] == rows and batch["title"][at] == [f"n{row}" for row in rows]
+
+
+@pytest.mark.parametrize("later", [{"type": "map", "fn": "builtins:dict"}, {"type": "collate"}])
+def test_carried_fields_stay_lists_through_later_transforms(tmp_path, later):
+    source = table(
+        tmp_path, "a", input_ids=[[1] * 9, [2] * 7, [3] * 12], box=[[0, 1], [2, 3], [4, 5]]
+    )
+    rename = {"type": "rename", "fields": {"box": "boxes"}}
+    (batch,) = feedline.load(chain(source, {**FIT, "carry": ["id", "box"]}, rename, later, BATCH))
+    assert batch["id"] == [[0, 1], [2]] and batch["boxes"][0][1].equal(torch.tensor([2, 3]))
+    assert batch.keys() == {"input_ids", "attention_mask", "id", "boxes"}
 
 
 @pytest.mark.parametrize("early", [True, False])

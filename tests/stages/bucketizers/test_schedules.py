@@ -3,7 +3,8 @@ from itertools import islice
 
 import pytest
 from support.commands import as_json, invoke, saved
-from support.helpers import chain, corpus, numbered, origin, plain, run, through_json
+from support.helpers import chain, corpus, numbered, origin, plain, run, table, through_json
+from support.transforming import functions, mapping
 
 import feedline
 
@@ -104,6 +105,21 @@ def test_a_new_length_on_resume_comes_after_the_rows_that_wait(source):
     assert tokens == TOKENS[: len(TOKENS) - (len(TOKENS) - 36) % 10]
     with pytest.raises(feedline.StateError, match="length was 4, and is now 10"):
         feedline.load(spec(10)).load_state_dict(feedline.load(spec(4)).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
+def test_a_batch_of_filler_has_the_length_of_its_phase(tmp_path):
+    code = "def check(row):\n    assert row['input_ids'][0] != 4\n    return row"
+    spec = chain(
+        table(tmp_path, "a", input_ids=[[at] * 8 for at in range(6)]),
+        {"type": "pack", "length": 4, "boundaries": "rows", "schedule": [{"at": 4, "length": 8}]},
+        mapping(functions(tmp_path, code), "check"),
+        batch(1),
+        {"type": "collate", "labels": "copy"},
+    )
+    batches = run({**spec, "root": str(tmp_path), "runner": {"on_error": "skip"}})
+    assert shapes(batches) == [(1, 4)] * 4 + [(1, 8)] * 4
+    assert batches[6]["is_filler"] == [True] and batches[6]["labels"] == [[-100] * 8]
 
 
 def test_edits_that_cannot_do_what_they_say_are_warned_of(source):

@@ -80,6 +80,7 @@ class Rename(Lookups, Demands):
             aligned=tuple(map(self._new, layout.aligned)),
             variable=tuple(map(self._new, layout.variable)),
             pictures=tuple(map(self._new, layout.pictures)),
+            carried=tuple(map(self._new, layout.carried)),
             single=layout.single and self._new(layout.single),
             pad_values=self._renamed(layout.pad_values),
             dtypes=self._renamed(layout.dtypes),
