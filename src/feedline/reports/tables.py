@@ -122,7 +122,8 @@ def samples(entries: Sequence[Mapping[str, Any]], before: Sequence[str] = ()) ->
 
 def phases(figures: Figures) -> Rows:
     """A row for each phase, with the entries that begin it, and its largest sources."""
-    rows, before = [["phase from", "batches", "samples/batch", "tokens/batch", "set", "mix"]], {}
+    rows = [["phase from", "batches", "samples/batch", "tokens/batch", "set", "mix"]]
+    before: Figures = {}
     for each in figures["phases"]:
         batches, shares = max(each["batches"], 1), each["shares"]
         new = [_setting(*pair) for pair in each["settings"].items() if pair not in before.items()]

@@ -116,7 +116,7 @@ class Balance(Windowed):
         return cast(Array, sum(rows * self._cost(widths) for rows, widths in found))
 
     def _cost(self, lengths: Array) -> Array:
-        return cast(Array, lengths * (lengths + float(self.config.token_cost)))
+        return lengths * (lengths + float(self.config.token_cost))
 
     def _bounded(self) -> dict[str, bool]:
         return {each.name: bool(self._layout(each).boundaries) for each in _batching(self)}
