@@ -9,7 +9,7 @@ import numpy as np
 from feedline.kernels.jit import Floats, Ints, kernel
 
 
-@kernel("f8[::1](u1[::1], u1[::1], i8[::1])")
+@kernel("f8[::1](u1[::1], u1[::1], i8[::1])", allocates=True)
 def unit_hashes(prefix: Any, data: Any, lengths: Ints) -> Floats:
     """For each run of bytes: FNV-1a of the prefix and it, through SplitMix64's mix, in [0, 1)."""
     prime, start = np.uint64(0x100000001B3), np.uint64(0xCBF29CE484222325)
