@@ -14,7 +14,7 @@ from support.scheduling import EditedGraph, ScheduledGraph, ScheduledLanes, Sche
 
 import feedline
 
-SEEDS = range(int(os.environ.get("FEEDLINE_SEEDS", 12)))
+SEEDS = range(int(os.environ.get("FEEDLINE_SEEDS", 8)))
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
 

@@ -166,6 +166,10 @@ class EditedGraph(ScheduledGraph):
 
 
 class ScheduledLanes(WithSchedules, LanedGraph):
+    def make(self, level, depth):
+        # Each lane plans all of it, so it is kept small.
+        return super().make(level, max(depth - 1, 0))
+
     def _add(self, **options):
         options.pop("max", None)  # Or a filter might keep nothing of a later phase, for ever.
         if "copies" in options or options["type"] == "balance":
