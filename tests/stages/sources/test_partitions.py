@@ -117,3 +117,24 @@ def test_a_cache_tells_equal_files_in_two_folders_apart(tmp_path):
     assert [row["big"] for row in run(path)] == ["EN", "FR"]
     (tmp_path / "data/lang=fr").rename(tmp_path / "data/lang=it")
     assert [row["big"] for row in run(path)] == ["EN", "IT"]
+
+
+def test_a_plugins_own_option_of_that_name_is_left_to_it(tmp_path):
+    @feedline.register("own_partitions")
+    class Parts(feedline.FileSource):
+        class Config(feedline.FileSource.Config):
+            partitions: int = 1
+
+        def samples(self, stream):
+            return ({"id": at} for at in range(self.config.partitions))
+
+    write(path := tmp_path / "data.txt", "a")
+    for count in 2, 3:
+        spec = chain({"type": "own_partitions", "path": str(path), "partitions": count})
+        assert run(spec) == [{"id": at} for at in range(count)]
+
+
+def test_a_web_address_escapes_a_folders_name_once_more(web):
+    source = jsonl(web.folder, {"lang=pt%2FBR": [{"id": 0}]})
+    path = f"{web.url}/data/lang%3Dpt%252FBR/0.jsonl"
+    assert run(chain(source | {"path": path})) == [{"id": 0, "lang": "pt/BR"}]
