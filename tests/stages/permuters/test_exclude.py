@@ -188,3 +188,14 @@ def test_a_fraction_of_a_pass_that_was_drawn_stays_as_it_was(tmp_path, listed, l
     state = through_json(loader.state_dict())
     (loader := feedline.load(spec)).load_state_dict(state)
     assert (first + ids(loader))[: len(unbroken)] == unbroken
+
+
+def test_a_list_can_be_added_to_a_run_that_had_none(tmp_path, listed):
+    source, shuffle = table(tmp_path, "rows", n=range(30)), {"type": "shuffle", "window": 10}
+    spec = chain(source, shuffle, BATCH)
+    loader = feedline.load(spec)
+    first, state = ids(islice(loader, 1)), loader.state_dict()
+    spec["stages"]["kept"] = {**listed(*range(5, 15), field="id"), "input": "s0"}
+    spec["stages"]["s1"]["input"] = "kept"
+    (loader := feedline.load(spec)).load_state_dict(state, allow_changes=True)
+    assert sorted(first + ids(loader)) == [*range(10), *range(15, 30)]
