@@ -35,7 +35,7 @@ def _sources(stage: Stage) -> Iterator[Stage]:
 
 
 def _matches_nothing(source: Stage) -> bool:
-    paths = getattr(source.config, "path", None)
+    paths: Any = getattr(source.config, "path", None)
     key = ("stages", source.name, "path")
     listed = isinstance(paths, list)
     patterns = [(each, (*key, at)) for at, each in enumerate(paths)] if listed else [(paths, key)]
@@ -55,8 +55,9 @@ def _without(mixer: Stage, gone: set[str]) -> dict[str, Any]:
     options: dict[str, Any] = mixer.config.model_dump(exclude_unset=True)
     by_name = [options.get("weights"), options.get("max_passes")]
     for each in [*by_name, *(entry["weights"] for entry in options.get("schedule", ()))]:
-        for name in gone if isinstance(each, dict) else ():
-            each.pop(name, None)
+        if isinstance(each, dict):
+            for name in gone:
+                each.pop(name, None)
     if "inputs" in options:
         options["inputs"] = [name for name in options["inputs"] if name not in gone]
     return options

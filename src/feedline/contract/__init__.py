@@ -11,7 +11,7 @@ from feedline.contract.windowed import Window, Windowed
 from feedline.data.chunk import Chunk
 from feedline.data.stream import Layout, Stream
 from feedline.plan.left_out import LeftOut
-from feedline.plan.order import State
+from feedline.plan.order import State, add_drops
 from feedline.plan.step import Step
 from feedline.spec.model import Count, Natural, Options, Size
 from feedline.util.imports import Target
@@ -19,5 +19,5 @@ from feedline.util.imports import Target
 __all__ = [
     "Chunk", "Count", "IndexedSource", "InputConfig", "Layout", "LeftOut", "Lookups", "Mixer",
     "Natural", "Options", "Size", "Source", "Stage", "StageConfig", "State", "Step", "Stream",
-    "Target", "Transform", "Window", "Windowed", "register",
+    "Target", "Transform", "Window", "Windowed", "add_drops", "register",
 ]  # fmt: skip

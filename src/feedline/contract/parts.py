@@ -74,7 +74,7 @@ def content_key(stage: Stage, what: Any) -> str | None:
     indexed = all(isinstance(each, IndexedSource) for each in sources)
     if stage.stream.costly or stage.stream.streamed or not indexed or any(map(excludes, stages)):
         return None
-    steps = [[each.type_name, each.signature()] for each in stages]
+    steps: list[Any] = [[each.type_name, each.signature()] for each in stages]
     for _, options in (step for step, each in zip(steps, stages, strict=True) if not each.inputs):
         options.pop("shuffle", None)
     return digest([what, steps, code_of(stages), list(map(_content, sources))])

@@ -128,7 +128,7 @@ class _Parser:
             case ast.Name(name):
                 return Node("field", span, value=Path(name))
             case ast.Attribute(holder, key):
-                return self._inside(span, *each(holder), Node("literal", span, value=key))
+                return self._inside(span, each(holder)[0], Node("literal", span, value=key))
             case ast.Subscript(holder, key):
                 return self._inside(span, *each(holder, key))
             case ast.UnaryOp(ast.Not(), operand):

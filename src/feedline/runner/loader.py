@@ -322,7 +322,7 @@ class Loader:
                 self._graph.output.warn("abandoned-epoch", message, help)
                 self._graph.announce()
             self._leave_for(self.epoch + 1)
-        self._chosen = False
+        self._chosen: bool = False
         runner = self._graph.context.runner
         workers = workers_for(self._graph)
         schedule = Schedule(self._graph, self._cursor, self._ranks)

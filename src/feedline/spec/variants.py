@@ -15,7 +15,7 @@ from feedline.spec.config_tree import LEVELS, ConfigTree, tree_of, walk
 from feedline.spec.fragment import is_base, is_named, is_whole
 from feedline.spec.launch import launch_folder
 from feedline.spec.model import Spec
-from feedline.spec.overrides import parse
+from feedline.spec.overrides import Override, parse
 from feedline.spec.source import Mark, Source
 from feedline.spec.tree import Fault, split
 
@@ -78,7 +78,7 @@ def all_choices(
 class _Search:
     def __init__(self, tree: ConfigTree, overrides: Sequence[str]) -> None:
         self.tree = tree
-        self.given = []
+        self.given: list[Override] = []
         for text in overrides:
             with suppress(Fault):
                 self.given += filter(tree.is_choice, [parse(text)])

@@ -49,7 +49,7 @@ def _nearest(labels: Array, size: Size) -> Array:
         (2 * np.arange(want) + 1) * have // (2 * want)
         for want, have in zip(size, labels.shape, strict=False)
     )
-    return labels.take(rows, 0).take(columns, 1).astype(np.int64, copy=False)
+    return np.asarray(labels.take(rows, 0).take(columns, 1), np.int64)
 
 
 def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int | None]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract import Chunk, Source, Stage, Step
+from feedline.contract import Chunk, Source, Stage, Step, add_drops
 from feedline.contract.bad_samples import sifted
 from feedline.contract.order import first_reader
 from feedline.contract.parts import content_key
@@ -22,7 +22,6 @@ from feedline.data import offsets
 from feedline.data.chunk import ORIGIN
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
-from feedline.plan.order import add_drops
 from feedline.storage.index.arrays import Made, stored
 from feedline.util.keys import random_key
 

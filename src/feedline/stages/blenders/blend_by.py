@@ -7,13 +7,22 @@ from typing import Any, Literal, Self, cast
 import numpy as np
 import pydantic
 
-from feedline.contract import Chunk, InputConfig, Lookups, Stage, State, Step, Stream, register
+from feedline.contract import (
+    Chunk,
+    InputConfig,
+    Lookups,
+    Stage,
+    State,
+    Step,
+    Stream,
+    add_drops,
+    register,
+)
 from feedline.contract.hooks import Draws
 from feedline.contract.options import need_key
 from feedline.contract.order import feeding
 from feedline.data.offsets import Ints
 from feedline.errors import suggest
-from feedline.plan.order import add_drops
 from feedline.stages.blenders._values import ValueReader, Values
 from feedline.stages.blenders.blend import Blend
 from feedline.stages.mixers._weighted import WeightedMixer
@@ -34,7 +43,7 @@ class BlendBy(Draws, WeightedMixer):
     are listed once, in the cache, and are shuffled as the source's `shuffle` says.
     """
 
-    class Config(_Options):  # type: ignore[misc]
+    class Config(_Options):
         key: str = pydantic.Field(description="The field whose values are mixed.")
         weights: dict[str, pydantic.NonNegativeFloat] = pydantic.Field(
             {}, description="The text of each value, with its weight."

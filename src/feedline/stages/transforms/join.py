@@ -42,6 +42,7 @@ class Join(Lookups, Demands, Joins):
     kind = "transform"
     accepts = ("samples",)
     planned = False
+    other: Source
     incidental = frozenset({"other"})
     examples = ({"key": "text"}, {"key": "text", "missing": "drop"})
 
@@ -163,7 +164,8 @@ class Join(Lookups, Demands, Joins):
 
     def _check_keys(self) -> None:
         """Look until one key matches, which is nearly always the first."""
-        name, seen, size = self.config.key, [], 8
+        name, size = self.config.key, 8
+        seen: list[Any] = []
         for chunk in self.upstream.candidates():
             while len(chunk):
                 some, chunk, size = chunk[:size], chunk[size:], min(2 * size, 1 << 16)
