@@ -20,7 +20,6 @@ MODULES = {
     "hydra-core": ["hydra"],
     "numba": ["numba", "llvmlite"],
     "pillow": ["PIL"],
-    "pydantic": ["pydantic", "pydantic_core"],
     "pyyaml": ["yaml"],
 }
 # The files that may import an extra's libraries.
@@ -33,7 +32,7 @@ USERS = {
     "s3": {"s3.py"},
     "hub": {"hub.py"},
     "ray": {"cluster.py"},
-    "lightning": {"lightning.py"},
+    "lightning": {"_lightning_bases.py"},
     "transformers": {"transformers.py", "_model_inputs.py"},
 }
 
@@ -80,6 +79,9 @@ def test_every_import_is_a_dependency_or_in_the_extra_of_its_feature():
         own = [each for extra in USERS if path.name in USERS[extra] for each in EXTRAS[extra]]
         assert imported - always - modules(own) == set(), path
         used |= imported
+        # Lightning is imported by name, since it has two.
+        if "import_module(" in (text := path.read_text("utf-8")):
+            used |= {module for module in modules(own) if f'"{module}.' in text}
     declared = [*PROJECT["dependencies"], *(each for extra in USERS for each in EXTRAS[extra])]
     assert modules(declared) - used == set()
     assert EXTRAS.keys() == {*USERS, "dev", "dev-slow"}
