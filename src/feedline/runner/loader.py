@@ -55,6 +55,8 @@ def load(
 class Loader:
     """Iterate it to get this rank's batches. `feedline.load` makes one, and `with` closes it."""
 
+    _chosen: bool
+
     def __init__(
         self, graph: Graph, rank: int = 0, world_size: int = 1, assumed: str | None = None
     ) -> None:
@@ -322,7 +324,7 @@ class Loader:
                 self._graph.output.warn("abandoned-epoch", message, help)
                 self._graph.announce()
             self._leave_for(self.epoch + 1)
-        self._chosen: bool = False
+        self._chosen = False
         runner = self._graph.context.runner
         workers = workers_for(self._graph)
         schedule = Schedule(self._graph, self._cursor, self._ranks)

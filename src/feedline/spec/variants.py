@@ -10,12 +10,12 @@ from itertools import product
 from pathlib import Path
 
 from feedline.errors import SpecError
-from feedline.spec.choices import Unchosen
+from feedline.spec.choices import Override, Unchosen
 from feedline.spec.config_tree import LEVELS, ConfigTree, tree_of, walk
 from feedline.spec.fragment import is_base, is_named, is_whole
 from feedline.spec.launch import launch_folder
 from feedline.spec.model import Spec
-from feedline.spec.overrides import Override, parse
+from feedline.spec.overrides import parse
 from feedline.spec.source import Mark, Source
 from feedline.spec.tree import Fault, split
 
