@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from datasets import load_dataset
+from datasets.data_files import DataFilesList
 from datasets.distributed import split_dataset_by_node
 from tokenizers import Tokenizer
 
@@ -14,7 +15,9 @@ LENGTH, BATCH, EOS = 2048, 8, 50256
 def batches(kind, urls, tokenizer, rank, ranks, documents):
     encode, held = Tokenizer.from_file(tokenizer).encode_batch_fast, np.empty(0, np.int64)
     kind = {"jsonl": "json"}.get(kind, kind)
-    whole = load_dataset(kind, data_files=urls, split="train", streaming=True).with_format("arrow")
+    # Marked as found, or it would first start a download of each file to see that it exists.
+    files = {"train": DataFilesList(urls, [(url,) for url in urls])}
+    whole = load_dataset(kind, data_files=files, split="train", streaming=True).with_format("arrow")
     # Another rank's files on each pass, as under lanes.
     for turn in itertools.count(rank):
         for table in split_dataset_by_node(whole, turn % ranks, ranks).iter(documents):
