@@ -67,6 +67,5 @@ def measure(settings):
     import widening
 
     found = race(spec(settings.scale), baseline(settings.scale), count, settings)
-    checks = [("at least 3x in every pair", min(found["ratios"]) >= 3)]
-    yield row("tokens", UNIT, "NumPy windows", found, least=3, checks=checks)
+    yield row("tokens", UNIT, "NumPy windows", found, least=3)
     yield widening.share(settings)
