@@ -34,13 +34,9 @@ def test_killed_on_two_ranks_it_goes_on_with_three_to_the_unbroken_runs_model(
     script = [folder / "pretrain.py", f"--spec={folder}/stream.yaml", f"vars.base={web.url}/crawl"]
     script += [f"--checkpoint={checkpoint}", "--steps=7", "--every=2"]
 
-    def torchrun(ranks, *first):
-        options = *launcher.options(ranks, tmp_path), "--start-method=fork", "--run-path"
-        return launcher.python("-m", "torch.distributed.run", *options, *first, *script)
-
     with pytest.raises(AssertionError, match="SIGKILL"):
-        torchrun(2, tmp_path / "killed.py")
-    assert "Resuming after step 4" in torchrun(3)
+        launcher.torchrun(2, tmp_path, tmp_path / "killed.py", *script)
+    assert "Resuming after step 4" in launcher.torchrun(3, tmp_path, *script)
     assert any("train-" in each.path for each in web.gets)
 
     # One process, from the disk, with the same batches in each step.
