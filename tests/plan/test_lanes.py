@@ -105,7 +105,7 @@ def test_each_pass_is_shared_out_with_no_overlap_and_no_gap(tmp_path, kind, size
     # The other input takes over, and shows where each lane's three passes end.
     spec = chain(source, {**REPEAT, "times": 3})
     spec["stages"] |= {
-        "more": corpus(tmp_path, 2, [2]),
+        "more": corpus(tmp_path, 2, [2] * 999),
         "ever": {**REPEAT, "input": "more"},
         "both": {"type": "concat", "inputs": ["s1", "ever"]},
         "batches": {**BATCH, "input": "both", "size": 3 * sum(sizes)},

@@ -62,6 +62,14 @@ def python(*args, timeout=280, **variables):
     return output
 
 
+def torchrun(processes, folder, *script):
+    """Run a training script on forked ranks, which share what an optimizer imports."""
+    start = "import torch._dynamo, torch.distributed.run as run; run.main()"
+    return python(
+        "-c", start, *options(processes, folder), "--start-method=fork", "--run-path", *script
+    )
+
+
 def launch(module, folder, specs, *jobs):
     """Run jobs in turn, and return for each what its ranks returned."""
     (folder / "specs.json").write_text(json.dumps(specs))
