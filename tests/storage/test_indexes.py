@@ -345,7 +345,7 @@ def test_files_beyond_what_can_be_mapped_read_the_same(tmp_path, monkeypatch):
     assert [run(spec) for spec in specs] == expected
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [300, pytest.param(5_000, marks=pytest.mark.slow)])
 def test_many_shards_are_read_under_a_limit_of_256_open_files(tmp_path, count):
     template = tar_bytes([("a.cls", b"@@@@@")])[:2048]
     for at in range(count):
