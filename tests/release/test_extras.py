@@ -21,6 +21,7 @@ MODULES = {
     "numba": ["numba", "llvmlite"],
     "pillow": ["PIL"],
     "pyyaml": ["yaml"],
+    "transformers[torch]": ["transformers"],
 }
 # The files that may import an extra's libraries.
 USERS = {
