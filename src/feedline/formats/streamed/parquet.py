@@ -25,7 +25,8 @@ Pieces = list[tuple[int, bytes]]
 """Bytes of the file, each with its offset."""
 
 _MOST_FOOTERS, _MOST_WITH_DATA, _SMALL_FOOTER = 512, 32, 1 << 16
-_WIDEST_GAP, _MOST_REQUESTS, _MOST_FETCHED = 1 << 10, 16, 32 << 20
+# Wide enough to step over the statistics that pyarrow up to 17 writes after each column.
+_WIDEST_GAP, _MOST_REQUESTS, _MOST_FETCHED = 1 << 12, 16, 32 << 20
 _BATCH, _SMALL_GROUP = 1 << 20, 8 << 20
 
 
