@@ -242,7 +242,7 @@ class Tokenize(Transform, CorrectedOrder, Counts):
         try:
             yield
         except ImportError as error:
-            extra = "gigatoken" if error.name in ("gigatoken", "awkward") else "text"
+            extra = "gigatoken" if self.config.engine == "gigatoken" else "text"
             help = f'pip install "feedline[{extra}]"'
             raise self.fault("missing-extra", f"needs {error.name}", help) from error
         except Mismatch as error:
