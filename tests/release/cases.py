@@ -265,13 +265,14 @@ WITHOUT_C = mixed(
     stage("blend", weights={"a": 1, "b": 2}, on_exhausted="continue"), *WINDOWS, names="ab"
 )
 
-# A state is made by following its specs in turn, each for some steps.
+# A state is made by following its specs in turn, each for some steps and perhaps a set_weights.
 STATES = {
     **{name: [(spec, 3)] for name, spec in RESUMED.items()},
     "start": [(BEFORE, 0)],
     "last-batch": [(RESUMED["batch"], 5)],
     "next-epoch": [(BEFORE, None)],
     "edit-weights": [(BEFORE, 3), (edited(BEFORE, "s0", weights={"a": 1, "b": 0, "c": 5}), 2)],
+    "set-weights": [(BEFORE, 3, "s0", {"a": 1, "b": 0, "c": 5})],
     "edit-sizes": [(BEFORE, 3), (edited(edited(BEFORE, "s2", window=8), "s3", size=3), 2)],
     "edit-length": [(BEFORE, 3), (edited(BEFORE, "s1", length=12), 2)],
     "edit-added-source": [(WITHOUT_C, 3), (BEFORE, 2)],
@@ -297,6 +298,7 @@ EXPORTS = {
         ["--format=paddle", "--rows-per-file=5", "--image-size=4"],
         "pickle_batches",
     ),
+    "streamed": (pipeline(table("a", stream=True)), ["--format=parquet"], "parquet"),
     "stopped": (
         pipeline(table("a"), stage("map", fn="released_code:stop_midway")),
         ["--format=megatron", "--rows-per-file=15"],

@@ -50,12 +50,14 @@ def add_facts(name, facts):
 
 def state_case(legs, data):
     state = None
-    for spec, steps in legs:
+    for spec, steps, *steering in legs:
         with replay.load(spec, data) as loader:
             if state:
                 loader.load_state_dict(state, allow_changes=True)
             batches = iter(loader)
             list(islice(batches, steps))
+            if steering:
+                loader.set_weights(*steering)
             state = loader.state_dict()
             # What follows is taken from the run that was never stopped.
             rest = [replay.summary(loader if steps is None else batches), replay.summary(loader)]

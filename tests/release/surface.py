@@ -20,7 +20,12 @@ from feedline.plan.step import Generator
 from feedline.spec.model import Spec
 
 REPO = Path(__file__).parents[2]
-MODULES = ["feedline", "feedline.testing", "feedline.integrations"]
+MODULES = [
+    "feedline",
+    "feedline.testing",
+    "feedline.integrations",
+    "feedline.integrations.megatron",
+]
 TRAINERS = ["feedline.integrations.lightning", "feedline.integrations.transformers"]
 
 # The members that the manual names. A loader's are all public.

@@ -107,6 +107,8 @@ def test_every_case_stage_and_export_format_is_recorded():
         ("pack", "$refs"),
         ("edit-weights", "next"),
         ("edit-removed-source", "gone"),
+        ("set-weights", "steered"),
+        ("filter-exclude", "places"),
     ],
 )
 def test_the_stored_states_include_open_windows_cut_documents_and_edits(name, key):

@@ -1,0 +1,5 @@
+import random
+
+
+def draw(sample):
+    return {**sample, "draw": random.random()}
