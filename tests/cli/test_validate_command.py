@@ -35,7 +35,7 @@ def test_the_text_report_shows_the_line_and_how_to_mend_it(write, command):
         'spec.yaml:3:38: error[unknown-option] stage "batches" (type batch) has no option "siez"',
         "    3 |   batches: {type: batch, input: web, siez: 2}",
         "      |                                      ^^^^",
-        '  help: did you mean "size"? Options: drop_last, input, size',
+        '  help: did you mean "size"? Options: drop_last, input, schedule, size',
         "",
         "Checked 1 spec and 0 choices: 1 error.",
     ]
@@ -137,7 +137,7 @@ def test_annotations_name_the_file_from_the_workspace_and_keep_text_as_text(
     assert first == (
         "::error file=x%2Cy/spec.yaml,line=3,col=47,endColumn=62,title=feedline%3A unknown-option"
         '::stage "batches" (type batch) has no option "a%25\\n::error::b"'
-        "%0Ahelp: Options: drop_last, input, size"
+        "%0Ahelp: Options: drop_last, input, schedule, size"
     )
     assert "\n::" not in command("validate", "spec.yaml").out
 

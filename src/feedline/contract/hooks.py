@@ -111,6 +111,9 @@ def check_passes(stage: Repeats, option: str) -> None:
             message = f'cannot read a fraction of "{each.name}", a stream whose size is not known'
             help = "give a whole number, and end the run with a take stage"
             raise stage.fault("needs-rows", message, help, option)
+        if each.stream.endless and 0 < (stage.passes(at) or 0) < 1:
+            message = f'cannot read a fraction of "{each.name}", which never ends'
+            raise stage.fault("endless-input", message, "use a take stage", option)
 
 
 def excludes(stage: Stage) -> bool:

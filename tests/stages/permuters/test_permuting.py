@@ -139,3 +139,16 @@ def test_take_counts_over_all_ranks_and_workers(tmp_path, workers):
     assert [len(each) for each in ranks] == [10, 10]
     given = itertools.chain(*zip(*ranks, strict=True))
     assert [origin(each["input_ids"][0])[1] for each in given] == [at % 7 for at in range(20)]
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        {"type": "repeat", "input": "s1", "times": 0.5},
+        {"type": "concat", "inputs": ["s1"], "on_exhausted": "repeat", "max_passes": 0.5},
+    ],
+)
+def test_a_fraction_of_an_endless_input_is_refused(stage):
+    spec = chain({"type": "jsonl", "path": "rows"}, {"type": "repeat"})
+    spec["stages"]["part"] = stage
+    assert [each.code for each in feedline.validate(spec)] == ["endless-input"]
