@@ -135,7 +135,9 @@ def _size(block: Block, table: Table) -> int:
             sizes = (
                 len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 0) for v in some
             )
-            size += (sum(sizes) // max(len(some), 1) + 64) * len(column)
+            # Twice over, for smaller blocks: glibc hands a thread's heap beyond 64 MB back to the
+            # system as soon as it is free, and each block would fault it in again.
+            size += 2 * (sum(sizes) // max(len(some), 1) + 64) * len(column)
     return size
 
 

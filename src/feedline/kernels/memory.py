@@ -17,6 +17,7 @@ BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32 = range(7)
 CONSTANT, RAMP = 13, 14
 
 _AHEAD, _FAR_AHEAD = 16, 24
+_SCOUTED, _SCOUTED_BYTES = 12, 1 << 14
 _STAGED = 1024
 _WORD = ir.IntType(64)
 
@@ -180,6 +181,7 @@ def gather(
     start = _staging() if streaming else to
     room = whole = _STAGED // size if streaming else 2**60
     at, last = start, len(pieces) - 1
+    scouted = scout = scout_end = 0
     for row in range(len(pads)):
         first, stop = offsets[row], offsets[row + 1]
         padded = pads[row] > 0
@@ -197,6 +199,18 @@ def gather(
                 source = _write(at, source, taken, kind, code, size)
                 at, count, room = at + taken * size, count - taken, room - taken
                 if not room:
+                    # Documents are too short for the processor to learn to read ahead in them. So
+                    # a scout runs through the next ones, a quarter faster than the copy does.
+                    narrow = BOOL < kind < code and scouted < i + _SCOUTED
+                    width = 1 << (kind - 1) // 2 if narrow else 0
+                    for _ in range(width * 5 // 2):
+                        if scout >= scout_end:
+                            scouted = min(max(scouted, i) + 1, last)
+                            scout = pieces[scouted, 0]
+                            scout_end = scout + min(pieces[scouted, 1] * width, _SCOUTED_BYTES)
+                            scout_end *= pieces[scouted, 2] < CONSTANT
+                        _prefetch(scout)
+                        scout += 64
                     for line in range(0, _STAGED, 64):
                         _stream_line(to + line, start + line)
                     to, at, room = to + _STAGED, start, whole
