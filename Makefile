@@ -50,6 +50,8 @@ bench-peers: .venv/dev .venv-peers/installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Pip would compile on one core. Some packages ship files for a newer Python, which is no fault.
 .venv/dev .venv/dev-slow: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[$(@F)]"
+	$(BIN)/pip install -q --no-compile -e ".[$(@F)]"
+	$(BIN)/python -m compileall -qq -j0 -x '/tests?/|/transformers/models/|/rllib/' .venv/lib || true
 	touch $@

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import DataError, FeedlineError, FeedlineWarning, SpecError, StateError
+from feedline.util.garbage import uncollected
 
 if TYPE_CHECKING:
     from feedline.contract.file_source import FileSource
@@ -73,7 +74,8 @@ def __getattr__(name: str) -> Any:
         return version("feedline")
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
+    with uncollected():
+        return getattr(importlib.import_module(f"feedline.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

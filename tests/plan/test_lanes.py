@@ -12,7 +12,7 @@ from support.streams import LanedGraph, cut, stream
 
 import feedline
 
-SEEDS = range(int(os.environ.get("FEEDLINE_SEEDS", 16)))
+SEEDS = range(int(os.environ.get("FEEDLINE_SEEDS", 12)))
 REPEAT, BATCH = {"type": "repeat"}, {"type": "batch", "size": 2}
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")

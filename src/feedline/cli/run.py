@@ -16,6 +16,7 @@ from feedline.reports import tables
 from feedline.reports.figures import Figures, Ledger
 from feedline.runner.all_ranks import fetch_all
 from feedline.runner.tally import Tally
+from feedline.util.garbage import uncollected
 from feedline.util.words import plural, printable
 
 _LOG_SECONDS = 5.0
@@ -58,7 +59,8 @@ def command(
 
 
 def _drain(graph: Graph, world_size: int, steps: int | None) -> Figures:
-    import torch  # noqa: F401 (here, so that no fetching thread is the first to import it)
+    with uncollected():
+        import torch  # noqa: F401 (so that no fetching thread is the first to import it)
 
     ledger, size = Ledger(graph, world_size, steps), graph.output.stream.size
     total = steps if size is None else min(ledger.schedule.ranks.steps(size), steps or size)

@@ -14,10 +14,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+
+from feedline.util.garbage import uncollected
+
+# With torch loaded, collections during the start of Numba take over half a second.
+with uncollected():
+    import numba
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = NDArray[np.int64]
@@ -59,6 +64,7 @@ def kernel(signature: str, allocates: bool = False) -> Callable[[F], F]:
     return decorate
 
 
+@uncollected()
 def _compile(function: Callable[..., Any], signature: str, options: Any) -> Callable[..., Any]:
     dispatcher = numba.njit(**options)(function)
     with ExitStack() as held:

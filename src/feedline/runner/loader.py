@@ -26,6 +26,7 @@ from feedline.runner.steering import schedule_entry, with_weights
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers, warn
 from feedline.spec.read import SpecLike
+from feedline.util.garbage import uncollected
 
 
 def load(
@@ -311,7 +312,8 @@ class Loader:
 
     def _start(self) -> Prefetcher:
         refuse_wrappers(self._ranks.size, self._graph.blueprint.ignored)
-        import torch  # noqa: F401 (here, so that no fetching thread is the first to import it)
+        with uncollected():
+            import torch  # noqa: F401 (so that no fetching thread is the first to import it)
 
         self._halt()
         if not (self._chosen or self._graph.output.stream.endless):

@@ -104,7 +104,9 @@ def _look_ahead(
     guess = step.epoch.scratch.setdefault((step.name, "mean"), [float(wanted)])
     count = min(int(wanted / guess[0] * 1.05) + 2, 4 * step.epoch.chunk)
     # No further than what is planned, where that is enough, since joining segments is a copy.
-    count = min(count, step.input.ready() or 1)
+    # A stream is measured a whole segment at a time, which keeps a tokenizer's threads busy.
+    streamed, ready = stage.stream.streamed, step.input.ready() or 1
+    count = ready if streamed else min(count, ready)
     while True:
         ahead = step.input.peek(count)
         lengths, bad = measure(ahead)
@@ -113,4 +115,4 @@ def _look_ahead(
             return ahead, lengths, bad
         if not total and count > 1 << 22:
             raise never_yields(stage, count)
-        count *= 4
+        count = count + max(count, step.epoch.chunk) if streamed else 4 * count
