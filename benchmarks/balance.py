@@ -30,7 +30,7 @@ def costs(spec, steps):
     with feedline.load(spec) as loader:
         lengths = (each["cu_seq_lens_q"].diff().double() for each in islice(loader, steps * RANKS))
         found = np.reshape([float(n @ (n + TOKEN_COST)) for n in lengths], (steps, RANKS))
-    return found.max(axis=1).mean(), found.mean()
+    return float(found.max(axis=1).mean()), float(found.mean())
 
 
 def measure(settings):
