@@ -16,6 +16,7 @@ ON_REQUEST += (
     "stream_start",
     "many_files",
     "many_ranks",
+    "plan_lanes",
     "megatron_order",
     "balance",
     "where",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,6 +56,11 @@ class Cursor(NamedTuple):
         """Every so many batches, one is in a lane that is followed."""
         return self.lanes // len(self.positions)
 
+    @property
+    def slow(self) -> bool:
+        """Whether planning reads or computes samples."""
+        return next(iter(self.positions.values())).segment.snapshot.epoch.slow
+
     def after(self, count: int) -> Cursor:
         """Move on by batches that have been read."""
         positions = {
@@ -82,8 +88,7 @@ class Cursor(NamedTuple):
         def read(lane: int) -> None:
             parts[lane] = readers[lane].read(self._share(lane, count))
 
-        slow = next(iter(self.positions.values())).segment.snapshot.epoch.slow
-        in_parallel([partial(read, lane) for lane in readers], _AT_ONCE if slow else 1)
+        in_parallel([partial(read, lane) for lane in readers], _AT_ONCE if self.slow else 1)
         moved = self._moved(count, readers)
         first = (min(self.positions) - self.batches) % self.stride
         picks = (self.batches + np.arange(first, count, self.stride)) % self.lanes
@@ -95,6 +100,22 @@ class Cursor(NamedTuple):
         count = self._capped(count)
         skipped = [reader.skip(self._share(lane, count)) for lane, reader in readers.items()]
         return self._moved(skipped[0] if self.lanes == 1 else count, readers)
+
+    def by_lane(self, count: int, chunk: int, see: Callable[[Chunk, int], None]) -> Cursor:
+        """Go through so many batches a lane at a time, so that each can plan `chunk` at once.
+
+        `see` is shown consecutive batches of a lane, and how many of all lanes come before those.
+        """
+        readers = {}
+        for lane, (segment, offset) in self.positions.items():
+            epoch, first = segment.snapshot.epoch, (lane - self.batches) % self.lanes
+            reader = readers[lane] = Reader(segment.detached(offset, replace(epoch, chunk=chunk)))
+            while (left := self._share(lane, count) - reader.consumed) and (most := reader.ready()):
+                before = first + reader.consumed * self.lanes
+                see(reader.read(min(left, most)), before)
+            segment, offset = reader.position
+            reader.position = segment.detached(offset, replace(epoch))
+        return self._moved(count, readers)
 
     def spare(self) -> Chunk:
         """Return a batch from beyond the limit, in a lane that is followed."""

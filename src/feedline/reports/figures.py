@@ -49,6 +49,8 @@ def figures_of(
         raise ValueError(f'the output "{graph.output.name}" is endless, so steps must be given')
     ledger = Ledger(graph, world_size, steps, start)
     try:
+        if not watch:
+            ledger.add_by_lane()
         while stretch := ledger.schedule.next(2**62):
             ledger.add(stretch)
             if watch:
@@ -92,18 +94,33 @@ class Ledger:
         return self._counted.tally
 
     def add(self, stretch: Stretch, tally: Tally | None = None) -> None:
+        phases = self._phases.add(self._counted.phases, stretch)
+        counted = self._with(stretch.chunk, self.tally.batches, 1, tally)
+        self._counted = counted._replace(last=stretch, phases=phases)
+
+    def add_by_lane(self) -> None:
+        """Add most of the batches in a quicker order, where no figure depends on the order."""
+        cursor = self.schedule.cursor
+
+        def add(chunk: Chunk, before: int) -> None:
+            self._counted = self._with(chunk, before, cursor.lanes, None)
+
+        if cursor.lanes > 1 and not (cursor.slow or self._counted.phases):
+            self.schedule.by_lane(self.graph.chunk, add)
+
+    def _with(self, chunk: Chunk, before: int, stride: int, tally: Tally | None) -> _Counted:
+        """Count batches that lie `stride` apart, the first of them after `before` others."""
         from feedline.kernels.references import last_of_visit
 
-        chunk, ends = stretch.chunk, self._counted.first_pass_ends
+        ends = self._counted.first_pass_ends
         last = last_of_visit(chunk.refs, visit_of(self.epoch, 0) % 2**30, len(ends))
         if last.max() >= 0:
             bounds = chunk.bounds
             items = last if bounds is None else np.searchsorted(bounds, last, side="right") - 1
-            ends = np.where(last < 0, ends, self.tally.batches + items)
+            ends = np.where(last < 0, ends, np.maximum(ends, before + stride * items))
         values = with_values(self._counted.values, self.graph, chunk)
-        phases = self._phases.add(self._counted.phases, stretch)
         tally = self.tally + (tally or Tally.of(self.graph, chunk))
-        self._counted = _Counted(tally, stretch, ends, values, phases)
+        return self._counted._replace(tally=tally, first_pass_ends=ends, values=values)
 
     def figures(self, interrupted: bool = False) -> Figures:
         """Return the totals so far. Unless `interrupted`, the schedule has given its last."""
