@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from feedline.builder import Graph
@@ -15,8 +16,10 @@ from feedline.plan.planner import begin
 from feedline.plan.snapshots import Epoch, Revision
 from feedline.runner.ranks import Ranks
 from feedline.runner.steering import steered_graph
+from feedline.util.garbage import reuse_freed_pages
 
 EVERY_LANE = Ranks()
+_ENOUGH = 1 << 15
 
 
 def start_of(
@@ -73,6 +76,8 @@ class Schedule:
         self.left_over = Chunk.empty()
         """At the end: the batches of an incomplete step that was dropped."""
         self.ended = False
+        self._refs = 0
+        reuse_freed_pages()
 
     def next(self, steps: int) -> Stretch | None:
         """Return up to so many steps, or None at the end of the epoch."""
@@ -84,7 +89,7 @@ class Schedule:
             self.ranks.size,
             self.cursor.stride,
         )
-        chunk, span = self._read(steps)
+        chunk, span = self._read_enough(steps)
         tail = span % size if self.ended else 0
         whole = (span - tail) // stride
         mine = chunk[rank // stride :: size // stride] if size > stride else chunk
@@ -96,6 +101,23 @@ class Schedule:
             filler = self.cursor.spare() if start.lanes > 1 else chunk[other : other + 1]
             mine = Chunk.concat([mine, filler])
         return Stretch(start, span, mine, repeat) if len(mine) else None
+
+    def _read_enough(self, steps: int) -> tuple[Chunk, int]:
+        """Join small segments, such as windows, since each block of batches has a fixed cost."""
+        chunk, span = self._read(steps)
+        # It grows with what has been read, so that an epoch's first batch comes at once.
+        enough = 0 if self.cursor.slow else min(self._refs // 4, _ENOUGH)
+        parts, size = [chunk], self.ranks.size
+        steps = min(steps, span // size * enough // max(len(chunk.refs), 1))
+        # A fault further on is met again by the next call, after these steps.
+        with suppress(Exception):
+            while not self.ended and span < steps * size:
+                chunk, more = self._read(steps - span // size)
+                parts.append(chunk)
+                span += more
+        chunk = Chunk.concat(parts) if len(parts) > 1 else parts[0]
+        self._refs += len(chunk.refs)
+        return chunk, span
 
     def _read(self, steps: int) -> tuple[Chunk, int]:
         """Move on by up to so many steps. Return the followed lanes' batches, and the span."""
