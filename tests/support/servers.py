@@ -202,7 +202,8 @@ def s3(tmp_path_factory, monkeypatch):
     }.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     command = [rclone, "serve", "s3", folder.parent, "--addr", f"127.0.0.1:{port}"]
-    command += ["--auth-key", f"{key},{secret}", "--dir-cache-time", "0s"]
+    # Shorter than a request, so that it sees what tests write. With 0s it spins for each folder.
+    command += ["--auth-key", f"{key},{secret}", "--dir-cache-time", "1ms"]
     command += ["--config", os.devnull, "--cache-dir", root / "cache", "--log-file", root / "log"]
     with subprocess.Popen(command) as process:
         try:
