@@ -14,6 +14,7 @@ import gc
 import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -62,12 +63,21 @@ def python(*args, timeout=280, **variables):
     return output
 
 
+def run_forked(processes, folder, *script):
+    """Be the torchrun of a script, and fork its ranks from this process."""
+    from torch.distributed import run
+
+    # torchrun's store looks up the name of each rank that connects. A rank forked just then would
+    # find the resolver's lock taken for good, so none starts before all are forked.
+    agent, forked = os.getpid(), multiprocessing.get_context("fork").Barrier(int(processes))
+    os.register_at_fork(after_in_child=lambda: os.getppid() == agent and forked.wait())
+    run.main([*options(processes, folder), "--start-method=fork", "--run-path", *map(str, script)])
+
+
 def torchrun(processes, folder, *script):
     """Run a training script on forked ranks, which share what an optimizer imports."""
-    start = "import torch._dynamo, torch.distributed.run as run; run.main()"
-    return python(
-        "-c", start, *options(processes, folder), "--start-method=fork", "--run-path", *script
-    )
+    start = f"import sys, torch._dynamo, {__name__} as it; it.run_forked(*sys.argv[1:])"
+    return python("-c", start, processes, folder, *script)
 
 
 def launch(module, folder, specs, *jobs):
@@ -99,8 +109,7 @@ class Job:
     """A torchrun, forked from this process, in a process group of its own."""
 
     def __init__(self, module, function, folder, processes):
-        from torch.distributed import run
-
+        importlib.import_module("torch.distributed.run")  # Once, and not in every job.
         # The pipe reads as closed once the launcher and every rank have gone.
         self._alive, held = os.pipe()
         sys.stdout.flush()
@@ -109,8 +118,7 @@ class Job:
         if self.pid == 0:
             try:
                 os.setpgid(0, 0)
-                forked = ["--start-method=fork", "--run-path", __file__, "--rank"]
-                run.main([*options(processes, folder), *forked, module, function, str(folder)])
+                run_forked(processes, folder, __file__, "--rank", module, function, folder)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
