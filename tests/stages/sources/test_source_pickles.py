@@ -185,12 +185,11 @@ def test_keys_that_are_the_same_as_text_are_refused_and_not_merged(tmp_path, twi
 
 
 @pytest.mark.parametrize("step", [b"(", b"K\1", b"X\1\0\0\0.", b"I1\n"])
-def test_a_pickle_of_endless_instructions_is_refused_at_the_limit(tmp_path, monkeypatch, step):
-    monkeypatch.setattr(pickles, "MOST_STEPS", 10_000)
-    # Following the last, which asks for what was never stored, would give another error.
-    (tmp_path / "a.pkl").write_bytes(b"\x80\x04" + step * 10_000 + b"h\0.")
+def test_a_pickle_of_endless_instructions_is_refused_before_any_is_followed(tmp_path, step):
+    # Following the second, which asks for what was never stored, would give another error.
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x04h\0" + step * 10_000_000 + b".")
     with capped():
-        assert "10,000 instructions, which is the limit" in refusal("pickle_batches", tmp_path)
+        assert "10,000,000 instructions, which is the limit" in refusal("pickle_batches", tmp_path)
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -83,8 +83,13 @@ def parse(
     Its persistent ids are added to `stored`. `most` replaces `MOST_STEPS`.
     """
     parser = _Parser(extent.memory.data, start, [] if stored is None else stored)
+    most = most or MOST_STEPS
+    if extent.size - start > most:
+        from feedline.kernels.pickles import has_more_than
+
+        most = 0 if has_more_than(most, extent.memory, start) else most
     try:
-        for _ in range(most or MOST_STEPS):
+        for _ in range(most):
             if parser.step():
                 return parser.stack.pop(), parser.at
     except (ValueError, TypeError, LookupError, OverflowError, DeprecationWarning) as error:
