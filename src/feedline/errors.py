@@ -58,6 +58,10 @@ class Diagnostic:
         return "\n".join(lines)
 
 
+Warnings = dict[tuple[str, str], Diagnostic]
+"""By stage and code."""
+
+
 class FeedlineError(Exception):
     """The base class of errors in a spec, in data or in a saved state."""
 

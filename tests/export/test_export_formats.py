@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.exporting import checksums, export, files, manifest, write_tokenizer
+from support.exporting import checksums, doubting, export, files, manifest, write_tokenizer
 from support.helpers import chain, corpus, run, table, write_megatron
 
 LENGTHS = np.random.default_rng(0).integers(1, 30, 230).tolist()
@@ -230,3 +230,11 @@ def test_processes_write_the_same_bytes_as_threads(tmp_path, monkeypatch, format
     export(tmp_path, spec, format, "--rows-per-file", 100, to="processes")
     assert checksums(tmp_path / "processes") == checksums(tmp_path / "threads")
     assert len(json.loads((tmp_path / "threads" / "manifest.json").read_text())["parts"]) == 3
+
+
+@pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_warning_that_comes_while_writing_is_shown_once(tmp_path, monkeypatch, apart):
+    monkeypatch.setattr("feedline.export.local.usable_cpus", lambda: 2)
+    monkeypatch.setattr("feedline.export.local._ROWS_FOR_PROCESSES", 1 if apart else 1000)
+    done = export(tmp_path, doubting(tmp_path), "parquet", "--rows-per-file", 50)
+    assert done.stderr.count("has a doubt") == 1

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import servers
 from support.commands import invoke, saved
-from support.exporting import checksums, export, files, stamps, write_tokenizer
+from support.exporting import checksums, doubting, export, files, stamps, write_tokenizer
 from support.helpers import chain, cli, corpus, run, table
 from support.recipes import REPO
 
@@ -197,6 +197,12 @@ def test_the_manuals_export_format_is_written_on_the_nodes(tmp_path, on_ray):
     spec = chain(table(tmp_path, "in", n=[7, 8, 9]), plugins=["ray_format"])
     on_ray("export", spec, "--to", tmp_path / "out", "--format=jsonl", "--rows-per-file=2")
     assert (tmp_path / "out/s0-00001.jsonl").read_text() == '{"n": 9, "id": 2}\n'
+
+
+def test_a_warning_on_a_worker_is_shown_once(tmp_path, on_ray):
+    to = "--to", tmp_path / "out", "--format=parquet", "--rows-per-file=50"
+    assert on_ray("export", doubting(tmp_path), *to).stderr.count("has a doubt") == 1
+    assert on_ray("index", doubting(tmp_path, {"type": "cache"})).stderr.count("has a doubt") == 1
 
 
 def test_a_fault_on_a_worker_is_shown_without_a_traceback(tmp_path, on_ray):

@@ -4,6 +4,18 @@ import hashlib
 import json
 
 from support.commands import invoke, saved
+from support.helpers import chain, table
+
+DOUBTING = """
+import feedline
+
+@feedline.register("doubting")
+class Doubting(feedline.Transform):
+    def apply(self, sample):
+        if sample["x"] == 150:
+            self.warn("doubt", "has a doubt")
+        return {"x": sample["x"]}
+"""
 
 
 def export(folder, spec, format, *more, to="out", code=0):
@@ -38,3 +50,10 @@ def write_tokenizer(path, words=100):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(path))
     return str(path)
+
+
+def doubting(folder, *more):
+    """Return a spec with a stage that warns only as it computes row 150, of 200."""
+    (folder / "doubting.py").write_text(DOUBTING)
+    source = table(folder, "rows", x=list(range(200)))
+    return chain(source, {"type": "doubting"}, *more, plugins=["doubting"])

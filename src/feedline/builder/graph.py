@@ -20,7 +20,7 @@ from feedline.contract.source import Source
 from feedline.contract.stage import Consumer, Context, Stage
 from feedline.contract.upstream import Lookups, Upstream, lookups
 from feedline.contract.windowed import Windowed
-from feedline.errors import DataError, Diagnostic, SpecError
+from feedline.errors import DataError, Diagnostic, SpecError, Warnings
 from feedline.util.threads import in_parallel
 
 
@@ -109,8 +109,13 @@ class Graph:
     def tell_from_now(self, tell: Callable[[Diagnostic], None]) -> None:
         self.tell, self._told = tell, len(self.blueprint.diagnostics)
 
-    def announce(self) -> None:
-        """Add the stages' new warnings to the blueprint's diagnostics, and `tell` of them."""
+    def announce(self, elsewhere: Warnings | None = None) -> None:
+        """Add the stages' new warnings to the blueprint's diagnostics, and `tell` of them.
+
+        `elsewhere` has those of the same stages in another process.
+        """
+        for key, warning in (elsewhere or {}).items():
+            self.context.warnings.setdefault(key, warning)
         if len(found := list(self.context.warnings.values())) > self._reported:
             self.blueprint.report(found[self._reported :])
             self._reported = len(found)

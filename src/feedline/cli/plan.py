@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -37,17 +38,18 @@ def command(
     """Show what a run will see, from indexes alone, and check the spec's `expect`."""
     old = comparison.read_plan(against) if against else None
     graph = open_graph(spec, overrides, output, key, world_size)
-    world_size = graph.context.world_size
-    steps = horizon(graph, steps)
-    if steps is None and graph.output.stream.endless:
-        if faults := expects.check(graph):
-            raise graph.located(SpecError(*faults))
-        raise endless(graph)
-    start, edits = resume(state, read_state(state, graph), graph) if state else (None, [])
-    outline = Outline(graph, world_size) if html else None
-    watch = outline.add if outline else None
-    figures = figures_of(graph, world_size=world_size, steps=steps, start=start, watch=watch)
-    faults = _check(graph, figures, steps, resumed=state is not None)
+    with closing(graph):
+        world_size = graph.context.world_size
+        steps = horizon(graph, steps)
+        if steps is None and graph.output.stream.endless:
+            if faults := expects.check(graph):
+                raise graph.located(SpecError(*faults))
+            raise endless(graph)
+        start, edits = resume(state, read_state(state, graph), graph) if state else (None, [])
+        outline = Outline(graph, world_size) if html else None
+        watch = outline.add if outline else None
+        figures = figures_of(graph, world_size=world_size, steps=steps, start=start, watch=watch)
+        faults = _check(graph, figures, steps, resumed=state is not None)
     if state:
         figures["edits"] = edits
     if old is not None:

@@ -14,7 +14,7 @@ from feedline.contract.upstream import Node
 from feedline.data.chunk import Chunk, Level
 from feedline.data.fields import ANY, Field, find
 from feedline.data.stream import Layout, Stream
-from feedline.errors import Diagnostic, KeyPath, SpecError, suggest
+from feedline.errors import Diagnostic, KeyPath, SpecError, Warnings, suggest
 from feedline.plan.order import State
 from feedline.plan.step import Step
 from feedline.spec.model import Options, RunnerOptions
@@ -42,7 +42,7 @@ class Context:
     """How many copies of the plan share out the sources. Final once the graph is built."""
     world_size: int = 1
     """For warnings only: the order never depends on it."""
-    warnings: dict[tuple[str, str], Diagnostic] = field(default_factory=dict)
+    warnings: Warnings = field(default_factory=dict)
     """By stage and code."""
     announce: Callable[[], None] = lambda: None
     """Shows new warnings now. Else they come with the next batch, on the caller's thread."""

@@ -20,11 +20,11 @@ from urllib.parse import urlsplit
 from feedline.builder import Graph
 from feedline.builder.jobs import run_jobs
 from feedline.contract.hooks import Job
-from feedline.contract.writer import Part, Receipt
+from feedline.contract.writer import Part
 from feedline.errors import FeedlineError
 from feedline.export.indexing import Indexer, job_name, shared_cache
 from feedline.export.progress import progress
-from feedline.export.worker import Means, Worker
+from feedline.export.worker import Means, Worker, Written
 from feedline.spec.source import mask
 from feedline.storage.cache import cache_folder
 
@@ -58,7 +58,8 @@ class Cluster:
             number, named = next(rounds), [(job_name(job), job) for job in jobs]
             if names := [(name,) for name, _ in named if name]:
                 with shared_cache() as proof, progress("Indexing", len(names), "jobs") as advance:
-                    for _ in self._map(Indexer(graph, number, proof), names, advance):
+                    for warnings in self._map(Indexer(graph, number, proof), names, advance):
+                        graph.announce(warnings)
                         advance(1)
             run_jobs([job for name, job in named if not name])
 
@@ -70,10 +71,10 @@ class Cluster:
         parts: Iterable[Part],
         size: tuple[int, int] | None,
         advance: Callable[[int], None],
-    ) -> Generator[Receipt]:
-        for receipt in self._map(_OnOneCore(worker), ((part,) for part in parts), advance):
+    ) -> Generator[Written]:
+        for receipt, warnings in self._map(_OnOneCore(worker), zip(parts), advance):
             advance(receipt.rows + len(receipt.skipped))
-            yield receipt
+            yield receipt, warnings
 
     def _map(
         self, function: Any, calls: Iterable[tuple[Any, ...]], advance: Callable[[int], None]
@@ -112,7 +113,7 @@ class _OnOneCore:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    def __call__(self, part: Part) -> Receipt:
+    def __call__(self, part: Part) -> Written:
         with ThreadPoolExecutor(1) as pool:
             return self._worker(part, Means(pool, 2))
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Protocol
 
 from feedline.builder import Graph
-from feedline.contract.writer import Part, Receipt
+from feedline.contract.writer import Part
 from feedline.export.settings import EngineName
-from feedline.export.worker import Worker
+from feedline.export.worker import Worker, Written
 
 
 class Engine(Protocol):
@@ -21,7 +21,7 @@ class Engine(Protocol):
         parts: Iterable[Part],
         size: tuple[int, int] | None,
         advance: Callable[[int], None],
-    ) -> Generator[Receipt]:
+    ) -> Generator[Written]:
         """Write the parts, in any order, telling `advance` of the rows done.
 
         `size` is the number of the parts and of their rows, where that is known.

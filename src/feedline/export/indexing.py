@@ -13,7 +13,7 @@ from feedline.builder import Graph
 from feedline.builder.jobs import run_jobs
 from feedline.builder.portable import portable, rebuilt
 from feedline.contract.hooks import Job
-from feedline.errors import DataError
+from feedline.errors import DataError, Warnings
 from feedline.storage import cache
 
 
@@ -53,17 +53,20 @@ class Indexer:
         self._recipe, self._number, self._proof = portable(graph), number, proof
         self._jobs: dict[str | None, Job] | None = None
 
-    def __call__(self, name: str) -> None:
+    def __call__(self, name: str) -> Warnings:
+        """Return all that the stages have warned of in this process."""
         if self._jobs is None:
             if not self._proof.exists():
                 raise DataError(
                     f"a worker does not see the cache folder {self._proof.parent}. Set "
                     "FEEDLINE_CACHE to a folder that every node reaches at the same path."
                 )
+            self._graph = rebuilt(*self._recipe)
             self._jobs = self._list()
         # A stage lists only missing work, so a job that is not listed has been done.
         if job := self._jobs.get(name):
             job()
+        return self._graph.context.warnings
 
     def _list(self) -> dict[str | None, Job]:
         rounds, found = count(), {}
@@ -75,5 +78,5 @@ class Indexer:
             run_jobs(jobs)
 
         with suppress(_Reached):
-            rebuilt(*self._recipe).open(run)
+            self._graph.open(run)
         return found

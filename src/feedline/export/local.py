@@ -21,9 +21,9 @@ from functools import partial
 from typing import Any
 
 from feedline.builder import Graph
-from feedline.contract.writer import Part, Receipt
+from feedline.contract.writer import Part
 from feedline.errors import FeedlineError
-from feedline.export.worker import Means, Worker
+from feedline.export.worker import Means, Worker, Written
 from feedline.util.cpus import usable_cpus
 
 # With fewer rows, starting processes takes longer than they save.
@@ -31,7 +31,7 @@ _ROWS_FOR_PROCESSES = 50_000
 # The places in what the workers share with the command.
 _ROWS, _STOP = range(2)
 
-_own: Callable[[Part], Receipt]
+_own: Callable[[Part], Written]
 """In a process of the pool: what writes its parts."""
 
 
@@ -45,7 +45,7 @@ class Local:
         parts: Iterable[Part],
         size: tuple[int, int] | None,
         advance: Callable[[int], None],
-    ) -> Generator[Receipt]:
+    ) -> Generator[Written]:
         """Many parts go to processes, since encoding may hold the GIL; a few share threads."""
         cpus, context = usable_cpus(), multiprocessing.get_context("spawn")
         lanes = max(min(size[0] if size else 2, cpus), 1)
@@ -54,7 +54,7 @@ class Local:
         threads = -(-cpus // lanes)
         with ExitStack() as stack:
             writers: Executor
-            write: Callable[[Part], Receipt]
+            write: Callable[[Part], Written]
             if apart:
                 writers = ProcessPoolExecutor(lanes, context, _start, (worker, threads, shared))
                 write = _write
@@ -64,7 +64,7 @@ class Local:
                 write = partial(worker, means=Means(pool, 2 * threads + 1, partial(_count, shared)))
             stack.callback(writers.shutdown, cancel_futures=True)
             stack.callback(shared.__setitem__, _STOP, 1)
-            pending: set[Future[Receipt]] = set()
+            pending: set[Future[Written]] = set()
             waiting, sent, shown = iter(parts), 0, 0
             try:
                 while True:
@@ -101,7 +101,7 @@ def _start(worker: Worker, threads: int, shared: Any) -> None:
     _own = partial(worker, means=means)
 
 
-def _write(part: Part) -> Receipt:
+def _write(part: Part) -> Written:
     return _own(part)
 
 

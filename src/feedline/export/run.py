@@ -55,6 +55,9 @@ def export(
             return _Export(graphs, settings, folder, overwrite).run(engine, to)
         except SpecError as error:
             raise graphs[0].located(error) from error.__cause__
+        finally:
+            for graph in graphs:
+                graph.announce()
 
 
 def refuse_endless(graph: Graph) -> None:
@@ -138,9 +141,10 @@ class _Export:
         worker = Worker(self.graphs, self.settings, self.folder, self.key)
         with (
             progress("Exporting", total, "rows") as advance,
-            closing(engine.write(worker, parts, size, advance)) as receipts,
+            closing(engine.write(worker, parts, size, advance)) as written,
         ):
-            for receipt in receipts:
+            for receipt, warnings in written:
+                graphs[receipt.output].announce(warnings)
                 done[receipt.output, receipt.number] = receipt
                 skipped[receipt.output] += receipt.skipped
                 check_skipped(graphs[receipt.output], skipped[receipt.output])

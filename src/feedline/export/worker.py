@@ -21,12 +21,15 @@ from feedline.contract.writer import Part, Receipt, Settings, Unfit, Writer
 from feedline.data.chunk import Chunk
 from feedline.data.columns import CARRIERS, Spans, Table, unpacked
 from feedline.data.fields import ANY
-from feedline.errors import DataError, FeedlineError
+from feedline.errors import DataError, FeedlineError, Warnings
 from feedline.export import ledger, manifest
 from feedline.export.folder import Folder
 from feedline.export.streams import FileRuns
 from feedline.runner.tally import by_branch
 from feedline.util.code import plugin_digest
+
+Written = tuple[Receipt, Warnings]
+"""With all that the stages have warned of in the process that wrote the part."""
 
 _PROBE = 16
 _PIECE_BYTES = 1 << 21
@@ -59,7 +62,7 @@ class Worker:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_graphs": {}}
 
-    def __call__(self, part: Part, means: Means) -> Receipt:
+    def __call__(self, part: Part, means: Means) -> Written:
         folder, receipt = self._folder, Receipt(part.output, part.number)
         with folder.reporting():
             graph = self._graph(part.output)
@@ -87,7 +90,7 @@ class Worker:
                 ledger.note_receipt(folder, self._fingerprint, receipt)
                 for path, file in zip(made, receipt.files, strict=True):
                     folder.publish(path, file["name"])
-        return receipt
+        return receipt, dict(graph.context.warnings)
 
     def _graph(self, output: str) -> Graph:
         if output not in self._graphs:
