@@ -42,7 +42,7 @@ def save(
 
     Under lanes, "stages" only describes the plan `laned`, and each lane has a key of its own.
     """
-    lanes = {lane: _Encoder(sources).tree(each) for lane, each in cursor.positions.items()}
+    lanes = {lane: Encoder(sources).tree(each) for lane, each in cursor.positions.items()}
     tree = {"lanes": cursor.lanes, "top": _described(laned)} if laned else lanes.pop(0)
     body = {"seed": seed, "edited": cursor.edited, **tree}
     if cursor.removed:
@@ -199,7 +199,7 @@ def _left_out(position: Position, top: Node) -> Node:
     return {"lists": lists, "sizes": sizes}
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
         self.held: dict[str, int] = {}

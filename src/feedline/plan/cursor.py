@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -101,21 +101,19 @@ class Cursor(NamedTuple):
         skipped = [reader.skip(self._share(lane, count)) for lane, reader in readers.items()]
         return self._moved(skipped[0] if self.lanes == 1 else count, readers)
 
-    def by_lane(self, count: int, chunk: int, see: Callable[[Chunk, int], None]) -> Cursor:
-        """Go through so many batches a lane at a time, so that each can plan `chunk` at once.
+    def along(
+        self, lane: int, count: int, chunk: int
+    ) -> Generator[tuple[Chunk, int], None, Position]:
+        """Go through one lane's part of so many batches, planning `chunk` references at once.
 
-        `see` is shown consecutive batches of a lane, and how many of all lanes come before those.
+        Yield its batches, with how many of all lanes' come before them. Return where it ends.
         """
-        readers = {}
-        for lane, (segment, offset) in self.positions.items():
-            epoch, first = segment.snapshot.epoch, (lane - self.batches) % self.lanes
-            reader = readers[lane] = Reader(segment.detached(offset, replace(epoch, chunk=chunk)))
-            while (left := self._share(lane, count) - reader.consumed) and (most := reader.ready()):
-                before = first + reader.consumed * self.lanes
-                see(reader.read(min(left, most)), before)
-            segment, offset = reader.position
-            reader.position = segment.detached(offset, replace(epoch))
-        return self._moved(count, readers)
+        segment, offset = self.positions[lane]
+        reader = Reader(segment.detached(offset, replace(segment.snapshot.epoch, chunk=chunk)))
+        while (left := self._share(lane, count) - reader.consumed) and (most := reader.ready()):
+            before = (lane - self.batches) % self.lanes + reader.consumed * self.lanes
+            yield reader.read(min(left, most)), before
+        return self._moved(count, {lane: reader}).positions[lane]
 
     def spare(self) -> Chunk:
         """Return a batch from beyond the limit, in a lane that is followed."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,10 @@ from feedline.errors import SpecError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.plan.snapshots import Position
-from feedline.reports.phases import Phase, Phases
-from feedline.reports.values import ByValue, no_values, value_figures, with_values
+from feedline.reports.phases import Phase, Phases, longer
+from feedline.reports.values import ByValue, no_values, value_figures, values_in
 from feedline.runner.all_ranks import AllRanks
+from feedline.runner.by_lane import Run, by_lane
 from feedline.runner.ranks import Ranks
 from feedline.runner.schedule import Stretch, check_steps, start_of
 from feedline.runner.stats import bad_rows, left_over
@@ -28,6 +30,8 @@ from feedline.runner.tally import Tally
 
 FORMAT = "feedline-plan"
 VERSION = 1
+# With fewer batches in each lane, leaving it and coming back costs more than is saved.
+_LEAST_IN_LANE = 32
 
 Figures = dict[str, Any]
 """What `feedline plan --format json` prints. A figure that the plan cannot know is None."""
@@ -49,23 +53,35 @@ def figures_of(
         raise ValueError(f'the output "{graph.output.name}" is endless, so steps must be given')
     ledger = Ledger(graph, world_size, steps, start)
     try:
-        if not watch:
-            ledger.add_by_lane()
-        while stretch := ledger.schedule.next(2**62):
+        while True:
+            while not watch and ledger.add_by_lane():
+                pass
+            if not (stretch := ledger.schedule.next(2**62)):
+                return ledger.figures()
             ledger.add(stretch)
             if watch:
                 watch(stretch.chunk)
-        return ledger.figures()
     except SpecError as error:
         raise graph.located(error) from error.__cause__
 
 
-class _Counted(NamedTuple):
+class _Sums(NamedTuple):
+    """What can be added up in any order."""
+
     tally: Tally
-    last: Stretch | None
     first_pass_ends: Ints
     """For each source, the last batch so far with a sample of its first pass; -1 for none."""
     values: ByValue
+
+    def plus(self, other: _Sums) -> _Sums:
+        ends = np.maximum(self.first_pass_ends, other.first_pass_ends)
+        values = {name: counts + other.values[name] for name, counts in self.values.items()}
+        return _Sums(self.tally + other.tally, ends, values)
+
+
+class _Counted(NamedTuple):
+    sums: _Sums
+    last: Stretch | None
     phases: tuple[Phase, ...]
 
 
@@ -83,49 +99,55 @@ class Ledger:
         )
         self._read = _passes_read(graph, cursor)
         self._phases = Phases(graph, cursor)
+        self._nothing = _Sums(Tally.empty(graph), np.full(len(graph.sources), -1), no_values(graph))
         # One value, so that Ctrl-C cannot leave a stretch half counted.
-        ends = np.full(len(graph.sources), -1)
-        self._counted = _Counted(
-            Tally.empty(graph), None, ends, no_values(graph), self._phases.first
-        )
+        self._counted = _Counted(self._nothing, None, self._phases.first)
 
     @property
     def tally(self) -> Tally:
-        return self._counted.tally
+        return self._counted.sums.tally
 
     def add(self, stretch: Stretch, tally: Tally | None = None) -> None:
-        phases = self._phases.add(self._counted.phases, stretch)
-        counted = self._with(stretch.chunk, self.tally.batches, 1, tally)
-        self._counted = counted._replace(last=stretch, phases=phases)
+        sums, _, phases = self._counted
+        more = self._sums(stretch.chunk, sums.tally.batches, 1, tally)
+        self._counted = _Counted(sums.plus(more), stretch, self._phases.add(phases, stretch))
 
-    def add_by_lane(self) -> None:
-        """Add most of the batches in a quicker order, where no figure depends on the order."""
-        cursor = self.schedule.cursor
+    def add_by_lane(self) -> bool:
+        """Add batches in a quicker order, as far as no figure depends on it. Tell if there were."""
+        cursor, (sums, last, phases) = self.schedule.cursor, self._counted
+        if cursor.lanes == 1 or cursor.slow or self.schedule.ended:
+            return False
 
-        def add(chunk: Chunk, before: int) -> None:
-            self._counted = self._with(chunk, before, cursor.lanes, None)
+        def add_up(runs: Iterator[Run]) -> _Sums:
+            each = (self._sums(chunk, sums.tally.batches + at, cursor.lanes) for chunk, at in runs)
+            return reduce(_Sums.plus, each, self._nothing)
 
-        if cursor.lanes > 1 and not (cursor.slow or self._counted.phases):
-            self.schedule.by_lane(self.graph.chunk, add)
+        count = self.schedule.before_last(self._phases.room(phases, cursor))
+        while count >= _LEAST_IN_LANE * cursor.lanes:
+            shares, end = by_lane(self.graph, cursor, count, add_up)
+            if self._phases.lasts(phases, end):
+                more = reduce(_Sums.plus, shares)
+                self._counted = _Counted(sums.plus(more), last, longer(phases, more.tally))
+                self.schedule.jump(end)
+                return True
+            count = self.schedule.before_last(count // 2)
+        return False
 
-    def _with(self, chunk: Chunk, before: int, stride: int, tally: Tally | None) -> _Counted:
+    def _sums(self, chunk: Chunk, before: int, stride: int, tally: Tally | None = None) -> _Sums:
         """Count batches that lie `stride` apart, the first of them after `before` others."""
         from feedline.kernels.references import last_of_visit
 
-        ends = self._counted.first_pass_ends
-        last = last_of_visit(chunk.refs, visit_of(self.epoch, 0) % 2**30, len(ends))
-        if last.max() >= 0:
+        ends = last_of_visit(chunk.refs, visit_of(self.epoch, 0) % 2**30, len(self.graph.sources))
+        if ends.max() >= 0:
             bounds = chunk.bounds
-            items = last if bounds is None else np.searchsorted(bounds, last, side="right") - 1
-            ends = np.where(last < 0, ends, np.maximum(ends, before + stride * items))
-        values = with_values(self._counted.values, self.graph, chunk)
-        tally = self.tally + (tally or Tally.of(self.graph, chunk))
-        return self._counted._replace(tally=tally, first_pass_ends=ends, values=values)
+            items = ends if bounds is None else np.searchsorted(bounds, ends, side="right") - 1
+            ends = np.where(ends < 0, -1, before + stride * items)
+        return _Sums(tally or Tally.of(self.graph, chunk), ends, values_in(self.graph, chunk))
 
     def figures(self, interrupted: bool = False) -> Figures:
         """Return the totals so far. Unless `interrupted`, the schedule has given its last."""
         graph, schedule = self.graph, self.schedule
-        tally, last, ends, values, phases = self._counted
+        (tally, ends, values), last, phases = self._counted
         size, drops = schedule.ranks.size, bad_rows(graph)
         ended = schedule.ended and not interrupted
         cursor: Cursor | None = schedule.cursor
@@ -192,7 +214,7 @@ class Ledger:
             ],
             "share_of": "tokens" if by_tokens else "samples",
             "sources": sources,
-            **({"values": value_figures(values, blind, by_tokens)} if values else {}),
+            **({"values": value_figures(graph, values, blind, by_tokens)} if values else {}),
         }
         if phases:
             figures["phases"] = self._phases.figures(phases, self.origin, figures)

@@ -35,6 +35,28 @@ class Phases:
             if stage.name not in start.steered
         ]
         self.first = (Phase((0,) * len(self._stages), Tally.empty(graph)),) if self._stages else ()
+        self._began: dict[tuple[int, ...], tuple[int, list[float]]] = {}
+        """For each phase, the batches and what was `_left` when it was first seen."""
+
+    def room(self, phases: tuple[Phase, ...], cursor: Cursor) -> int:
+        """Guess how many more batches the last phase has at least, by its pace so far."""
+        if not (left := self._left(phases, cursor)):
+            return 2**62
+        batches, before = self._began.setdefault(phases[-1].passed, (cursor.batches, left))
+        seen = cursor.batches - batches
+        # Windows draw in bursts, so a pace is not trusted very far.
+        times = [now / (then - now) for then, now in zip(before, left, strict=True) if now < then]
+        return int(0.9 * seen * min([64, *times])) if min(left) > 0 else 0
+
+    def lasts(self, phases: tuple[Phase, ...], cursor: Cursor) -> bool:
+        """Whether the last phase reaches as far as a cursor."""
+        return all(each >= 0 for each in self._left(phases, cursor))
+
+    def _left(self, phases: tuple[Phase, ...], cursor: Cursor) -> list[float]:
+        """Return what each stage that has another entry may still give before it."""
+        pairs = zip(self._stages, phases[-1].passed if phases else (), strict=True)
+        waiting = [(stage, at) for stage, at in pairs if at < len(stage.config.schedule)]
+        return [_point(stage, at) - _given(stage, cursor) for stage, at in waiting]
 
     def add(self, phases: tuple[Phase, ...], stretch: Stretch) -> tuple[Phase, ...]:
         """Return the phases with a stretch's batches added."""
@@ -78,6 +100,18 @@ class Phases:
         return found
 
 
+def longer(phases: tuple[Phase, ...], tally: Tally) -> tuple[Phase, ...]:
+    """Return the phases with more batches in the last."""
+    return phases and (*phases[:-1], Phase(phases[-1].passed, phases[-1].tally + tally))
+
+
+def _point(stage: Stage, entry: int) -> float:
+    """Return what a stage has given, in all lanes, when an entry begins."""
+    if isinstance(stage, Scheduled):
+        return stage.points()[entry] * stage.context.lanes
+    return float(stage.config.schedule[entry].at)
+
+
 def _setting(stage: Stage, passed: int) -> dict[str, Any]:
     if passed:
         return dict(stage.config.schedule[passed - 1].model_dump())
@@ -95,10 +129,7 @@ def _changes(stage: Stage, passed: int, stretch: Stretch) -> list[int]:
     entries = stage.config.schedule[passed:]
     end = given(len(chunk) - 1) if entries else 0
     for at, entry in enumerate(entries):
-        point = entry.at
-        if isinstance(stage, Scheduled):
-            point = stage.points()[passed + at] * stage.context.lanes
-        if end <= point:
+        if end <= (point := _point(stage, passed + at)):
             break
         batch = bisect.bisect_right(range(len(chunk) - 1), point, found[-1], key=given)
         if hasattr(entry, "length") and WIDTH in chunk.extras:

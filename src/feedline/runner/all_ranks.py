@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 from feedline.builder import Graph
 from feedline.contract.bad_samples import skip
@@ -12,9 +12,6 @@ from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher, workers_for
 from feedline.runner.ranks import Ranks
 from feedline.runner.schedule import Schedule, Stretch
-
-# With fewer batches in each lane, leaving it and coming back costs more than is saved.
-_LEAST_IN_LANE = 32
 
 
 class AllRanks(Schedule):
@@ -34,13 +31,16 @@ class AllRanks(Schedule):
         self._held = Stretch(held.start.after(count), held.span - count, held.chunk[count:])
         return held if count == held.span else Stretch(held.start, count, held.chunk[:count])
 
-    def by_lane(self, chunk: int, see: Callable[[Chunk, int], None]) -> None:
-        """Go through all but the last step as `Cursor.by_lane` does. `next` gives the rest."""
+    def before_last(self, most: int) -> int:
+        """Return up to so many batches, in whole steps, after which there is still a step."""
         cursor, size = self.cursor, self.ranks.size
         left = 2**62 if cursor.limit is None else (cursor.limit - cursor.batches) // size
-        if (steps := min(self._steps_left, left) - 1) * size >= _LEAST_IN_LANE * cursor.lanes:
-            self.cursor = cursor.by_lane(steps * size, chunk, see)
-            self._steps_left -= steps
+        return min(self._steps_left - 1, left - 1, most // size) * size
+
+    def jump(self, cursor: Cursor) -> None:
+        """Go on from a later step."""
+        self._steps_left -= (cursor.batches - self.cursor.batches) // self.ranks.size
+        self.cursor = cursor
 
     def _whole_steps(self, batches: int) -> Stretch | None:
         if self.ended or not self._steps_left:
