@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from feedline.data import offsets
-from feedline.data.columns import CARRIERS, Spans
+from feedline.data.columns import CACHED_BYTES, CARRIERS, Spans
 from feedline.data.offsets import Array, Ints
 from feedline.util.threads import new_lock
-
-_CACHED_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +33,7 @@ class Slab:
 
     def gather(self, to: int) -> None:
         size = int(self.shapes.prod(axis=1).sum()) * CARRIERS[self.spans.field.dtype].itemsize
-        self.spans.gather(to, self.pads, self.pad, self.left, size > _CACHED_BYTES)
+        self.spans.gather(to, self.pads, self.pad, self.left, size > CACHED_BYTES)
 
 
 Block = Mapping[str, Slab | list[Any]]

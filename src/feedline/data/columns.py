@@ -25,6 +25,8 @@ CARRIERS = {name: np.dtype("int16" if name == "bfloat16" else name) for name in 
 # Pieces that are in no memory: their address is one value to repeat, or to count up from.
 CONSTANT, RAMP = 13, 14
 ADDRESS, COUNT, CODE = range(3)
+CACHED_BYTES = 2 << 20
+"""More than this is copied past the processor's caches."""
 _STRIDES = np.array([*(CARRIERS[name].itemsize for name in DTYPES), 0, 1])
 _STORED = _STRIDES * (np.arange(len(_STRIDES)) < CONSTANT)
 

@@ -18,7 +18,7 @@ CONSTANT, RAMP = 13, 14
 
 _AHEAD, _FAR_AHEAD = 16, 24
 _SCOUTED, _SCOUTED_BYTES = 12, 1 << 14
-_STAGED = 1024
+_STAGED, _LEAD = 1024, 2048
 _WORD = ir.IntType(64)
 
 
@@ -117,12 +117,21 @@ def _fill(context: Any, to: Any, bits: Any, count: Any, kind: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64, kind), build
 
 
-@kernel("void(i8[::1], i8[:, ::1])")
-def scatter(targets: Ints, pieces: Ints) -> None:
-    """Copy each piece's bytes to an address of its own."""
+@kernel("void(i8[::1], i8[:, ::1], b1)")
+def scatter(targets: Ints, pieces: Ints, streaming: bool) -> None:
+    """Copy each piece's bytes to an address of its own; with `streaming`, past the caches."""
     for i in range(len(targets)):
-        if pieces[i, 1] > 0:
-            _copy(targets[i], pieces[i, 0], pieces[i, 1])
+        to, source, size = targets[i], pieces[i, 0], max(pieces[i, 1], 0)
+        first = min(-to % 64, size) if streaming else size
+        last = size - (size - first) % 64
+        _copy(to, source, first)
+        # The processor's own reading ahead stops at each page, and knows nothing of the next piece.
+        following = pieces[min(i + 1, len(pieces) - 1), 0] - size
+        for at in range(first, last, 64):
+            _prefetch((source if at + _LEAD < size else following) + at + _LEAD)
+            _stream_line(to + at, source + at)
+        _copy(to + last, source + last, size - last)
+    _fence()
 
 
 @inline

@@ -163,12 +163,14 @@ def test_a_member_that_a_sample_lacks_is_none(read):
     assert batch == {"__key__": ["a", "b"], "x": [b"1", None], "y": [None, b"2"]}
 
 
-def test_large_members_come_out_right_beside_tiny_and_missing_ones(read):
-    values = [random.Random(0).randbytes(100_000), b"", b"x", None, b"y", b"z" * 70_000]
+@pytest.mark.parametrize("largest", [400_000, 3_000_001], ids=["in the caches", "past them"])
+def test_large_members_come_out_right_beside_tiny_and_missing_ones(read, largest):
+    sizes = [largest, 0, 1, None, 70_000, *range(60, 135), 2047, 2048, 2049]
+    values = [None if size is None else random.Random(size).randbytes(size) for size in sizes]
     members = [
         (f"{at}.x", each) if each is not None else ("3.y", b"") for at, each in enumerate(values)
     ]
-    assert read(members, {"type": "batch", "size": 6})[0]["x"] == values
+    assert read(members, {"type": "batch", "size": len(sizes)})[0]["x"] == values
 
 
 def test_sidecars_and_what_is_no_sample_are_passed_over(read, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import ADDRESS, CODES, COUNT
+from feedline.data.columns import ADDRESS, CACHED_BYTES, CODES, COUNT
 from feedline.data.offsets import Ints
 from feedline.data.pages import MEMORY, expect
 
@@ -25,7 +25,7 @@ def bytes_at(pieces: Ints) -> list[Any]:
     """Return each piece's bytes, or None where its count is -1."""
     expect(pieces, _BYTES)
     starts, sizes = pieces[:, ADDRESS], pieces[:, COUNT]
-    if sizes.sum() <= _LARGE * len(sizes):
+    if (total := int(sizes.sum())) <= _LARGE * len(sizes):
         pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         return [None if end < start else MEMORY[start:end] for start, end in pairs]
     from feedline.kernels.memory import scatter
@@ -33,7 +33,8 @@ def bytes_at(pieces: Ints) -> list[Any]:
     _keep_freed_memory()
     # Outside the GIL, so that other threads go on while this one copies, or waits for the disk.
     values = [None if size < 0 else _blank(None, size) for size in sizes.tolist()]
-    scatter(np.fromiter(map(id, values), np.int64, len(values)) + _HEADER, pieces)
+    targets = np.fromiter(map(id, values), np.int64, len(values)) + _HEADER
+    scatter(targets, pieces, total > CACHED_BYTES)
     return values
 
 
