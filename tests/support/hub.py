@@ -20,6 +20,9 @@ _FILE = re.compile(
 
 
 class _HubHandler(Handler):
+    def answer(self, status, body=b"", **headers):
+        return super().answer(status, body, **vars(self).pop("told", {}), **headers)
+
     def serve(self, request):
         hub, path = self.server, self.path.partition("?")[0]
         if not (match := _API.fullmatch(path) or _FILE.fullmatch(path)):
@@ -34,14 +37,17 @@ class _HubHandler(Handler):
             return self.answer(401)
         commit = hub.revisions.get(name, {}).get(unquote(match["revision"]))
         inside = unquote(match["path"] or "")
-        if commit is None or not (hub.folder / commit / inside).exists():
+        if commit is None:
             return self.answer(404)
+        self.told = {"X-Repo-Commit": commit}
+        if not (file := hub.folder / commit / inside).exists():
+            return self.answer(404, **{"X-Error-Code": "EntryNotFound"})
         if match["verb"] == "revision":
             return self.answer(200, json.dumps({"id": match["name"], "sha": commit}).encode())
         if match["verb"] == "tree":
             return self.tree(hub.folder / commit, inside, parse_qs(request.query))
-        if inside.endswith(".json"):
-            return self.send_file(hub.folder / commit / inside)
+        if inside.endswith((".json", ".jinja")):
+            return self.send_file(file)
         return self.answer(302, Location=f"{hub.cdn.url}/{commit}/{quote(inside)}?{hub.signature}")
 
     def tree(self, root, folder, query):
@@ -66,7 +72,7 @@ class _HubHandler(Handler):
 
 
 class Hub(WebServer):
-    """Lists in pages, and sends all files but JSON on to `cdn`, at an address that is signed.
+    """Lists in pages, and sends all but JSON and templates on to `cdn`, at a signed address.
 
     `fault`, `requests` and `sent` are those of `WebServer`, here and on `cdn`.
     """
@@ -106,6 +112,8 @@ def hub(tmp_path_factory, monkeypatch):
         monkeypatch.setattr(constants, "HF_STORED_TOKENS_PATH", str(home / "stored"), raising=False)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        downloads = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server

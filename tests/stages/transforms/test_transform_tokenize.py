@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -216,3 +218,34 @@ def test_cached_tokens_need_neither_the_tokenizer_nor_the_hub(tmp_path):
     env = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     done = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert done == "[15496, 995] False\n"
+
+
+def test_a_template_that_fails_to_download_is_not_taken_as_absent(
+    tmp_path, hub, monkeypatch, caplog
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    tiny_tokenizer(folder := tmp_path / "tiny", template=PLAIN)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["chat_template"] = PLAIN
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(f"new{PLAIN}")
+    hub.publish(folder, "acme/tiny")
+    source = jsonl(tmp_path / "a.jsonl", [{"messages": CHAT}])
+    remote, local = (
+        chain(source, {"type": "tokenize", "tokenizer": name, "field": "messages"})
+        for name in ("acme/tiny", str(folder))
+    )
+    # As from a proxy that answers in the hub's place.
+    hub.fault = lambda request: 200 if request.path.endswith(".jinja") else None
+    for _ in range(2):
+        with pytest.raises(feedline.SpecError, match='did not give "acme/tiny"'):
+            run(remote)
+    assert hub.asked("resolve")
+    hub.fault = lambda request: None
+    assert run(remote) == run(local) and "cannot be reached" not in caplog.text
+
+    # A copy with no marks for the files that the repository lacks still works with no hub.
+    shutil.rmtree(tmp_path / "hub/models--acme--tiny/.no_exist")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "other"))
+    assert run(remote) == run(local) and "has no special_tokens_map.json" in caplog.text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +27,10 @@ _FAMILIES = (
     | {f"{name}_token": f"<{name}>" for name in ("unk", "pad", "mask")},
 )
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_UNASKED = (
+    'The hub cannot be reached, and this machine\'s copy of "%s" has no %s, so it is taken to have '
+    "none. To be sure, run once with the network, or give a folder as the tokenizer."
+)
 _CONVERT = "Save one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
 
 
@@ -90,11 +95,14 @@ class TokenizerFiles:
         return _read({name: Path(path) for name, path in found.items() if isinstance(path, str)})
 
     def _download(self, before: str) -> dict[str, bytes]:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         found: dict[str, Path] = {}
-        for name in self._wanted:
+        # A copy that another tool made has no marks for the files that the repository lacks.
+        copied = isinstance(try_to_load_from_cache(self._name, MAIN, revision=self._revision), str)
+        # The main file comes last, so that a broken download does not pass for such a copy.
+        for name in reversed(self._wanted):
             try:
                 found[name] = Path(hf_hub_download(self._name, name, revision=self._revision))
             except Exception as error:
@@ -102,13 +110,15 @@ class TokenizerFiles:
                 if isinstance(error, EntryNotFoundError) and not unreached:
                     if name == MAIN:
                         raise DataError(f'"{self._name}" has no {MAIN}. {_CONVERT}') from None
-                elif name == MAIN or not unreached:
+                elif unreached and copied and name != MAIN:
+                    logging.getLogger("feedline").warning(_UNASKED, self._name, name)
+                else:
                     why = "it cannot be reached" if unreached else type(error).__name__
                     raise DataError(
                         f'{before}the hub did not give "{self._name}" ({why}). Check the name, '
                         "and log in if the repository is private or gated."
                     ) from None
-        return _read(found)
+        return _read(dict(reversed(found.items())))
 
 
 def templates(files: Mapping[str, bytes], tools: bool) -> list[str]:
