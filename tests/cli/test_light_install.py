@@ -1,8 +1,10 @@
 """Validation works with only the packages that the hook and the workflow install."""
 
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib.metadata import packages_distributions
@@ -12,6 +14,7 @@ import pytest
 import yaml
 from support.checking import workflow
 from support.helpers import corpus
+from support.manual import blocks
 
 from feedline.contract import registry
 
@@ -102,17 +105,49 @@ def test_the_hook_and_the_workflow_run_commands_that_fail_on_a_fault(write, comm
         assert command(*line[1:]).code == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["hook", "workflow"])
-def test_the_install_works_in_a_new_environment_and_leaves_torch_out(way, write, tmp_path):
-    # This is what pre-commit runs, in its clone of the repository.
-    installs = [["pip", "install", ".", *HOOK["additional_dependencies"]]]
-    if way == "workflow":
-        installs = [["." if "git+" in word else word for word in line] for line in workflow()[:-1]]
-    folder = tmp_path / "env"
+def by_workflow(folder, write):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-    for line in installs:
-        subprocess.run([*pip, *line[1:], "--quiet", "--no-compile"], cwd=REPO, check=True)
+    for line in workflow()[:-1]:
+        words = ["." if "git+" in word else word for word in line[1:]]
+        subprocess.run([*pip, *words, "--quiet", "--no-compile"], cwd=REPO, check=True)
+    return folder
+
+
+def by_hook(folder, write):
+    """Follow the manual in a user's repository, where git then refuses a faulty spec."""
+    pytest.importorskip("pre_commit")
+    ours, theirs = folder / "feedline", Path("theirs")
+    env = {name: each for name, each in os.environ.items() if not name.startswith("GIT_")}
+    env |= {"PRE_COMMIT_HOME": str(folder / "hooks"), "GIT_CONFIG_GLOBAL": os.devnull}
+
+    def commit(at):
+        git = ["git", "-C", at, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for words in (["init", "-q"], ["add", "."], ["commit", "-m", "Test"]):
+            done = subprocess.run([*git, *words], env=env, capture_output=True, text=True)
+        return done
+
+    shutil.copytree(REPO / "src", ours / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".pre-commit-hooks.yaml"):
+        shutil.copy(REPO / name, ours)
+    assert commit(ours).returncode == 0
+    revision = subprocess.check_output(["git", "-C", ours, "rev-parse", "HEAD"], env=env, text=True)
+    [config] = [b.text for b in blocks(REPO / "docs/guides/ci.md", "yaml") if "repos:" in b.text]
+    config = config.replace("https://github.com/OWNER/feedline", str(ours))
+    shutil.copytree(REPO / "configs", theirs / "configs")
+    assert commit(theirs).returncode == 0
+    write(config.replace("COMMIT", revision.strip()), "theirs/.pre-commit-config.yaml")
+    subprocess.run([sys.executable, "-m", "pre_commit", "install"], cwd=theirs, env=env, check=True)
+    assert re.search(r"feedline validate\.+Passed", (done := commit(theirs)).stderr), done.stderr
+    write("# @package data.stages.mix\nweights: {cdoe: 1}", "theirs/configs/mixture/typo.yaml")
+    assert (done := commit(theirs)).returncode == 1 and "mixture/typo.yaml:2" in done.stderr
+    [installed] = folder.glob("hooks/repo*/py_env-*")
+    return installed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("install", [by_hook, by_workflow])
+def test_the_install_works_in_a_new_environment_and_leaves_torch_out(install, write, tmp_path):
+    folder = install(tmp_path / "env", write)
     assert not [*folder.glob("lib/*/site-packages/torch*"), *folder.glob("lib/*/*/numba*")]
     check_everything([folder / "bin/feedline"], write)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import sys
 import pytest
 from support.commands import saved
 from support.exporting import files
-from support.helpers import chain
+from support.helpers import chain, cli
+from support.manual import blocks
 from support.recipes import REPO
 
 BLOCKS = re.findall(
@@ -61,3 +63,20 @@ def test_fasta_over_http_is_batched_by_length_and_exported(tmp_path, web):
     lines = "".join(path.read_text() for path in list(written.values())[1:]).splitlines()
     rows = [{"name": f"g{n}", "input_ids": [65] * (n // 2) + [67] * (n - n // 2)} for n in lengths]
     assert lines == list(map(json.dumps, rows)) * 2
+
+
+@pytest.mark.slow
+def test_an_installed_package_gives_its_stage_by_the_pages_entry_point(tmp_path):
+    [entry] = blocks(REPO / "docs/guides/plugins.md", "toml")
+    (package := tmp_path / "package").mkdir()
+    (package / "my_stages.py").write_text(PLUGINS["fasta"])
+    top = '[build-system]\nrequires = []\nbuild-backend = "hatchling.build"\n'
+    top += '[project]\nname = "my-stages"\nversion = "1"\n'
+    top += '[tool.hatch.build]\ninclude = ["my_stages.py"]\n'
+    (package / "pyproject.toml").write_text(top + entry.text)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-build-isolation", "--no-index"]
+    subprocess.run([*pip, "--target", tmp_path / "site", package], check=True)
+    (tmp_path / "genes.fa").write_text(">one\nACGT\n")
+    spec = saved(tmp_path, chain({"type": "fasta", "path": "genes.fa"}))
+    done = cli("plan", spec, "--format=json", env=os.environ | {"PYTHONPATH": f"{tmp_path}/site"})
+    assert json.loads(done.stdout)["tokens"] == 4

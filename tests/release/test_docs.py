@@ -12,12 +12,11 @@ from urllib.parse import unquote
 
 import pytest
 from support.commands import invoke
-from support.manual import blocks, commands, prose, specs
+from support.manual import PAGES, blocks, commands, prose, specs
 from support.recipes import REPO, prepared
 
 from feedline.cli import COMMANDS
 
-PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # The python blocks that need a model, a file or a server: how many a page has, and their test.

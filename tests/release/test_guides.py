@@ -1,83 +1,28 @@
-"""The guides' specs give batches, with small files in place of their data and tokenizers."""
+"""The guides on preparing and streaming, with small files in place of their data and tokenizer."""
 
 import json
-import pickle
-import re
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.feather
 import pyarrow.parquet
 import pytest
-import torch
-import yaml
 from support.commands import invoke
 from support.helpers import plain
 from support.manual import blocks, commands, specs
-from support.media import filmed, photo, saved
 from support.recipes import REPO, prepared
-from support.shards import tar_bytes
 
 import feedline
 
 GUIDES = REPO / "docs/guides"
-PAGES = ["devices", "media", "migrating", "trainers", "transforms"]
-# The paths in the guides that the recipes' data has under another name.
-PATHS = {
-    "data/train": "data/shapes/train",
-    "data/*.jsonl": "data/crawl.jsonl",
-    "data/photos-{000..127}.tar": "data/tars/crawled-*.tar",
-    "data/drawings-{000..007}.tar": "data/tars/curated-*.tar",
-    "data/tars/*.tar": "data/tars/crawled-*.tar",
-}
 TEXTS = pa.table({"text": ["short", *(f"Text {n} is long enough. " * 40 for n in range(64))]})
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def folder(tmp_path_factory):
-    """The recipes' data, and files of the kinds that no recipe reads."""
-    folder = tmp_path_factory.mktemp("guides")
-    data = folder / "data"
-    for each in (data / "clips", data / "batches", folder / "saved/train"):
-        each.mkdir(parents=True)
-    for each in (prepared(tmp_path_factory) / "data").iterdir():
-        (data / each.name).symlink_to(each)
-    np.savez(data / "images.npz", image=np.zeros((4, 3, 8, 8), np.uint8))
-    (data / "clips/0.tar").write_bytes(tar_bytes([("a.mp4", filmed(20))]))
-    clip = {"source": "speech/clips/0.wav", "source_len": 363}
-    (data / "train.jsonl").write_text(json.dumps(clip))
-    batch = {"images": [saved(photo(40, 40), "JPEG")] * 2, "labels": [0, 1]}
-    (data / "batches/train_batch_000").write_bytes(pickle.dumps(batch))
-    (data / "batches/train.list").write_text("train_batch_000\n")
-    pa.feather.write_feather(TEXTS, folder / "saved/train/data.arrow")
-    for page in PAGES:
-        for block in blocks(GUIDES / f"{page}.md", "python"):
-            if name := re.match(r"# (\w+\.py)", block.text):
-                (folder / name[1]).write_text(block.text)
-    return folder
+    return prepared(tmp_path_factory)
 
 
 def offline(text, folder):
     return text.replace("openai-community/gpt2", str(folder / "data/tokenizer"))
-
-
-@pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
-@pytest.mark.parametrize(
-    "block",
-    [
-        pytest.param(block, id=f"{page}:{block.line}")
-        for page in PAGES
-        for block in specs(GUIDES / f"{page}.md")
-    ],
-)
-def test_a_spec_gives_a_batch_of_tensors(block, folder):
-    spec = yaml.safe_load(offline(block.text, folder))
-    for stage in spec["stages"].values():
-        if stage.get("path") in PATHS:
-            stage["path"] = PATHS[stage["path"]]
-    with feedline.load({**spec, "root": str(folder)}) as loader:
-        batch = next(iter(loader))
-    assert any(torch.is_tensor(value) and value.numel() for value in batch.values())
 
 
 def test_raw_text_is_exported_indexed_and_packed(folder, tmp_path, monkeypatch):

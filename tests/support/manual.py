@@ -4,6 +4,9 @@ import re
 import shlex
 from dataclasses import dataclass
 
+from support.recipes import REPO
+
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").rglob("*.md"))]
 FENCE = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
 
 

@@ -175,12 +175,17 @@ class Bucket:
     """The `storage_options` that reach it."""
 
 
+def tool(name):
+    """Return a program that `.ci/run` installs, or skip the test."""
+    tools = Path(__file__).parents[2] / ".venv" / "tools" / "bin"
+    found = shutil.which(name) or shutil.which(name, path=tools)
+    return found or pytest.skip(f"needs {name}, on PATH or in .venv/tools/bin")
+
+
 @pytest.fixture
 def s3(tmp_path_factory, monkeypatch):
     """A bucket on rclone's S3 server: `s3.url` shows what is written to `s3.folder`."""
-    tools = Path(__file__).parents[2] / ".venv" / "tools" / "bin"
-    if not (rclone := shutil.which("rclone") or shutil.which("rclone", path=tools)):
-        pytest.skip("needs rclone, on PATH or in .venv/tools/bin")
+    rclone = tool("rclone")
     pytest.importorskip("s3fs")
     root = tmp_path_factory.mktemp("s3")
     (folder := root / "store" / "bucket").mkdir(parents=True)
