@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property, partial
 from itertools import pairwise
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,11 @@ from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError
-from feedline.util.threads import new_lock
+from feedline.util.cpus import workers_for
+from feedline.util.threads import in_parallel, new_lock
 
 _AT_ONCE = 256
+_WORTH_A_THREAD = 0.005
 _MEMO_BYTES = 64 << 20
 _ENTRY_BYTES = 400
 
@@ -68,6 +72,7 @@ class Early:
     def __init__(self, stage: Stage, compute: Callable[[Chunk], Table], names: set[str]) -> None:
         self._stage, self._compute, self._names = stage, compute, names - {ANY}
         self._facts, self._arrays = _Memo(), _Memo()
+        self._row_seconds = 0.0
 
     def faults(self, chunk: Chunk) -> dict[int, DataError]:
         """Return the error of each item that has a bad row."""
@@ -140,13 +145,27 @@ class Early:
                         table = self._results(chunk[at : at + 1])
                         known[start:stop] = self._note(keys[start:stop], table)
         missing = np.array([at for at, facts in enumerate(known) if facts is None], np.int64)
-        for start in range(0, len(missing), _AT_ONCE):
-            places = missing[start : start + _AT_ONCE]
+
+        def learn(places: Ints) -> None:
+            start = perf_counter()
             for first, run, made in bisected(self._results, rows.take(places)):
                 own = places[first : first + len(run)].tolist()
                 for at, facts in zip(own, self._note([keys[at] for at in own], made), strict=True):
                     known[at] = facts
+            self._row_seconds = (perf_counter() - start) / len(places)
+
+        if count := len(missing):
+            threads = max(min(self._threads, int(count * self._row_seconds / _WORTH_A_THREAD)), 1)
+            pieces = np.array_split(missing, min(max(-(-count // _AT_ONCE), threads), count))
+            self._stage.clock.run(in_parallel, [partial(learn, each) for each in pieces], threads)
         return known
+
+    @cached_property
+    def _threads(self) -> int:
+        """Without streams or lanes, a cache is the cure, and old code may count on one thread."""
+        context = self._stage.context
+        shared = self._stage.stream.streamed or context.lanes > 1
+        return workers_for(context.runner.workers) if shared else 1
 
     def _results(self, rows: Chunk) -> Table:
         made = self._compute(rows)

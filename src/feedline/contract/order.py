@@ -81,7 +81,8 @@ def planned(stage: Stage) -> Stage:
 def new_epoch(stage: Stage, number: int, chunk: int) -> Epoch:
     streams = [each.stream for each in feeding(stage)]
     ahead = [min(each.ahead, 256) for each in streams if each.costly or each.unsized]
-    return Epoch(stage.context.seed, number, min([chunk, *ahead]), bool(ahead))
+    one_thread = stage.context.runner.workers in (0, 1)
+    return Epoch(stage.context.seed, number, min([chunk, *ahead]), bool(ahead), one_thread)
 
 
 def first_reader(stage: Stage) -> Reader:

@@ -88,7 +88,9 @@ class Cursor(NamedTuple):
         def read(lane: int) -> None:
             parts[lane] = readers[lane].read(self._share(lane, count))
 
-        in_parallel([partial(read, lane) for lane in readers], _AT_ONCE if self.slow else 1)
+        epoch = next(iter(self.positions.values())).segment.snapshot.epoch
+        width = _AT_ONCE if epoch.slow and not epoch.one_thread else 1
+        in_parallel([partial(read, lane) for lane in readers], width)
         moved = self._moved(count, readers)
         first = (min(self.positions) - self.batches) % self.stride
         picks = (self.batches + np.arange(first, count, self.stride)) % self.lanes

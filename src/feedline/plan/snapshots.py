@@ -25,6 +25,8 @@ class Epoch:
     """About how many references to plan at a time. It never changes the result."""
     slow: bool = False
     """Whether planning reads or computes samples."""
+    one_thread: bool = False
+    """Whether the spec asks for no more, as for code that is not safe on several."""
     lane: int = 0
     lanes: int = 1
     only: tuple[int, int] | None = None

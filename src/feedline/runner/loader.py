@@ -17,7 +17,7 @@ from feedline.errors import DataError, SpecError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.runner.fetch import Fetched, Fetcher
-from feedline.runner.prefetch import Pace, Prefetcher, workers_for
+from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks, confirm, find_ranks
 from feedline.runner.restore import restore, save
 from feedline.runner.schedule import Schedule, check_steps, dealt, start_of
@@ -26,6 +26,7 @@ from feedline.runner.steering import schedule_entry, with_weights
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers, warn
 from feedline.spec.read import SpecLike
+from feedline.util.cpus import workers_for
 from feedline.util.garbage import uncollected
 
 
@@ -328,7 +329,7 @@ class Loader:
             self._leave_for(self.epoch + 1)
         self._chosen = False
         runner = self._graph.context.runner
-        workers = workers_for(self._graph)
+        workers = workers_for(runner.workers)
         schedule = Schedule(self._graph, self._cursor, self._ranks)
         self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, workers, runner.prefetch)
         return self._prefetcher

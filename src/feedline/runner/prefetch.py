@@ -10,25 +10,17 @@ from collections import deque
 from dataclasses import dataclass
 from time import perf_counter
 
-from feedline.builder import Graph
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.schedule import Schedule, Stretch
-from feedline.util.cpus import cpus_for_rank
 from feedline.util.threads import PATIENCE
 from feedline.util.turns import idle_seconds
 
 # A hand-over costs up to a millisecond, so quick batches travel many at a time.
 _BLOCK_SECONDS = 0.03
-_MOST_WORKERS = 16
 _MOST_STEPS = 4096
 _MOST_BYTES = 256 << 20
 
 _running: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-
-
-def workers_for(graph: Graph) -> int:
-    workers = graph.context.runner.workers
-    return min(cpus_for_rank(), _MOST_WORKERS) if workers is None else workers
 
 
 @dataclass

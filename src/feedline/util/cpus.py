@@ -7,6 +7,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+_MOST_WORKERS = 16
+
 
 def usable_cpus() -> int:
     """Count the processors of the affinity mask, within any container's quota."""
@@ -23,3 +25,8 @@ def cpus_for_rank() -> int:
         if (ranks := os.environ.get(name, "")).isdigit() and int(ranks):
             return max(min(usable_cpus(), (os.cpu_count() or 1) // int(ranks)), 1)
     return usable_cpus()
+
+
+def workers_for(chosen: int | None) -> int:
+    """Return the threads that `runner.workers` stands for."""
+    return min(cpus_for_rank(), _MOST_WORKERS) if chosen is None else chosen

@@ -12,7 +12,7 @@ from feedline.batching.delivery import Block
 from feedline.contract import Stage
 from feedline.data.offsets import Ints, Mask
 from feedline.stages.loaders._runs import Runs
-from feedline.util.cpus import cpus_for_rank
+from feedline.util.cpus import workers_for
 
 
 def file_keys(source: int, files: Ints) -> Ints:
@@ -60,8 +60,7 @@ class Shards:
         self._keys = group_keys(stage)
         self._groups: set[Any] = set()
         # Threads finish their blocks out of turn, so a file stays a while after its last use.
-        workers = stage.context.runner.workers
-        self._patience = 1 + (min(cpus_for_rank(), 16) if workers is None else workers)
+        self._patience = 1 + workers_for(stage.context.runner.workers)
         self._last, self._now = np.zeros(len(keys), np.int64), self._patience
 
     def choose(self, block: Block, wanted: list[Ints]) -> tuple[Mask, Mask]:
