@@ -109,19 +109,34 @@ def test_images_are_decoded_before_or_after_packing(tmp_path, early):
 
 
 @pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
-def test_a_document_whose_image_is_damaged_becomes_filler_in_its_place(tmp_path):
+@pytest.mark.parametrize("early", [True, False])
+def test_a_document_whose_image_is_damaged_becomes_filler_in_its_place(tmp_path, early):
     for at in range(30):
         Image.new("RGB", (2, 2), (at, 0, 0)).save(tmp_path / f"{at}.png")
     (tmp_path / "3.png").write_bytes(b"damaged")
     source = table(tmp_path, "a", input_ids=DOCUMENTS, image=[f"{at}.png" for at in range(30)])
-    stages = {"type": "decode", "field": "image"}, {**FIT, "carry": ["image"], "align": 4}, BATCH
-    found = []
+    stages = {"type": "decode", "field": "image"}, {**FIT, "carry": ["image"], "align": 4}
+    stages, found = (*stages[:: 1 if early else -1], BATCH), []
+    with pytest.raises(feedline.DataError, match=r"row 3 of .*3\.png"):
+        run(chain(source, *stages))
     for batch in run(chain(source, *stages, runner={"on_error": "skip"})):
         for ids, images in zip(batch["input_ids"], batch["image"], strict=True):
             reds = [each[0][0][0] for each in images if each is not None]
             assert reds == [origin(each[0])[1] for each in documents_in(ids)]
             found += images
     assert len(found) == 30 and found.count(None) == 1
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_carried_path_starts_beside_its_own_documents_file(tmp_path, early):
+    for red in (1, 2):
+        (folder := tmp_path / str(red)).mkdir()
+        Image.new("RGB", (2, 2), (red, 0, 0)).save(folder / "same.png")
+        (folder / "a.jsonl").write_text(f'{{"input_ids": [{red}], "image": "same.png"}}')
+    source = {"type": "jsonl", "path": str(tmp_path / "*/a.jsonl")}
+    stages = {"type": "decode", "field": "image"}, {**FIT, "carry": ["image"]}
+    (row,) = run(chain(source, *stages[:: 1 if early else -1]))
+    assert [each[0][0][0] for each in row["image"]] == row["input_ids"][:2] == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from feedline.contract import Chunk, Layout, Source, Stage, Stream, Transform, register
+from feedline.contract import Chunk, Layout, Stage, Stream, Transform, register
 from feedline.contract.hooks import CorrectedOrder
 from feedline.contract.stalls import followed
 from feedline.data.columns import CODES, Column, Spans, Table, to_list
@@ -20,6 +20,7 @@ from feedline.formats.media.framing import CutShort
 from feedline.formats.media.geometry import Recipe, Size
 from feedline.formats.tables import blobs
 from feedline.stages.transforms._decode_options import PICTURES, DecodeConfig, need_extra
+from feedline.stages.transforms._media_rows import Row, is_several, rows_of
 from feedline.stages.transforms._referred import Referrer, content, encoded, is_null, streamed
 from feedline.stages.transforms._segments import segment_fields, segments, warn_of_lost_fields
 
@@ -31,17 +32,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-@dataclass(slots=True)
-class _Row:
-    name: str
-    value: Any
-    origin: tuple[Source, int]
-
-    def __str__(self) -> str:
-        return f'"{self.name}" in {self.origin[0].at(self.origin[1])}'
-
-
-_Work = tuple[_Row, Recipe, np.random.Generator | None]
+_Work = tuple[Row, Recipe, np.random.Generator | None]
 
 
 @register("decode")
@@ -151,7 +142,7 @@ class Decode(CorrectedOrder, Transform):
         config, kind = self.config, self._kind
         if kind in _PARSERS:
             return {config.result: self._parsed(table, chunk)}
-        rows = self._rows(table, chunk, self._names)
+        rows = rows_of(table, chunk, self._names, self.context.sources)
         if kind == "audio":
             return self._sounds(table, rows)
         recipe, count = config.recipe(), len(rows)
@@ -170,7 +161,7 @@ class Decode(CorrectedOrder, Transform):
         if set(map(type, values)) == {bytes}:
             with suppress(DataError):
                 return [parse(blobs.unpacked(value)) for value in values]
-        rows = self._rows(table, chunk, self._names)
+        rows = rows_of(table, chunk, self._names, self.context.sources)
         found = [self._each(row, lambda value: parse(encoded(value))) for row in rows]
         return list(map(_delivered, found)) if self._kind == "npy" else found
 
@@ -208,7 +199,7 @@ class Decode(CorrectedOrder, Transform):
     def _images(self, table: Table, chunk: Chunk, rows: list[_Work]) -> Table:
         from feedline.formats.media import images, masks
 
-        def decode(row: _Row, recipe: Recipe, rng: Any, value: Any) -> images.Picture:
+        def decode(row: Row, recipe: Recipe, rng: Any, value: Any) -> images.Picture:
             picture = images.decode(content(value), recipe, rng)
             if picture.lost:
                 message = (
@@ -217,15 +208,17 @@ class Decode(CorrectedOrder, Transform):
                 self.warn("lost-depth", message, "set as: mask to get the stored integers")
             return picture
 
-        def beside(row: _Row, recipe: Recipe, picture: Any) -> Any:
+        def beside(row: Row, recipe: Recipe, picture: Any) -> Any:
             if type(picture) is type(row.value) is list and len(row.value) == len(picture):
-                pairs = zip(row.value, picture, strict=True)
-                return [beside(replace(row, value=value), recipe, each) for value, each in pairs]
+                pairs = zip(row.parts(), picture, strict=True)
+                return [beside(part, recipe, each) for part, each in pairs]
             if is_null(row.value) or isinstance(picture, images.Picture):
                 return self._each(row, lambda value: masks.beside(content(value), recipe, picture))
             raise DataError(f'"{row.name}" must hold a mask for each image, and no more')
 
-        labels = {name: self._rows(table, chunk, [name]) for name in self.config.masks}
+        labels = {
+            name: rows_of(table, chunk, [name], self.context.sources) for name in self.config.masks
+        }
         found: dict[str, list[Any]] = {name: [] for name in labels}
 
         def pixels() -> Iterator[Any]:
@@ -238,10 +231,10 @@ class Decode(CorrectedOrder, Transform):
         made = {self.config.result: self._column(self.config.result, pixels(), len(rows))}
         return made | {name: self._column(name, iter(found[name]), len(rows)) for name in found}
 
-    def _sounds(self, table: Table, rows: list[_Row]) -> Table:
+    def _sounds(self, table: Table, rows: list[Row]) -> Table:
         from feedline.formats.media import audio
 
-        def decode(row: _Row, wanted: audio.Wanted, value: Any) -> audio.Sound:
+        def decode(row: Row, wanted: audio.Wanted, value: Any) -> audio.Sound:
             if isinstance(value, dict) and "array" in value:
                 sound = audio.from_array(value, wanted)
             else:
@@ -275,26 +268,11 @@ class Decode(CorrectedOrder, Transform):
             made[name] = self._column(name, rates, len(rows))
         return made
 
-    def _rows(self, table: Table, chunk: Chunk, names: list[str]) -> list[_Row]:
-        """Return each row's first value that is not null."""
-        if not (given := {name: to_list(table[name]) for name in names if name in table}):
-            raise DataError(f'the sample has no field "{names[0]}"')
-        rows, sources, found = chunk.lowered("rows"), self.context.sources, []
-        places = (rows.firsts(each).tolist() for each in (rows.source, rows.row))
-        for at, (source, row) in enumerate(zip(*places, strict=True)):
-            for name, values in given.items():
-                if not is_null(values[at]):
-                    found.append(_Row(name, values[at], (sources[source], row)))
-                    break
-            else:
-                found.append(_Row('" or "'.join(given), None, (sources[source], row)))
-        return found
-
-    def _each(self, row: _Row, decode: Callable[[Any], Any]) -> Any:
+    def _each(self, row: Row, decode: Callable[[Any], Any]) -> Any:
         """Return what `decode` makes of a value's content or file; of a list, a list."""
-        if _is_several(row.value, self._kind):
-            return [self._each(replace(row, value=value), decode) for value in row.value]
-        if self.config.optional and is_null(row.value):
+        if is_several(row.value, self._kind):
+            return [self._each(part, decode) for part in row.parts()]
+        if row.filler or (self.config.optional and is_null(row.value)):
             return None
         subject, paths = f'cannot decode "{row.name}"', self._kind not in ("text", "json")
         return self._referrer.use(row.value, row.origin, subject, decode, paths)
@@ -330,16 +308,6 @@ class Decode(CorrectedOrder, Transform):
         """The fields to decode. Of a list, those that no sample has are passed over."""
         names: list[str] = self.config.names
         return [name for name in names if find(self.inputs[0].stream.fields, name)] or names[:1]
-
-
-def _is_several(value: Any, kind: str) -> bool:
-    """Whether a list holds several values, and is not the lines or channels of one picture."""
-    if not isinstance(value, list | tuple):
-        return False
-    first = value[0] if value else None
-    inner = first[0] if isinstance(first, list) and first else first
-    planes = getattr(first, "ndim", 3) < (2 if kind == "mask" else 3)
-    return not (planes or isinstance(inner, int | float))
 
 
 def _shape(value: Any) -> Size:
