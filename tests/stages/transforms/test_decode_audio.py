@@ -266,6 +266,12 @@ def test_a_kaldi_segment_may_name_its_channel(tmp_path):
         levels(chain(kaldi(tmp_path / "c", "a r 1 1.2 2\n"), decode("audio")))
 
 
+def test_a_null_option_is_the_default_as_in_the_first_release(tmp_path):
+    kaldi(tmp_path, "")
+    source = jsonl(tmp_path / "a.jsonl", [{"audio": "r.wav", "offset": 1, "duration": 0.1}])
+    assert levels(chain(source, decode("audio", offset=None, duration=None))) == [[20]]
+
+
 def test_a_field_named_channel_means_nothing_elsewhere(tmp_path):
     kaldi(tmp_path, "")
     row = {"audio": "r.wav", "offset": 1, "duration": 0.1, "channel": 1}

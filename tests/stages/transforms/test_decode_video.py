@@ -11,7 +11,7 @@ import torch
 from support.damage import mutations
 from support.helpers import chain, run
 from support.media import decode, distance, filmed, numbered_frame, numbers, one, recorded, tar
-from support.transforming import batch
+from support.transforming import batch, jsonl
 
 import feedline
 from feedline.formats.media import video
@@ -71,6 +71,43 @@ def test_clips_are_those_frames_of_a_decode_from_the_start(tmp_path, any_size, n
             assert torch.equal(frames, wanted[start::step][:3])
 
 
+def parts(folder, name, rows, **options):
+    (folder / "a.video").write_bytes(made(name))
+    source = jsonl(folder / "a.jsonl", [{"video": "a.video", **row} for row in rows])
+    found = feedline.load(chain(source, decode("video", **options)))
+    return [numbers(each["video"])[: int(each["video_length"])] for each in found]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_clip_lies_within_the_samples_segment(tmp_path, any_size, name):
+    spans = [(0, 9), (13, 30), (24, 27), (37, 38), (50, 99), (59, 99)]
+    rows = [{"offset": first / 25, "duration": (stop - first) / 25} for first, stop in spans]
+    frames = [list(range(first, min(stop, 60))) for first, stop in spans]
+    assert parts(tmp_path, name, rows, frames=20) == frames
+    assert parts(tmp_path, name, rows, frames=20, fps=5) == [each[::5] for each in frames]
+    middles = [each[max(len(each) - 5, 0) // 2 :][:5] for each in frames]
+    assert parts(tmp_path, name, rows, frames=5) == middles
+    drawn = parts(tmp_path, name, rows[2:3] * 20, frames=2, clip="random")
+    assert set(map(tuple, drawn)) == {(24, 25), (25, 26)}
+    rows = [{"offset": 2.2}, {"offset": 0.05, "duration": 0.04}, {"duration": 0.1}]
+    assert parts(tmp_path, name, rows, frames=60) == [[55, 56, 57, 58, 59], [1, 2], [*range(60)]]
+
+
+@pytest.mark.parametrize(
+    ("offset", "message"),
+    [(2.4, "past the video's end, 2.4 s"), (1e9, "past the video's end"), (-1, "number of sec")],
+)
+def test_an_offset_outside_the_video_makes_a_bad_sample(tmp_path, any_size, offset, message):
+    with pytest.raises(feedline.DataError, match=message):
+        parts(tmp_path, "mp4", [{"offset": offset}])
+
+
+def test_a_source_whose_fields_leave_out_the_segment_is_told_of(tmp_path):
+    source = jsonl(tmp_path / "a.jsonl", [{"video": "a.mp4", "offset": 1}], fields=["video"])
+    with pytest.warns(feedline.FeedlineWarning, match="uncut-segments"):
+        feedline.load(chain(source, decode("video")))
+
+
 def test_random_clips_reach_both_ends_and_follow_the_sample_and_the_epoch(tmp_path, any_size):
     source, stage = tar(tmp_path, "mp4", *[filmed(6)] * 24), decode("mp4", frames=4, clip="random")
     with feedline.load(chain(source, stage, batch(24))) as loader:
@@ -110,6 +147,12 @@ def test_with_a_variable_rate_each_frame_is_the_one_shown_at_its_time(
 def test_a_short_video_repeats_its_last_frame(tmp_path, any_size, options, wanted, length):
     found = clips(tmp_path, filmed(5), **{"frames": 7, **options})
     assert (numbers(found["mp4"][0]), found["mp4_length"].tolist()) == (wanted, [length])
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_clip_longer_than_the_video_has_all_of_it(tmp_path, any_size, name):
+    found = clips(tmp_path, made(name), frames=61)
+    assert numbers(found["mp4"][0]) == [*range(60), 59]
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.formats.media import ffmpeg, flac, framing, mp3, ogg
 from feedline.formats.media.framing import Bytes, Framing
+from feedline.formats.media.segment import Segment
 
 MOST_SAMPLES = 1 << 29
 
@@ -25,18 +25,10 @@ _SMALL = 1 << 18
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
-    offset: Any = None
-    duration: Any = None
-    """In seconds. It may reach past the end."""
+class Wanted(Segment):
     channel: int | None = None
     mono: bool = True
     rate: int | None = None
-
-    def check(self) -> None:
-        for name, value in (("offset", self.offset), ("duration", self.duration)):
-            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise DataError(f"its {name} must be a number of seconds, but is {value!r:.50}")
 
     def span(self, rate: int) -> tuple[int, int]:
         """Return the first frame, and the one after the last."""

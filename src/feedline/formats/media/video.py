@@ -6,7 +6,7 @@ Packets are cheap to read and carry their frames' times, so the clip is chosen a
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -16,6 +16,7 @@ from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.formats.media import ffmpeg, framing, images, ogg
 from feedline.formats.media.geometry import TURNS, Cut, Recipe, Size
+from feedline.formats.media.segment import Segment
 
 MOST_VALUES = 1 << 30
 """Frames times channels times pixels, in the result."""
@@ -49,6 +50,7 @@ class Clip:
     fps: float | None
     """None takes frames as they follow each other."""
     random: bool
+    within: Segment = field(default_factory=Segment)
 
 
 class Video(NamedTuple):
@@ -59,13 +61,15 @@ class Video(NamedTuple):
 
 
 def decode(stream: IO[bytes], clip: Clip, recipe: Recipe, rng: np.random.Generator | None) -> Video:
+    clip.within.check()
     size, place = _checked(stream), rng.random() if rng and clip.random else None
     with _opened(stream, recipe.max_pixels) as (container, track):
         recipe.check(track.height, track.width)
-        packets, start = None, None
+        packets, start, origin = None, None, None
         if size > _SMALL and _is_timed(container, track) and (span := _span(container, track)):
-            packets, start = _window(container, track, span, clip, place)
+            (packets, start), origin = _window(container, track, span, clip, place), span[0]
         line = _Timeline(container, track, packets or list(_packets(container, track)))
+        line.narrow(clip.within, origin)
         return _pictures(track, line.decoded(line.choose(clip, place, start)), clip, recipe, rng)
 
 
@@ -146,11 +150,14 @@ def _window(
     """Return the packets around the clip, and when it should start."""
     (first, length), tick, step = span, float(track.time_base), 1 / _rate(track)
     reach = (clip.frames - 1) / clip.fps if clip.fps else (clip.frames - 1) * step
-    room = max(length - reach - step, 0)
-    start = first + (room / 2 if place is None else place * (room + step))
+    low, high = clip.within.bounds(first)
+    low, high = min(low, first + length), min(high, first + length)
+    room = max(high - low - reach - step, 0)
+    start = low + (room / 2 if place is None else place * (room + step))
     back = 0.0
     while True:
-        container.seek(round((start - back) / tick), stream=track)
+        # AVI refuses a time before 0.
+        container.seek(round(max(start - back, min(first, 0)) / tick), stream=track)
         packets: list[Any] = []
         after, beyond, ended = 0, 0, True
         for packet in _packets(container, track):
@@ -189,6 +196,19 @@ class _Timeline:
         self.times = self.stamps[self.order] * tick
         last = packets[self.order[-1]].duration if self.timed else None
         self.end = self.times[-1] + _shown_for(track, last)
+
+    def narrow(self, within: Segment, origin: float | None) -> None:
+        """Keep the frames that are on screen during a segment. `origin` is the file's start."""
+        if not within.offset and within.duration is None:
+            return
+        origin = self.times[0] if origin is None else origin
+        low, high = within.bounds(origin)
+        if low >= self.end - _SLACK:
+            end = f"{self.end - origin:g}"
+            raise DataError(f"its offset, {within.offset:g} s, is past the video's end, {end} s")
+        first = max(int(self._shown_at(low)), 0)
+        kept = slice(first, max(int(np.searchsorted(self.times, high - _SLACK)), first + 1))
+        self.order, self.times, self.end = self.order[kept], self.times[kept], min(self.end, high)
 
     def choose(self, clip: Clip, place: float | None, start: float | None) -> Ints:
         """Return the packets of the clip's frames. There are fewer for a short video."""

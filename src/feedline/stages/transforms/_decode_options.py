@@ -38,8 +38,8 @@ _PICTURE = {
 _OPTIONS = {
     "image": {*_PICTURE, "masks"},
     "mask": _PICTURE,
-    "video": {*_PICTURE, "frames", "fps", "clip"},
     "audio": {"sample_rate", "mono", "offset", "duration"},
+    "video": {*_PICTURE, "frames", "fps", "clip", "offset", "duration"},
 }
 # Made by a call, since Python keeps the option's name for itself.
 _As: Any = pydantic.create_model(  # type: ignore[call-overload]
@@ -142,13 +142,13 @@ class DecodeConfig(_As):
     )
     offset: str | None = pydantic.Field(
         None,
-        description="Audio: the field with the start in seconds, which must be inside the file. "
-        "Default: offset, if any. null reads whole recordings.",
+        description="Audio and video: the field with the start in seconds, which must be inside "
+        "the file. Default: offset, if any. For whole files, leave it out of the source's fields.",
     )
     duration: str | None = pydantic.Field(
         None,
-        description="Audio: the field with the length in seconds, which may reach past the end. "
-        "Default: duration, for a sample with an offset.",
+        description="Audio and video: the field with the length in seconds, which may reach past "
+        "the end. Default: duration, for a sample with an offset.",
     )
 
     @property

@@ -1,4 +1,4 @@
-"""Which part of a recording a sample means: its offset, duration and channel."""
+"""Which part of a recording or video a sample means: its offset, duration and channel."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from feedline.contract import Source, Stage
 from feedline.contract.blocks import BlockSource
 from feedline.data.columns import Table, to_list
 from feedline.data.fields import ANY
+from feedline.errors import DataError
+from feedline.formats.media.segment import Segment
 from feedline.stages.sources._tables import TableSource
 
 if TYPE_CHECKING:
@@ -28,20 +30,29 @@ def segment_fields(stage: Stage) -> list[str] | None:
     return [name for name in (offset, duration, "channel" * channel) if name]
 
 
-def segments(stage: Stage, table: Table, sources: list[Source]) -> list[Wanted]:
+def segments(stage: Stage, table: Table, count: int) -> list[Segment]:
+    config = stage.config
+    for name in filter(None, (config.offset, config.duration)):
+        if name not in table:
+            raise DataError(f'the sample has no field "{name}"')
+    offsets = _numbers(table, config.offset or "offset", count)
+    durations = _numbers(table, config.duration or "duration", count)
+    return [
+        Segment(offset, duration if config.duration or offset is not None else None)
+        for offset, duration in zip(offsets, durations, strict=True)
+    ]
+
+
+def sounds_wanted(stage: Stage, table: Table, sources: list[Source]) -> list[Wanted]:
     """Return what is wanted of each row, given the rows' sources."""
     from feedline.formats.media.audio import Wanted
 
-    config, found = stage.config, []
-    columns = (
-        map(plain_number, to_list(table[name])) if name in table else [None] * len(sources)
-        for name in (config.offset or "offset", config.duration or "duration", "channel")
-    )
-    for source, offset, duration, channel in zip(sources, *columns, strict=True):
-        duration = duration if config.duration or offset is not None else None
+    config, found, count = stage.config, [], len(sources)
+    columns = segments(stage, table, count), _numbers(table, "channel", count)
+    for source, part, channel in zip(sources, *columns, strict=True):
         chosen = isinstance(channel, int) and channel >= 0 and _has_channels(source)
         channel = channel if chosen else None
-        found.append(Wanted(offset, duration, channel, config.mono, config.sample_rate))
+        found.append(Wanted(part.offset, part.duration, channel, config.mono, config.sample_rate))
     return found
 
 
@@ -58,12 +69,16 @@ def warn_of_lost_fields(stage: Stage) -> None:
                 + " and ".join(f'"{name}"' for name in lost)
             )
             help = f"add {', '.join(lost)} to the source's fields"
-            whole = "; or set offset: null, for whole recordings" * ("offset" in lost)
+            whole = "; or set offset: null, if whole files are meant" * ("offset" in lost)
             stage.warn("uncut-segments", message, help + whole)
 
 
 def plain_number(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _numbers(table: Table, name: str, count: int) -> list[Any]:
+    return list(map(plain_number, to_list(table[name]))) if name in table else [None] * count
 
 
 def _stored_names(source: Source) -> Collection[str]:

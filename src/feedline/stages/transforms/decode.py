@@ -22,9 +22,15 @@ from feedline.formats.tables import blobs
 from feedline.stages.transforms._decode_options import PICTURES, DecodeConfig, need_extra
 from feedline.stages.transforms._media_rows import Row, is_several, rows_of
 from feedline.stages.transforms._referred import Referrer, content, encoded, is_null, streamed
-from feedline.stages.transforms._segments import segment_fields, segments, warn_of_lost_fields
+from feedline.stages.transforms._segments import (
+    segment_fields,
+    segments,
+    sounds_wanted,
+    warn_of_lost_fields,
+)
 
 _VERSION = 1
+_TIMED = ("audio", "video")
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "text": blobs.text,
     "json": blobs.from_json,
@@ -59,8 +65,8 @@ class Decode(CorrectedOrder, Transform):
     def reads(self) -> Collection[str] | None:
         config = self.config
         beside = [*config.masks, *["shape"] * bool(config.fit)]
-        extra = segment_fields(self) if config.kind == "audio" else beside
-        return None if extra is None else [*self._names, *extra]
+        timing = segment_fields(self) if config.kind in _TIMED else []
+        return None if timing is None else [*self._names, *beside, *timing]
 
     def removes(self) -> Collection[str]:
         return self._names
@@ -128,7 +134,7 @@ class Decode(CorrectedOrder, Transform):
     def open(self) -> None:
         self._referrer = Referrer(self)
         need_extra(self, self._kind)
-        if self._kind == "audio":
+        if self._kind in _TIMED:
             warn_of_lost_fields(self)
 
     def layout(self, layout: Layout) -> Layout:
@@ -153,7 +159,7 @@ class Decode(CorrectedOrder, Transform):
         work = list(zip(rows, recipes, rngs, strict=True))
         if kind == "image":
             return self._images(table, chunk, work)
-        return self._videos(work) if kind == "video" else self._masks(work)
+        return self._videos(table, work) if kind == "video" else self._masks(work)
 
     def _parsed(self, table: Table, chunk: Chunk) -> Column:
         parse, values = _PARSERS[self._kind], to_list(table.get(self._names[0], []))
@@ -176,19 +182,22 @@ class Decode(CorrectedOrder, Transform):
         )
         return {self.config.result: self._column(self.config.result, found, len(work))}
 
-    def _videos(self, work: list[_Work]) -> Table:
+    def _videos(self, table: Table, work: list[_Work]) -> Table:
         from feedline.formats.media import video
 
         config, lengths = self.config, []
-        clip = video.Clip(config.frames, config.fps, config.clip == "random")
+        clips = (
+            video.Clip(config.frames, config.fps, config.clip == "random", part)
+            for part in segments(self, table, len(work))
+        )
 
-        def decode(recipe: Recipe, rng: Any, value: Any) -> video.Video:
+        def decode(clip: video.Clip, recipe: Recipe, rng: Any, value: Any) -> video.Video:
             with streamed(value, 1 << 20) as stream:
                 return video.decode(stream, clip, recipe, rng)
 
         def frames() -> Iterator[Any]:
-            for row, recipe, rng in followed(work):
-                found = self._each(row, partial(decode, recipe, rng))
+            for (row, recipe, rng), clip in zip(followed(work), clips, strict=True):
+                found = self._each(row, partial(decode, clip, recipe, rng))
                 lengths.append(_part(found, 1))
                 yield _part(found, 0)
 
@@ -255,12 +264,8 @@ class Decode(CorrectedOrder, Transform):
             return sound
 
         config = self.config
-        for name in filter(None, (config.offset, config.duration)):
-            if name not in table:
-                raise DataError(f'the sample has no field "{name}"')
-        wanted = zip(
-            followed(rows), segments(self, table, [row.origin[0] for row in rows]), strict=True
-        )
+        parts = sounds_wanted(self, table, [row.origin[0] for row in rows])
+        wanted = zip(followed(rows), parts, strict=True)
         found = [self._each(row, partial(decode, row, part)) for row, part in wanted]
         made: Table = {config.result: [_delivered(_part(each, 0)) for each in found]}
         if not config.sample_rate:
