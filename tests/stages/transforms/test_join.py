@@ -110,6 +110,15 @@ def test_under_lanes_other_stays_whole_and_takes_no_number(tmp_path):
         assert [int(batch["b"]) for batch in islice(loader, 3)] == [10, 40, 70]
 
 
+def test_a_name_with_more_dots_is_not_taken_for_a_shorter_one(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("talk.wav", b"1"), ("talk.seg.png", b"2")]))
+    names = ["talk.wav", "talk.part2.wav", "talk.seg.png", "talk-sub1.x.wav", "talk.flac", "talk"]
+    left = lines(tmp_path, "left", [{"id": name} for name in names])
+    right = {"type": "webdataset", "path": str(tmp_path / "a.tar")}
+    found = run(joined(left, right, other_key="__key__", missing="drop"))
+    assert [row["id"] for row in found] == ["talk.wav", "talk.seg.png", "talk.flac", "talk"]
+
+
 def test_a_nemo_manifest_over_tars_is_measured_cut_and_cached(tmp_path):
     def write(frames):
         members = [

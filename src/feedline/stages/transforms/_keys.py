@@ -45,10 +45,15 @@ class KeyIndex:
         rows = self._find(keys)
         if self._name == KEY and self._kind == "text":
             # A manifest names a member, with its extension. NeMo numbers a recording's segments.
-            for spelt in (_stem, lambda key: _SEGMENT.sub("", _stem(key))):
+            for spelt in (self._stem, lambda key: _SEGMENT.sub("", self._stem(key))):
                 lost = ((rows < 0) & _given(keys)).nonzero()[0]
                 rows[lost] = self._find(np.array(list(map(spelt, keys[lost])), object))
         return rows
+
+    def _stem(self, name: str) -> str:
+        """A tar's key ends at the first dot, but talk.part2.wav is not a name for talk.wav."""
+        key, field = key_and_field(name) or (name, "")
+        return key if "." not in field or field in self._source.fields else name
 
     def _find(self, keys: Array) -> Ints:
         rows, given = np.full(len(keys), -1), _given(keys)
@@ -111,7 +116,3 @@ def _coded(keys: Array, kind: str) -> Array:
         return (keys % 2**64 if keys.dtype == object else keys).astype(np.uint64)
     raw = keys.tolist() if kind == "bytes" else (k.encode(errors="surrogatepass") for k in keys)
     return np.frombuffer(b"".join(hashlib.blake2b(k, digest_size=16).digest() for k in raw), "S16")
-
-
-def _stem(name: str) -> str:
-    return (key_and_field(name) or (name,))[0]
