@@ -90,6 +90,18 @@ def test_masks_of_one_stored_width_are_padded_as_their_ids(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("how", ["copy", "shift"])
+def test_labels_are_made_for_the_rows_whose_own_are_null(tmp_path, how, size):
+    given = [{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}, {"input_ids": [4, 5]}]
+    whole = [given[0], {**given[1], "labels": [4, 5]}]
+    found, wanted = (
+        run(chain(jsonl(tmp_path / f"{at}.jsonl", each), batch(size), collate(labels=how)))
+        for at, each in enumerate([given, whole])
+    )
+    assert found == wanted
+
+
 @pytest.mark.parametrize("keep", [None, ["input_ids"]])
 def test_stored_padding_has_no_labels(rows, keep):
     batches, said = told(chain(rows(PADDED), batch(2), collate(labels="copy", keep=keep)))

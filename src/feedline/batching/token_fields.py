@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data import offsets
+from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk
-from feedline.data.columns import RAMP, Spans, Table
+from feedline.data.columns import RAMP, Column, Spans, Table
 from feedline.data.fields import INTEGERS, TOKENS, holds_ids, prefix_of
 from feedline.data.offsets import Ints, Mask
 from feedline.data.per_token import IGNORE, flags, hidden, ids_by_field
@@ -28,10 +28,11 @@ def with_token_fields(table: Table, chunk: Chunk, layout: Layout, lost: LostMask
         if not ids or not all(isinstance(c, Spans) and c.field.shape for c in ids.values()):
             raise DataError("collate cannot make labels, since input_ids is not a sequence of ids")
         for prefix, column in ids.items():
-            if f"{prefix}labels" not in table and isinstance(column, Spans):
+            stored = table.get(name := f"{prefix}labels")
+            if isinstance(column, Spans) and (stored is None or _has_gaps(stored)):
                 mask = flags(table.get(f"{prefix}attention_mask"))
-                mask = mask or lost(f"{prefix}input_ids", column.lengths)
-                table[f"{prefix}labels"] = hidden(column, mask)
+                made = hidden(column, mask or lost(f"{prefix}input_ids", column.lengths))
+                table[name] = made if stored is None else _completed(stored, made)
     for name, column in table.items():
         if isinstance(column, Spans) and column.field.dtype in INTEGERS:
             is_class = name == "label" and filler is not None and not column.field.shape
@@ -44,6 +45,21 @@ def with_token_fields(table: Table, chunk: Chunk, layout: Layout, lost: LostMask
     if layout.labels == "shift":
         _shift(table, ids, layout)
     return table
+
+
+def _has_gaps(labels: Column) -> bool:
+    """Nulls anywhere in a field of sequences make it a list, in every batch."""
+    own = flags(labels) if isinstance(labels, list) else None
+    return own is not None and own.field.dtype in INTEGERS
+
+
+def _completed(stored: Column, made: Spans) -> Column:
+    """Return the stored labels, and the made ones in the rows that have none."""
+    own, rows = flags(stored), np.arange(len(made))
+    assert own is not None
+    both = columns.concat([own.cast("int64"), made.cast("int64")])
+    gaps = np.array([each is None for each in columns.to_list(stored)], bool)
+    return columns.take(both, rows + gaps * len(rows))
 
 
 def check_packed(table: Table, chunk: Chunk, layout: Layout, packed: Collection[str]) -> None:
