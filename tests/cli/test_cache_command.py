@@ -32,12 +32,14 @@ def test_it_shows_the_files_and_bytes_of_each_kind(spec, cache):
     found = as_json("cache")
     assert (found["version"], found["folder"]) == (1, str(cache))
     for kind, name in ("indexes", "indexes-v1"), ("downloads", "remote-v1"):
-        sizes = [each.stat().st_size for each in cache.glob(f"{name}/??/*")]
+        sizes = [each.stat().st_size for each in files(cache, f"{name}/??/*")]
         assert (found["kinds"][kind]["files"], found["kinds"][kind]["bytes"]) == (
             len(sizes),
             sum(sizes),
         )
     assert re.search(r"downloads +3 +\d+(\.\d)? kB +\d{4}-", invoke("cache").stdout)
+    invoke("cache", "prune", "--all")
+    assert not any(each["files"] for each in as_json("cache")["kinds"].values())
 
 
 def test_a_missing_folder_is_empty_and_is_not_made(cache):

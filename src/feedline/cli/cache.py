@@ -92,7 +92,7 @@ def command(
 def _totals(entries: Sequence[pruning.Entry], kinds: Sequence[str]) -> dict[str, Any]:
     totals = {}
     for kind in kinds:
-        own = [each for each in entries if each.kind == kind]
+        own = [each for each in entries if each.kind == kind and not each.path.endswith(".lock")]
         times = [each.used for each in own]
         oldest, newest = (
             datetime.fromtimestamp(end(times), UTC).isoformat(timespec="seconds") if own else None
