@@ -299,3 +299,20 @@ def test_a_world_size_that_costs_more_than_its_share_is_warned_of(tmp_path):
         feedline.load(spec, rank=0, world_size=4)
     with pytest.warns(feedline.FeedlineWarning, match=r"forced-transform[^$]*lanes"):
         feedline.load(chain(*stages, {"type": "pack", "length": 4}, BATCH))
+
+
+@pytest.mark.parametrize("way_out", [None, "stop", "continue", "repeat"])
+def test_a_mix_of_streams_that_would_leave_rows_unread_is_told_of(tmp_path, way_out):
+    stages = {
+        name: stream(tmp_path, name, cut(numbered(at, lengths), [4] * 4))[0]
+        for at, (name, lengths) in enumerate([("a", [9] * 4 + [1] * 12), ("b", [2] * 16)], 1)
+    }
+    mix = {"type": "blend", "weights": {"a": 1, "b": 1}}
+    stages["mix"] = {**mix, "on_exhausted": way_out} if way_out else mix
+    stages["again"] = {**REPEAT, "input": "mix"}
+    stages["batches"] = {**BATCH, "input": "again"}
+    stages["train"] = {**lanes(4), "input": "batches"}
+    codes = [each.code for each in feedline.validate({"stages": stages})]
+    assert ("unread-data" in codes) == (way_out is None)
+    seen = set(rows_in(steps([feedline.load({"stages": stages})], 400)))
+    assert (len(seen) == 32) == (way_out in ("continue", "repeat"))

@@ -151,7 +151,10 @@ _DATA = {
     "unpinned": _warning("An `hf://` path names no commit, so ranks may list different files."),
     "large-download": _warning("Indexing will download over 1 GB, or unpack over 10 GB."),
     "mixed-splits": _warning("One source reads both training files and test files."),
-    "unread-data": _warning("A mix stops with its first input, and leaves over a tenth unread."),
+    "unread-data": _warning(
+        "A mix stops with its first input, and leaves over a tenth unread, or some rows of a "
+        "stream under `lanes`."
+    ),
     "title-rows": _warning("Lines above the header of a CSV file are left out."),
     "doubtful-header": _warning("The header of a CSV file looks like a row of data."),
     "doubtful-quotes": _warning(

@@ -78,6 +78,15 @@ def _check(stage: Stage, lanes: Lanes) -> None:
     if in_runs and stage.stream.level == "batches" and config.run_length > 1:
         message = f"cannot give runs of batches {under}, where neighbours come from other lanes"
         raise stage.fault("bad-value", message, "leave run_length out", "run_length")
+    mixes = isinstance(stage, Mixer) and len(stage.inputs) > 1 and stage.stream.streamed
+    unsaid = mixes and "on_exhausted" not in config.model_fields_set
+    if unsaid and config.on_exhausted == "stop" and not stage.stream.endless:
+        message = (
+            f"ends in each lane {under} with the shortest of its inputs' shares, so some rows of "
+            "the others may never be read"
+        )
+        help = "set on_exhausted: repeat or continue to read them all, or stop if this is meant"
+        stage.warn("unread-data", message, help)
 
 
 def _memory(lanes: Lanes) -> float:
