@@ -328,3 +328,19 @@ def test_the_commands_and_stats_count_all_lanes_together(tmp_path):
         int(each["file"][-9:-6]) * 20 + each["row"] for each in json.loads(shown.stdout)["samples"]
     ]
     assert rows == [origin(row[0])[1] for row in unpadded(batch)]
+
+
+@pytest.mark.parametrize("first", [[[], []], [[], None]])
+@pytest.mark.parametrize("later", [["x"], [1.5], [1], [{"a": 1}]])
+def test_lists_that_are_empty_in_the_first_block_may_hold_anything_later(tmp_path, first, later):
+    for at, values in enumerate([first, [later, []]]):
+        (tmp_path / f"{at}.jsonl").write_text(json_lines({"tags": each} for each in values))
+    source = {"type": "jsonl", "path": str(tmp_path / "*.jsonl"), "stream": True}
+    assert [row["tags"] for row in run(chain(source))] == [*first, later, []]
+
+
+def test_a_filter_that_keeps_nothing_of_a_repeated_stream_is_an_error(tmp_path):
+    texts(tmp_path, 1, 2000)
+    source = {"type": "jsonl", "path": str(tmp_path / "*.jsonl"), "stream": True}
+    with pytest.raises(feedline.SpecError, match=r"took 1\d\d,\d\d\d items in a row"):
+        run(chain(source, REPEAT, {"type": "filter", "where": "text == 'none'"}, BATCH))

@@ -76,6 +76,13 @@ class Block:
             return stored.sizes(rows)
         return sizes_of(self._column(rows, name), name)
 
+    def has_only_empty_lists(self, name: str) -> bool:
+        field = self.fields[name]
+        if not (field.filled or field).is_ragged:
+            return False
+        column = self._all_of(name)[0]
+        return not (column.lengths.any() if isinstance(column, Spans) else any(column))
+
     def conform(self, fields: Fields, typed: bool, advice: str) -> None:
         """Take on these fields. Rows that would change are bad. A `typed` file may be refused."""
         self.unknown = [name for name in self.fields if name not in fields]

@@ -95,8 +95,12 @@ class BlockSource:
         self.first_names = tuple(block.names)
         if set((self.config.fields or ()) if needed is None else needed) - set(block.fields):
             return {name: block.fields.get(name, Field()) for name in block.names}
-        self._block_fields = block.fields
-        return block.fields
+        guessed = () if self.typed_files else block.fields.keys() - self._declared.keys()
+        # Lists that are all empty say nothing of what later ones hold.
+        unknown = dict.fromkeys(filter(block.has_only_empty_lists, guessed), Field("object"))
+        self._block_fields = fields = {**block.fields, **unknown}
+        block.conform(fields, self.typed_files, self.type_advice)
+        return fields
 
     def sections(self, unit: Unit) -> list[Section]:
         """Return the sections, which tile a unit's bytes."""

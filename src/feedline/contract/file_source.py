@@ -66,6 +66,7 @@ class FileSource(BlockSource, IndexedSource):
 
     open_bytes = row_bytes = 0.0
     """About the memory that one lane's open blocks take, and one row in them."""
+    guessed_rows = 1e6
 
     _pass_bytes = 0
     _listed: Sequence[Unit] | None = None
@@ -164,6 +165,7 @@ class FileSource(BlockSource, IndexedSource):
             self.open_bytes = self._width * (2 * first.nbytes + window)
             self._pass_bytes = max(int(self._sizes.sum()), first.nbytes)
             self.row_bytes = first.nbytes / first.count
+            self.guessed_rows = self._pass_bytes / max(self.row_bytes, 1)
         self._walks: dict[int, dict[int, Walk]] = {}
         self._listed = units
 

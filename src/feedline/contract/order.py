@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class StageOrder:
     def check_progress(self, consumed: int) -> None:
         stage = self.stage
         if consumed > 100_000 and stage.stream.endless:
-            rows = sum(stage.context.sources[each].rows or 10**6 for each in stage.source_ids)
+            rows = sum(_rows_at_most(stage.context.sources[each]) for each in stage.source_ids)
             if consumed > 4 * rows:
                 raise never_yields(stage, consumed)
 
@@ -127,6 +127,11 @@ def never_yields(stage: Stage, count: int) -> SpecError:
     return stage.fault(
         "never-yields", message, "check its options against the data: it keeps nothing"
     )
+
+
+def _rows_at_most(source: Any) -> int:
+    """A stream's rows are guessed from its bytes, generously, since those may be compressed."""
+    return int(source.rows or min(20 * getattr(source, "guessed_rows", 10**6), 10**6))
 
 
 def _may_change(stage: Stage) -> bool:

@@ -22,6 +22,7 @@ from feedline.contract.bad_samples import sifted, skip_or_raise
 from feedline.contract.expression import Expression
 from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported, need_key
+from feedline.contract.sieving import candidates_ahead, take_kept
 from feedline.contract.stalls import watched
 from feedline.data import columns
 from feedline.data.fields import ANY, find
@@ -132,18 +133,14 @@ class Filter(Lookups, Stage):
         return found
 
     def plan(self, step: Step, count: int) -> Chunk | None:
-        cheap = not self.stream.costly and not self.stream.unsized
-        ahead = step.input.peek(max(count, min(step.input.ready(), 4096)) if cheap else count)
-        if not len(ahead):
+        if not len(ahead := candidates_ahead(self, step, count)):
             step.input.finish()
             return None
         keep, bad = self._test(ahead)
         if excluding := self.config.exclude is not None:
             record = step.epoch.left_out.setdefault(self.name, LeftOut())
             keep = ~(record.decided(step.pass_, step.state.get("seen", 0), ~(keep | bad)) | bad)
-        kept = keep.nonzero()[0][:count]
-        used = int(kept[-1]) + 1 if len(kept) else len(ahead)
-        step.input.skip(used)
+        kept, used = take_kept(step, keep, count)
         if excluding:
             step.state["seen"] = step.state.get("seen", 0) + used
         reason = "excluded" if excluding else "filtered"

@@ -50,7 +50,7 @@ def rows_of(table: Table, chunk: Chunk, names: list[str], sources: Sequence[Sour
     if rows.packs is not None:
         pairs = zip(rows.source.tolist(), rows.row.tolist(), strict=True)
         origins: list[Origin | None] = [(sources[source], row) for source, row in pairs]
-        for at in rows.extras["bad"].nonzero()[0] if "bad" in rows.extras else ():
+        for at in rows.extras["bad"].nonzero()[0].tolist() if "bad" in rows.extras else ():
             origins[at] = None
         for each, start, stop in zip(found, rows.packs, rows.packs[1:], strict=False):
             each.carried = origins[start:stop]
