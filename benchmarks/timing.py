@@ -60,10 +60,11 @@ def in_turns(ours, theirs, pairs):
 def fastest(loop, choices, count, seconds):
     """Try `loop(choice)` for each choice of a setting. Return the best, and all their rates."""
     rates = {}
-    for choice in choices:
+    # The first gets another try, since it may have had to bring the files into the page cache.
+    for choice in (*choices, choices[0]):
         with closing(loop(choice)) as batches:
             next(batches)
-            rates[choice] = rate(batches, count, seconds)
+            rates[choice] = max(rate(batches, count, seconds), rates.get(choice, 0))
     return max(rates, key=rates.get), rates
 
 
