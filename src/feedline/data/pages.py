@@ -27,6 +27,8 @@ MEMORY = (ctypes.c_char * (1 << 60)).from_address(0)
 
 _PROBES, _FAULTS_BETWEEN_CHECKS, _LARGE = 8, 1024, 4 << 20
 _QUICKEST_DISK = 5e-6
+# Asking for so many pieces takes as long as waiting for one page from an SSD.
+_PIECES_FOR_A_FAULT = 256
 _FAILED, _MAYMOVE, _FIXED = ctypes.c_void_p(-1).value, 1, 2
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
@@ -84,24 +86,24 @@ _others_tables = 0
 def expect(pieces: Ints, units: Ints) -> None:
     """Call before copying pieces (address, count, code), with the bytes in a count of each code.
 
-    If they seem to be on disk, all are asked for at once. That would slow down those in memory.
+    If enough seem to be on disk, all are asked for at once. That slows down those in memory.
     """
-    if waits_for_disk() or _is_any_missing(pieces, units):
+    if waits_for_disk(len(pieces) // _PIECES_FOR_A_FAULT) or _is_any_missing(pieces, units):
         from feedline.kernels.files import advise
 
         sizes = pieces[:, 1] * units[pieces[:, 2]]
         advise(pieces[sizes > 0, 0], sizes[sizes > 0], mmap.PAGESIZE)
 
 
-def waits_for_disk() -> bool:
-    """Whether this thread has read from a disk since it last asked."""
+def waits_for_disk(pages: int = 0) -> bool:
+    """Whether this thread has read more than so many pages from a disk since it last asked."""
     usage = resource.getrusage(_THREAD)
     faults = usage.ru_minflt + usage.ru_majflt
     if abs(faults - _thread.checked_at) > _FAULTS_BETWEEN_CHECKS:
         _thread.checked_at = faults
         _bound_tables()
-    before, _thread.reads = _thread.reads, usage.ru_majflt + usage.ru_inblock
-    return before != _thread.reads
+    before, _thread.reads = _thread.reads, usage.ru_majflt + usage.ru_inblock // 8
+    return abs(_thread.reads - before) > pages
 
 
 def _is_any_missing(pieces: Ints, units: Ints) -> bool:
