@@ -61,7 +61,7 @@ def fastest(loop, choices, count, seconds):
     """Try `loop(choice)` for each choice of a setting. Return the best, and all their rates."""
     rates = {}
     # The first gets another try, since it may have had to bring the files into the page cache.
-    for choice in (*choices, choices[0]):
+    for choice in (*choices, next(iter(choices))):
         with closing(loop(choice)) as batches:
             next(batches)
             rates[choice] = max(rate(batches, count, seconds), rates.get(choice, 0))
