@@ -180,6 +180,9 @@ def test_a_far_state_plans_no_row(run, tmp_path, monkeypatch):
         ([], {"data_path": None, "data_args_path": "nowhere"}, "nowhere cannot be read"),
         ([], {"data_path": None, "train_data_path": "a"}, "--split cannot go with"),
         ([], {"split": "1,1,1,1"}, "up to three numbers"),
+        ([], {"split": "0.999,1e-3"}, "reads an exponent"),
+        ([], {"data_path": ["a.bin"]}, "leave .bin off a.bin"),
+        ([], {"data_path": ["0.7 a 0.3 b"]}, "Remove the quotes"),
         ([], {"split": "1,999"}, "there are no training rows"),
         (["--consumed-samples", 3, "--state", "s.json"], {}, "multiple of the batch size, 2"),
         (["--consumed-samples", 402, "--state", "s.json"], {}, "past the end"),
@@ -202,3 +205,15 @@ def test_an_edited_spec_is_never_overwritten(run, tmp_path):
     spec.write_text("# mine")
     assert "never overwrites" in importing(spec, **run).stderr
     assert spec.read_text() == "# mine"
+
+
+@pytest.mark.parametrize("words", [[" --seed", 7], ["--seed 7"], ["\u2013-seed", 7], ["-seed", 7]])
+def test_a_damaged_flag_is_not_passed_over(words, run, tmp_path):
+    done = importing(tmp_path / "run.yaml", **run, lr=[1, *words])
+    assert done.returncode and "Write --seed with two plain hyphens" in done.stderr
+
+
+def test_a_last_micro_batch_that_is_short_is_dropped(run, tmp_path):
+    spec = imported(tmp_path / "run.yaml", **run | {"train_iters": None, "train_samples": 31})
+    with feedline.load(spec) as loader:
+        assert [len(batch["input_ids"]) for batch in loader] == [2] * 15

@@ -116,6 +116,7 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     # Launchers that are driven by a config write names with underscores.
     words = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), each) for each in arguments]
     args, others = parser.parse_known_args(words)
+    _check_flags(words, {*(name.replace("_", "-") for name in vars(args)), *_REFUSED})
     named = {each.partition("=")[0] for each in others}
     refused = [f"--{name}" for name in _REFUSED if f"--{name}" in named]
     if args.dataloader_type not in (None, "single", "external"):
@@ -136,6 +137,18 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
         if not 0 <= (value := getattr(args, name.replace("-", "_"))) < limit:
             raise _fault(f"--{name} must be at least 0 and below {limit}, but is {value}")
     return args
+
+
+def _check_flags(words: Sequence[str], known: set[str]) -> None:
+    """A damaged flag would pass for one of the many that say nothing about the data."""
+    for word in words:
+        found = re.match(r"\s*[-\u2010-\u2015\u2212]+([\w-]+)", word)
+        name = found[1].replace("_", "-") if found else ""
+        if name in known and word.partition("=")[0] != f"--{name}":
+            raise _fault(
+                f"{word!a} is not a flag. Write --{name} with two plain hyphens, as a word of its "
+                "own. Look for quotes around it, or a space after a backslash."
+            )
 
 
 def _sizes(args: argparse.Namespace) -> list[int | None]:
@@ -208,6 +221,11 @@ def _blends(args: argparse.Namespace) -> list[tuple[Blend, tuple[float, float]]]
 def _blend(words: list[str]) -> Blend:
     """Read prefixes, or pairs of a weight and a prefix."""
     numbers = []
+    for word in (each for each in words if "://" not in each and not Path(f"{each}.idx").exists()):
+        if word.endswith((".bin", ".idx")):
+            raise _fault(f"a prefix has no suffix, so leave {word[-4:]} off {word}")
+        if re.match(r"\s*[\d.]+\s+\S", word):
+            raise _fault(f'"{word}" is one word. Remove the quotes around the weights and paths.')
     for word in words[::2]:
         with suppress(ValueError):
             numbers.append(float(word))
@@ -220,6 +238,11 @@ def _blend(words: list[str]) -> Blend:
 
 def _shares(text: str) -> list[tuple[float, float]]:
     parts: list[float] = []
+    if re.search(r"\d[eE][-+]?\d", text):
+        raise _fault(
+            f'Megatron reads an exponent in --split "{text}" as a number of its own. Give the '
+            "numbers that it used, with commas between them."
+        )
     with suppress(ValueError):
         parts = [float(each) for each in re.split(r"[\s,/]+", text.strip("\"'[](), "))]
     if not 1 <= len(parts) <= 3:

@@ -91,11 +91,13 @@ def _stages(
         lines.append(f"  {source}: {{type: megatron, path: {path}, {cut}gpt: {{{gpt}}}}}")
         mix.append(f"{source}: {_number(weight)}")
     written = f" {{{', '.join(mix)}}}" if len(mix) < 4 else "".join(f"\n      {e}" for e in mix)
+    # Megatron's sampler gives only whole micro-batches.
+    last = ", drop_last: true" * bool(rows % split.batch_size)
     return [
         *lines,
         f"  {name}_mix:\n    type: blend\n    weights:{written}\n    on_exhausted: repeat",
         f"  {name}_rows: {{type: take, input: {name}_mix, count: {rows}}}",
-        f"  {name}: {{type: batch, input: {name}_rows, size: {split.batch_size}}}\n",
+        f"  {name}: {{type: batch, input: {name}_rows, size: {split.batch_size}{last}}}\n",
     ]
 
 
