@@ -65,6 +65,7 @@ _COMPOSING = {
     "unset-variable": _either(
         "An environment variable is not set. In a path, without `--data`, this is a warning."
     ),
+    "hydra-differs": _warning("With `--key`: Hydra would not read a file or its header."),
     "unused-var": _warning("Nothing reads an entry of `vars`, but one with a close name is read."),
 }
 _WIRING = {
@@ -180,7 +181,7 @@ _DATA = {
     ),
     "lost-depth": _warning("An image of 16 or 32 bits loses almost all its values in 8 bits."),
     "unfinished-audio": _warning("An Ogg file has no end mark, so it may be cut short."),
-    "no-labels": _warning("`tokenize` gives a sample no token to train on."),
+    "no-labels": _warning("`tokenize`, or truncating, leaves a sample no token to train on."),
     "unknown-role": _warning("A message has a role that `tokenize` does not know."),
     "unused-field": _warning("The tokens leave out a field that seems to belong in them."),
     "unwritten-content": _warning("The chat template leaves out part of a message."),
@@ -205,7 +206,10 @@ _RUNNING = {
         "Set `shuffle_classes: true`."
     ),
     "absent-key": _warning("An expression asks for a key that none of the first samples has."),
+    "weights-reset": _warning("A mixer was renamed, so it loses what `set_weights` gave it."),
+    "unmasked-labels": _warning("`collate` finds its `mask` for one side of a pair only."),
     "unlisted-file": _warning("The list of `exclude` names a file that no source has."),
+    "unlisted-row": _warning("The list of `exclude` names a row past the end of its file."),
     "unknown-keys": _warning("A stream leaves out a key that its first block did not have."),
     "not-normalized": _warning("A batch has no tensor with the name that `normalize` gives."),
     "abandoned-epoch": _warning(

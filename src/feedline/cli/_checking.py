@@ -40,6 +40,8 @@ class Run(NamedTuple):
     overrides: Choices
     choices: Choices
     """Those of the overrides that tell this run from the spec's others."""
+    whole: bool = True
+    """False for a file that others include, and so may complete."""
 
 
 @dataclass
@@ -59,6 +61,41 @@ def check_spec(file: str, request: Request, tried: set[tuple[Path, str]]) -> lis
         runs = list(_runs(file, request, tried))
     except SpecError as error:
         return [Result(file, "spec", list(error.diagnostics))]
+    found = _check_runs(file, [run for run in runs if run.whole], request)
+    return found + _check_bases(file, [run for run in runs if not run.whole], request)
+
+
+def check_base(file: str, request: Request) -> list[Result]:
+    """Check a config that others include. A program may start from it too."""
+    return _check_bases(file, [Run(request.overrides, (), False)], request)
+
+
+def _check_bases(file: str, runs: Sequence[Run], request: Request) -> list[Result]:
+    """Keep the faults that are not for lack of something, since including files may hide them."""
+    found = []
+    for result in _check_runs(file, runs, replace(request, data=False, show=False, alone=False)):
+        pairs = zip(result.diagnostics, result.identities, strict=False)
+        if sure := [pair for pair in pairs if _is_sure(pair[0])]:
+            diagnostics, identities = map(list, zip(*sure, strict=True))
+            found.append(replace(result, diagnostics=diagnostics, identities=identities))
+    return found
+
+
+def _is_sure(found: Diagnostic) -> bool:
+    """Whether a fault in a part of a spec is one whatever that part is composed with."""
+    return (
+        found.path[:1] in (("stages",), ("runner",), ("expect",))
+        and len(found.path) > 1
+        and (
+            found.code == "unknown-option"
+            or (found.code == "bad-value" and not found.on_key)
+            # Any other type may come from the plugins of the spec that uses this part.
+            or (found.code == "unknown-type" and found.help.startswith("did you mean"))
+        )
+    )
+
+
+def _check_runs(file: str, runs: Sequence[Run], request: Request) -> list[Result]:
     results: dict[Run, Result] = {}
     apart: dict[str, list[Run]] = {}
     alone = request.alone and len(runs) == 1
@@ -84,15 +121,7 @@ def check_fragment(file: str) -> Result:
     except SpecError as error:
         return Result(file, "fragment", list(error.diagnostics))
     found = [each for each in document.diagnostics if each.code != "missing-value"]
-    found += [
-        each
-        for each in Blueprint(document).diagnostics
-        if each.path[:1] in (("stages",), ("runner",), ("expect",)) and len(each.path) > 1
-        if each.code == "unknown-option"
-        or (each.code == "bad-value" and not each.on_key)
-        # Any other type may come from the plugins of the spec that uses this part.
-        or (each.code == "unknown-type" and each.help.startswith("did you mean"))
-    ]
+    found += filter(_is_sure, Blueprint(document).diagnostics)
     return Result(file, "fragment", found)
 
 
@@ -101,8 +130,9 @@ def _runs(file: str, request: Request, tried: set[tuple[Path, str]]) -> Iterator
     before = set(tried)
     for overrides, swept in sweeps(file, given) if request.multirun else [(given, ())]:
         varied, own = request.all_choices and not isinstance(file, Piped), set(before)
-        for chosen in all_choices(file, overrides, request.key, own) if varied else [()]:
-            yield Run((*chosen, *overrides), (*swept, *chosen))
+        found = all_choices(file, overrides, request.key, own) if varied else {(): True}
+        for chosen, whole in found.items():
+            yield Run((*chosen, *overrides), (*swept, *chosen), whole)
         tried |= own
 
 
@@ -140,7 +170,7 @@ def _check(file: str, document: Document, request: Request) -> Result:
         blueprint = Blueprint(document, request.ignore)
         outputs = examine(blueprint, request.output, request.data, request.world_size)
     shown = without_secrets(blueprint) if request.show else None
-    resolved = all(each.code == "unused-var" for each in document.diagnostics)
+    resolved = all(each.code in ("unused-var", "hydra-differs") for each in document.diagnostics)
     shown = literal(shown) if shown and resolved else shown
     found = blueprint.diagnostics
     return Result(file, "spec", found, outputs, shown, (), [*map(document.identity, found)])

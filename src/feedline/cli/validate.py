@@ -13,13 +13,13 @@ from typing import Annotated
 import typer
 
 from feedline.builder.codes import refusal
-from feedline.cli._checking import Request, Result, check_fragment, check_spec
+from feedline.cli._checking import Request, Result, check_base, check_fragment, check_spec
 from feedline.cli._findings import Findings
 from feedline.cli._shared import Key, spec_named
 from feedline.cli._showing import as_yaml
 from feedline.errors import Diagnostic, Location
 from feedline.spec.config_tree import walk
-from feedline.spec.fragment import is_fragment, is_part, is_whole, spec_keys
+from feedline.spec.fragment import is_base, is_fragment, is_part, is_whole, spec_keys
 from feedline.spec.memo import remembering
 from feedline.util.words import printable
 
@@ -90,6 +90,8 @@ def command(
         tried: set[tuple[Path, str]] = set()
         for file, is_spec in whole.items():
             results += check_spec(file, request, tried) if is_spec else [check_fragment(file)]
+            if key and not is_spec and is_base(Path(file).resolve()):
+                results += check_base(file, request)
     results = _without_misfits(results)
     findings = Findings(results, strict)
     if format is Format.json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,3 +50,8 @@ class Override:
         if isinstance(self.value, list):
             return [str(option) for option in self.value]
         return self.value if isinstance(self.value, str | None) else str(self.text).strip()
+
+
+def quoted(option: str) -> str:
+    """Write an option as an override must have it, such as `'lr=3e-4'`."""
+    return option if re.fullmatch(r"[\w./+-]+", option, re.ASCII) else repr(option)

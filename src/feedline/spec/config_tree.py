@@ -171,8 +171,12 @@ class ConfigTree:
     def is_choice(self, override: Override) -> bool:
         """Whether an override picks from a config group, rather than setting a value."""
         group = override.key.partition("@")[0]
-        if isinstance(override.value, dict) or not (options := self.options(group)):
+        if isinstance(override.value, dict):
             return False
+        if not (options := self.options(group)):
+            # All of a group's options may lie in its subfolders.
+            nested = isinstance(override.value, str) and "/" in override.value
+            return nested and self.find(f"{group}/{override.value}") is not None
         # A folder that happens to be called `output` must not capture `output=valid`.
         return group not in _SPEC_VALUES or override.options() in options
 
@@ -204,6 +208,20 @@ class ConfigTree:
             tree = merge(tree, nest(path, own, own.at), Resolver(tree, context).opened)
         return tree
 
+    def misread(self, choices: list[Override]) -> Iterator[Fault]:
+        """Warn of the chosen files that Hydra itself would read in another way."""
+        for name in dict(self.configs(choices, [])[0]):
+            if name == self.primary or not (path := self.find(name)):
+                continue
+            file = self.load(name)
+            if path.suffix != ".yaml":
+                message, help = "Hydra does not find a .yml file", "rename it to .yaml"
+                yield Fault("hydra-differs", message, help, file.tree.at, severity="warning")
+            if file.hidden_header and self.package(name):
+                message = "Hydra does not read this header, so it composes another config"
+                help = "put it alone on the first line, and save as UTF-8 with no byte order mark"
+                yield Fault("hydra-differs", message, help, file.hidden_header, severity="warning")
+
 
 @remembered
 def tree_of(spec: str | os.PathLike[str], launch: Path) -> ConfigTree:
@@ -213,8 +231,11 @@ def tree_of(spec: str | os.PathLike[str], launch: Path) -> ConfigTree:
 
 
 def walk(top: Path, depth: int | None = None) -> Iterator[Path]:
-    """Yield the YAML files under a folder, those nearer the top first."""
-    for parent, folders, names in os.walk(top):
+    """Yield the YAML files under a folder, those nearer the top first.
+
+    With a `depth`, links to folders of YAML files are followed. Others may lead to a data set.
+    """
+    for parent, folders, names in os.walk(top, followlinks=depth is not None):
         deeper = depth is None or len(Path(parent).parts) - len(top.parts) < depth
         folders[:] = sorted(n for n in folders if deeper and not _is_foreign(Path(parent, n)))
         for name in sorted(names):
@@ -225,7 +246,11 @@ def walk(top: Path, depth: int | None = None) -> Iterator[Path]:
 def _is_foreign(folder: Path) -> bool:
     """Hidden folders hold Hydra's records of past runs, and environments hold others' files."""
     hidden = folder.name.startswith(".") or folder.name in ("node_modules", "site-packages")
-    return hidden or os.path.lexists(folder / "pyvenv.cfg")
+    if hidden or os.path.lexists(folder / "pyvenv.cfg"):
+        return True
+    if not folder.is_symlink():
+        return False
+    return not yaml_files(folder) or folder.parent.resolve().is_relative_to(folder.resolve())
 
 
 @remembered

@@ -143,12 +143,21 @@ def _is_overlay(tree: ConfigTree) -> bool:
     if not tree.file.package:
         return False
     brought = [entry for _, entry in tree.reached() if _builds_on(entry)]
-    if brought and all(entry.is_group for entry in brought):
+    if brought:
         try:
             tree.configs([], [])
         except Fault as fault:
-            return fault.code == "unused-group"  # It overrides a group of the spec.
+            # It overrides a group of the spec, or includes an overlay that does.
+            named = (tree.find(each.name.lstrip("/")) for each in brought if not each.is_group)
+            return fault.code == "unused-group" and all(map(_only_changes, named))
     return not brought
+
+
+def _only_changes(file: Path | None) -> bool:
+    if file is None:
+        return False
+    tree = ConfigTree(file, file.parent, relative=False)
+    return _is_overlay(tree) and not [*_holding_stages(tree.file.tree, ())]
 
 
 def _names_a_primary(tree: ConfigTree) -> bool:

@@ -73,6 +73,8 @@ def _read(
         choices = [override for override in overrides if files.is_choice(override)]
         overrides = [override for override in overrides if override not in choices]
         tree, folder = files.compose(choices, context, faults), files.path.parent
+        # A spec under a key is part of a program's config, which Hydra composes.
+        faults += files.misread(choices) if key else ()
     elif isinstance(spec, getattr(sys.modules.get("omegaconf"), "DictConfig", ())):
         from feedline.spec.adapter.interpolation import unpack
 

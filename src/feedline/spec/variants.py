@@ -10,8 +10,8 @@ from itertools import product
 from pathlib import Path
 
 from feedline.errors import SpecError
-from feedline.spec.choices import Override, Unchosen
-from feedline.spec.config_tree import LEVELS, ConfigTree, tree_of, walk
+from feedline.spec.choices import Override, Unchosen, quoted
+from feedline.spec.config_tree import ConfigTree, tree_of, walk
 from feedline.spec.fragment import is_base, is_named, is_whole
 from feedline.spec.launch import launch_folder
 from feedline.spec.model import Spec
@@ -20,6 +20,7 @@ from feedline.spec.source import Mark, Source
 from feedline.spec.tree import Fault, split
 
 MOST_RUNS = 10_000
+_DEEPEST = 8
 
 Choices = tuple[str, ...]
 
@@ -51,16 +52,17 @@ def sweeps(file: str, overrides: Sequence[str]) -> Iterator[tuple[Choices, Choic
 
 def all_choices(
     file: str, overrides: Sequence[str], key: str | None, tried: set[tuple[Path, str]]
-) -> list[Choices]:
+) -> dict[Choices, bool]:
     """Return the defaults, each other choice of each group in turn, and each overlay.
 
+    Each comes with whether it must be complete, which a file that others include need not be.
     A group that `overrides` name keeps its choice. `tried` holds the groups that other specs have
     gone through: an experiment that builds on one of them varies only the groups that it adds.
     """
     try:
         tree = tree_of(file, launch_folder())
     except Fault:
-        return [()]
+        return {(): True}
     search = _Search(tree, overrides)
     top, builds_on = tree.folders[0], "/" in tree.primary
     others = {group for folder, group in tried if folder == top}
@@ -71,8 +73,8 @@ def all_choices(
         search.groups |= others
         overlays = list(search.overlays(key))
         search.groups.update(group for group, _ in overlays)
-        search.follow([(f"+{group}={option}",) for group, option in overlays])
-    return search.found
+        search.follow([(f"+{group}={quoted(option)}",) for group, option in overlays])
+    return dict.fromkeys(search.found, True) | dict.fromkeys(search.bases, False)
 
 
 class _Search:
@@ -85,6 +87,7 @@ class _Search:
         self.groups = {each.key for each in self.given}
         self.loaded: set[str] = set()
         self.found: list[Choices] = []
+        self.bases: list[Choices] = []
 
     def follow(self, queue: list[Choices]) -> None:
         """Add these choices, and after each the choices of the groups that it brings in."""
@@ -96,13 +99,15 @@ class _Search:
                     self.groups.add(group)
                     rest = [each for each in chosen if not each.startswith(f"{group}=")]
                     queue += [(*rest, f"{group}={each}") for each in self._others(group, current)]
+                    bases = (each for each in self._options(group, True) if each != current)
+                    self.bases += [(*rest, f"{group}={quoted(each)}") for each in bases]
 
     def overlays(self, key: str | None) -> Iterator[tuple[str, str]]:
         """Yield the files of the groups that no defaults list has, if they bear on the spec."""
         listed = {group.partition("@")[0] for group in self.groups}
         homes = [(*(split(key) if key else ()), name) for name in Spec.model_fields]
         for top in self.tree.folders:
-            for file in walk(top, LEVELS - 1):
+            for file in walk(top, _DEEPEST):
                 group = file.parent.relative_to(top).as_posix()
                 name, steps = f"{group}/{file.stem}", tuple(group.split("/"))
                 if group in listed or steps[0] in (".", "hydra") or name in self.loaded:
@@ -111,27 +116,49 @@ class _Search:
                     placed = any(steps[: len(home)] == home for home in homes)
                     if self.tree.package(name) is None and not placed:
                         continue
-                if not is_named(file) and not is_whole(file, key):
+                if is_base(file):
+                    self.bases.append((f"+{group}={quoted(file.stem)}",))
+                elif not is_named(file) and not is_whole(file, key):
                     yield group, file.stem
 
     def _others(self, group: str, current: str | list[str] | None) -> list[str]:
         others = [each for each in self._options(group) if each != current]
         if isinstance(current, list):
-            return [f"[{','.join([*current, each])}]" for each in others if each not in current]
-        return others
+            lists = ([*current, each] for each in others if each not in current)
+            return [f"[{','.join(map(quoted, each))}]" for each in lists]
+        return list(map(quoted, others))
 
-    def _options(self, group: str) -> list[str]:
-        """A file that other files include may be no choice by itself."""
+    def _options(self, group: str, bases: bool = False) -> list[str]:
+        """Return the options that other files include, or else the rest."""
         folder = group.partition("@")[0]
-        files = {each: self.tree.find(f"{folder}/{each}") for each in self.tree.options(folder)}
-        return [each for each, file in files.items() if file and not is_base(file)]
+        names = [*self.tree.options(folder), *self._nested(folder)]
+        files = {each: self.tree.find(f"{folder}/{each}") for each in names}
+        return [each for each, file in files.items() if file and is_base(file) == bases]
+
+    def _nested(self, group: str) -> Iterator[str]:
+        """Yield options such as `llama/7b`: files in subfolders that are like the group's own."""
+        own = [self._keys(f"{group}/{each}") for each in self.tree.options(group)]
+        for folder in (top / group for top in self.tree.folders):
+            for file in walk(folder, _DEEPEST):
+                option = file.relative_to(folder).with_suffix("").as_posix()
+                if "/" in option and not is_named(file):
+                    keys = self._keys(f"{group}/{option}")
+                    if keys and (not own or any(keys & each for each in own)):
+                        yield option
+
+    def _keys(self, name: str) -> set[str]:
+        """Return a file's keys, unless it has a header or a fault: then it is an overlay."""
+        with suppress(Fault):
+            if self.tree.package(name) is None:
+                return set(self.tree.load(name).tree.value)
+        return set()
 
     def _composed(self, chosen: Choices) -> tuple[Choices, dict[str, str | list[str] | None]]:
         """Give each group at `???` its first option. Return the choices of all groups too."""
         try:
             configs, known = self.tree.configs([*self.given, *map(parse, chosen)], [])
         except Unchosen as fault:
-            first = [f"{fault.group}={each}" for each in self._options(fault.group)[:1]]
+            first = [f"{fault.group}={quoted(each)}" for each in self._options(fault.group)[:1]]
             return self._composed((*chosen, *first)) if {*first} - {*chosen} else (chosen, {})
         except Fault:
             return chosen, {}

@@ -22,6 +22,7 @@ from feedline.util.text import decoded, encoding_of
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS: dict[str, type] = {"int": int, "float": float, "bool": bool, "null": type(None)}
+_STRICT_HEADER = re.compile(rb"\s*#\s*@package +\S+[ \t\r]*(\n|$)")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
 
@@ -32,6 +33,8 @@ class YamlFile:
     package: str | None
     """What the `# @package` header says."""
     faults: list[Fault]
+    hidden_header: Mark | None = None
+    """Where the header is, if Hydra, which is stricter, would pass over it or refuse it."""
 
 
 @remembered
@@ -52,7 +55,10 @@ def parse(raw: bytes, name: str) -> YamlFile:
         raise _syntax(error, source) from None
     source.parsed = True
     header = re.match(r"(?:[ \t]*(?:#.*|---)?\r?\n)*?[ \t]*#\s*@package[ \t]+(\S+)", source.text)
-    return YamlFile(tree, source, header[1] if header else None, parser.faults)
+    if not header:
+        return YamlFile(tree, source, None, parser.faults)
+    hidden = None if _STRICT_HEADER.match(raw) else _end_of(source, header.start(1))
+    return YamlFile(tree, source, header[1], parser.faults, hidden)
 
 
 def _bytes(path: Path, name: str) -> bytes:

@@ -153,13 +153,13 @@ class _Repository:
     def get_sources(self) -> list[Any]:
         return []
 
-    def written(self, name: str, choices: list[Override]) -> Mark | None:
-        """Where a config or a group was asked for."""
+    def written(self, name: str, choices: list[Override], again: bool = False) -> Mark | None:
+        """Where a config or a group was asked for, or with `again`, for the last time."""
         name = name.partition("@")[0].strip("/")
         asked: list[tuple[str, str | list[str] | None, Mark | None]]
         asked = [(c.key.partition("@")[0], c.options(), c.at) for c in reversed(choices)]
         entries = [(config, e) for config in self.loads for e in self.tree.entries(config)]
-        entries.sort(key=lambda pair: not pair[1].override)
+        entries = entries[::-1] if again else sorted(entries, key=lambda each: not each[1].override)
         for config, entry in entries:
             target = posixpath.join(posixpath.dirname(config), entry.name).lstrip("/")
             asked.append((target, entry.options, entry.at))
@@ -210,7 +210,8 @@ class _Repository:
             return Fault("unused-group", message, help, at)
         found = re.search(r"Multiple values for (\S+)\.|(\S+) appears more|In '?([^\s:']+)", text)
         name = found[found.lastindex or 0] if found else ""
-        at = self.tree.defaults_at(name) if found and found[3] else self.written(name, choices)
+        in_file = found and found[3]
+        at = self.tree.defaults_at(name) if in_file else self.written(name, choices, again=True)
         at = choices[-1].at if choices and "force-add" in text else at
         help = 'each group is listed once; change its choice with GROUP=X or "- override GROUP: X"'
         return Fault("bad-defaults", text or "the defaults list is not valid", help, at)

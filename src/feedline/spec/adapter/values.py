@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from hydra.grammar.gen import OverrideLexer, OverrideParser
 
 from feedline.spec.adapter.interpolation import ANTLR, nesting
+from feedline.spec.choices import quoted
 from feedline.spec.tree import MAX_DEPTH, Fault, too_deep, typed
 
 _FUNCTIONS = create_functions()
@@ -57,7 +58,7 @@ def swept(override: str, options: Callable[[str], list[str]], most: int) -> list
     if not parsed.is_sweep_override():
         return [override]
     if isinstance(parsed._value, Glob):
-        values = parsed._value.filter(options(key.lstrip("+").partition("@")[0]))
+        values = [*map(quoted, parsed._value.filter(options(key.lstrip("+").partition("@")[0])))]
     elif parsed.is_discrete_sweep():
         values = list(islice(parsed.sweep_string_iterator(), most + 1))
     else:
