@@ -28,6 +28,7 @@ from feedline.data.columns import Table
 from feedline.data.fields import find
 from feedline.data.offsets import Array, Ints
 from feedline.stages.bucketizers import _lengths
+from feedline.stages.bucketizers._cut_labels import check_cut
 
 
 class BudgetEntry(Entry):
@@ -171,6 +172,8 @@ class Bucketize(Lookups, Scheduled, Windowed):
             caps = np.where(caps < 0, 2**61, caps)
             cut = _lengths.matching(self, table, first, self._aligned)
             cut |= _lengths.matching(self, table, "", others)
+            if self.config.too_long == "truncate":
+                check_cut(self, chunk.lowered("samples"), table, caps)
             table |= _lengths.per_token_cut(self, chunk, table | cut, caps, cut)
             table |= {name: each.crop(0, caps) for name, each in cut.items()}
         elif self.config.aligned:

@@ -34,6 +34,7 @@ from feedline.data.offsets import Array, Ints, Mask
 from feedline.data.widths import WIDTH, runs, tag
 from feedline.errors import DataError
 from feedline.stages.bucketizers import _joining, _lengths
+from feedline.stages.bucketizers._cut_labels import check_cut
 from feedline.stages.bucketizers._left_out import LeftOut
 
 
@@ -230,6 +231,8 @@ class Pack(Lookups, Scheduled, Regroups, DropsPadding, Windowed):
         found = _lengths.matching(self, table, first, others) if table else {}
         if table:
             self._left_out.look(sound, table | found)
+            if self.config.too_long == "truncate":
+                check_cut(self, sound, found, sound.refs[:, LENGTH])
         packed: Table = {}
         for name in found or wanted:
             column = found.get(name)

@@ -37,7 +37,8 @@ class Masking:
         self._droppers = [each for each in feeding(self._input) if isinstance(each, DropsPadding)]
         mask = self._mask = str(stage.config.mask)
         reach = {name for fields in fields_within_reach(self._input) for name in fields}
-        self._declared = any(prefix_of(name, mask) is not None for name in reach)
+        sides = {prefix_of(name, mask) for name in reach} - {None}
+        self._declared = bool(sides)
         if not (self._declared or ANY in reach):
             message = f'needs the field "{mask}", which "{self._input.name}" does not have'
             raise stage.fault("unknown-field", message, suggest(mask, reach, "Fields"), "mask")
@@ -49,6 +50,10 @@ class Masking:
         if not (ANY in kept or any(self._makes or f"{prefix}labels" in kept for prefix in ids)):
             help = "set labels: copy or shift, and keep input_ids"
             raise stage.fault("unknown-field", f'has no labels to hide by "{mask}"', help, "mask")
+        for side in sorted(ids.keys() - sides) if sides and "" not in sides else ():
+            if side and self._makes and f"{side}labels" not in kept and ANY not in reach:
+                message = f'finds no "{side}{mask}", so it hides none of "{side}labels"'
+                stage.warn("unmasked-labels", message, "give that side's mask this name", "mask")
         self.made = {
             f"{prefix}labels": replace(labels_field(field), computed_by=stage.name)
             for prefix, field in ids.items()

@@ -16,7 +16,6 @@ from feedline.errors import DataError, SpecError
 from feedline.stages.transforms._tokenizing import findings
 from feedline.stages.transforms._tokenizing.encoder import Encoded, Encoder
 from feedline.stages.transforms._tokenizing.engines import Mismatch
-from feedline.stages.transforms._tokenizing.messages import holds_messages
 from feedline.stages.transforms._tokenizing.options import TokenizeOptions
 from feedline.stages.transforms._tokenizing.tokenizer_files import TokenizerFiles
 from feedline.stages.transforms._tokenizing.watch import FIRST_ROWS, Watch, before
@@ -84,6 +83,9 @@ class Tokenize(Transform, CorrectedOrder, Counts):
                 )
             if field.kind in ("text", "bytes") and option == "field" and not config.prompt:
                 self._seen_chat = False
+        if isinstance(last := self.inputs[0], Tokenize) and last._names[0] == self._names[0]:
+            message = f'writes "{self._names[0]}" over what "{last.name}" made'
+            self.warn("unused-field", message, "give each of the two stages its own prefix")
         for earlier in before(self):
             if isinstance(earlier, Tokenize):
                 earlier._tokenized_later |= {self._field}
@@ -182,7 +184,8 @@ class Tokenize(Transform, CorrectedOrder, Counts):
                 table = self.upstream.read(first[at : at + 1], names)
                 value, *others = (to_list(table[name])[0] for name in names)
                 if prompts and value is not None:
-                    return any(map(holds_messages, [value, *others]))
+                    # Not JSON text, which one answer may be by chance.
+                    return any(isinstance(each, list | tuple | dict) for each in [value, *others])
                 if isinstance(value, list | str | bytes):
                     return isinstance(value, list)
         kinds = {fields.get(name, Field()).kind for name in names}

@@ -96,11 +96,12 @@ class Encoder:
         else:
             texts = [each if type(each) is str else text_of(each, name) for each in columns[name]]
             made = Encoded(*self._plain.ids(texts), texts)
-            if texts and name != "text" and holds_messages(texts[0]):
-                what = f'"{name}" holds messages as JSON text, which is tokenized as plain text'
+        for each in columns if self._options.chat is None and not self._chats else ():
+            first = (text_of(value, each) for value in columns[each][:1] if value is not None)
+            if each != "text" and any(map(holds_messages, first)):
+                what = f'"{each}" holds messages as JSON text, which is tokenized as plain text'
                 help = "set chat: true to read it as messages, or chat: false to keep this"
-                if self._options.chat is None:
-                    made.findings.append((0, Finding("messages-as-text", what, help)))
+                made.findings.append((0, Finding("messages-as-text", what, help)))
         if twice := self.exact.doubled(made.ids, made.lengths):
             help = "set add_special_tokens: false, or remove it from the data"
             made.findings.append((twice[0], doubled(twice[1], "the text", "the tokenizer", help)))

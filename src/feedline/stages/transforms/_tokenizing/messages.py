@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 _SHAREGPT = {"human": "user", "gpt": "assistant"}
 # How OpenAI, Axolotl, ms-swift and torchtune say "do not train on this message".
 _HIDING = {"weight": 0, "train": False, "training": False, "loss": False, "masked": True}
+_BOOLEANS = {"true": True, "false": False}
 _SAYING = frozenset({"content", "tool_calls", "function_call", "refusal", *REASONING})
 
 
@@ -60,7 +62,8 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, str) and value.lstrip()[:1] == "[":
         found = parsed(value)
         first = found[0] if isinstance(found, list) and found else None
-        return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+        keys = first.keys() if isinstance(first, dict) else set[str]()
+        return ("role" in keys and not _SAYING.isdisjoint(keys)) or {"from", "value"} <= keys
     return isinstance(value, list | tuple | dict)
 
 
@@ -124,7 +127,7 @@ def _add(found: Conversation, value: Any, roles: Mapping[str, str]) -> None:
         # Tables give every message every key, and templates test for keys.
         given = {k: v for k, v in each.items() if v is not None} if isinstance(each, dict) else {}
         literal = given
-        if len(given) > 2 and any(given.get(key) == off for key, off in _HIDING.items()):
+        if len(given) > 2 and any(_flag(given.get(key)) == off for key, off in _HIDING.items()):
             found.hidden.add(len(found.messages))
         if "role" not in given and isinstance(given.get("from"), str):
             said = given.pop("from")
@@ -147,6 +150,11 @@ def _add(found: Conversation, value: Any, roles: Mapping[str, str]) -> None:
             if said == "function_call" != role:
                 message = _calling(message)
         found.messages.append(message)
+
+
+def _flag(value: Any) -> Any:
+    """A table, or a tool that wrote the file, may have turned a boolean into text."""
+    return _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _calling(message: Message) -> Message:
@@ -186,15 +194,27 @@ def _unpaired(value: Any) -> Any:
 
 
 def _put_before(found: Conversation, prompt: Conversation) -> None:
-    """Many sets of preferences have the prompt in a column, and again at the start of each side."""
-    own, new = (
-        [(each["role"], each["content"]) for each in side.messages] for side in (found, prompt)
-    )
-    lead = int(own[0][0] == "system" != new[0][0])
-    found.start = lead + len(new)
-    if own[lead : found.start] != new:
-        _insert(found, lead, prompt.messages)
-    found.hidden |= {lead + at for at in prompt.hidden}
+    """Many sets of preferences have the prompt in a column, and again in each side."""
+    own, new = ([*map(_gist, side.messages)] for side in (found, prompt))
+    lead, size = int(own[0][0] == "system" != new[0][0]), len(new)
+    # A side that is a whole conversation may have just its last question as the prompt.
+    is_whole = lead < len(own) and own[lead][0] == new[0][0]
+    places = [lead, *range(len(own) - size - 1, lead, -1)] if is_whole else []
+    first = next((at for at in places if own[at : at + size] == new), None)
+    if first is None:
+        first = lead
+        sizes = range(1, min(size, len(own) - lead))
+        shared = max((n for n in sizes if own[lead : lead + n] == new[-n:]), default=0)
+        _insert(found, lead, prompt.messages[: size - shared])
+    found.start = first + size
+    found.hidden |= {first + at for at in prompt.hidden}
+
+
+def _gist(message: Message) -> tuple[Any, Any]:
+    content = message["content"]
+    if isinstance(content, list) and all(isinstance(each, dict) for each in content):
+        content = "".join(str(each.get("text") or "") for each in content) or content
+    return message["role"], content.strip() if isinstance(content, str) else content
 
 
 def _instruct(found: Conversation, text: str, role: str) -> None:
@@ -202,8 +222,14 @@ def _instruct(found: Conversation, text: str, role: str) -> None:
     if first["role"] != role or not isinstance(first["content"], str):
         _insert(found, 0, [{"role": role, "content": text}])
         found.start += 1
-    elif text.strip() not in first["content"]:
+    elif not _has_sentence(first["content"], text.strip()):
         found.messages[0] = {**first, "content": f"{text}\n\n{first['content']}".rstrip("\n")}
+
+
+def _has_sentence(whole: str, part: str) -> bool:
+    """Words inside another sentence do not say the same."""
+    end = "" if part[-1:] in ".!?" else r"[ \t]*([.!?]|$)"
+    return re.search(rf"(?m)(^|[.!?]) *{re.escape(part)}{end}", whole) is not None
 
 
 def _insert(found: Conversation, place: int, messages: list[Message]) -> None:
