@@ -140,3 +140,18 @@ def test_an_iterator_is_still_stale_after_a_seek(tmp_path):
     with pytest.raises(RuntimeError, match="stale"):
         next(batches)
     assert loader.step == 3
+
+
+def test_a_renamed_mixer_says_that_it_loses_its_weights(tmp_path):
+    spec = mixed(tmp_path)
+    with feedline.load(spec) as loader:
+        some(loader, 2)
+        loader.set_weights("mix", {"a": 9, "b": 1, "c": 1})
+        state = loader.state_dict()
+    spec["stages"]["other"] = spec["stages"].pop("mix")
+    spec["stages"]["batch"]["input"] = "other"
+    with (
+        feedline.load(spec) as loader,
+        pytest.warns(feedline.FeedlineWarning, match="weights-reset"),
+    ):
+        loader.load_state_dict(state, allow_changes=True)

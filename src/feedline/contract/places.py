@@ -53,6 +53,11 @@ class Places:
                 return list(dict.fromkeys(found))
         return []
 
+    def last(self, file: int) -> int | None:
+        """Return the number of a file's last row, if it is known."""
+        first, stop = self.bounds[file : file + 2] or (0, 0)
+        return self.source.where(stop - 1)[1] if stop > first else None
+
     def rows(self, file: int, numbers: Ints) -> Ints:
         """Of a file with `bounds`, return the rows with these numbers, where there are any."""
         rows, where = range(*self.bounds[file : file + 2]), self.source.where

@@ -25,7 +25,7 @@ from feedline.runner.differences import Described, check_edits, differences, lat
 from feedline.runner.ranks import Ranks
 from feedline.runner.removed import no_files, stand_in
 from feedline.runner.schedule import EVERY_LANE, epochs, start_of
-from feedline.runner.steering import steered_graph, still_steered
+from feedline.runner.steering import steered_graph, still_steered, warn_of_renamed
 from feedline.stages.mixers._weighted import WeightedMixer
 from feedline.util.keys import digest
 from feedline.util.threads import in_parallel
@@ -61,6 +61,7 @@ def restore(
         with _listed_as(graph, before):
             found = differences(graph, body["seed"], before)
             check_edits(found, allow_changes)
+            warn_of_renamed(graph, body.get("steered", {}))
             cursor = start_of(graph, state["epoch"], ranks)._replace(steered=steered)
             if state["position"] == 0 and not body["edited"]:
                 return cursor

@@ -66,6 +66,15 @@ def still_steered(graph: Graph, saved: Steered) -> Steered:
     return {name: each for name, each in saved.items() if written.get(name) == each["spec"]}
 
 
+def warn_of_renamed(graph: Graph, saved: Steered) -> None:
+    mixers = _mixers(graph)
+    gone = {each["spec"]: name for name, each in saved.items() if name not in mixers}
+    for name, stage in mixers.items() if gone else ():
+        if name not in saved and (old := gone.get(_written(stage))):
+            message = f'has the spec\'s weights, not those that set_weights gave to "{old}"'
+            stage.warn("weights-reset", message, "call set_weights again, or keep the old name")
+
+
 def schedule_entry(graph: Graph, cursor: Cursor, name: str) -> dict[str, Any] | None:
     """Return the entry of a schedule that does what the cursor's last weights do, if any can."""
     if graph.output.stream.lanes or _mixers(graph)[name].config.linear:

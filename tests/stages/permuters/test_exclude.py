@@ -81,6 +81,8 @@ def test_a_faulty_list_says_where_and_what(tmp_path, listed):
             feedline.load(chain(source, listed(*lines, **options)))
     with pytest.warns(feedline.FeedlineWarning, match="unlisted-file"):
         assert len(run(chain(source, listed("b.jsonl:1")))) == 4
+    with pytest.warns(feedline.FeedlineWarning, match="row 2 of .*, whose last row is 1"):
+        assert len(run(chain(source, listed("x/a.jsonl:1", "x/a.jsonl:2")))) == 3
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -108,6 +108,9 @@ class _Rows(Listed):
             found = [(at, file) for at, each in enumerate(places) for file in each.files(name)]
             self._check(name, {str(places[at].units[file]) for at, file in found})
             for at, which in found:
+                if (last := places[at].last(which)) is not None and max(rows) > last:
+                    message = f'lists row {max(rows)} of "{name}", whose last row is {last}'
+                    stage.warn("unlisted-row", printable(message), "rows count from 0", "exclude")
                 wanted[at][which] = np.union1d(wanted[at].get(which, rows), rows)
         self._tests = {
             each.source.id: each.test(own) for each, own in zip(places, wanted, strict=True) if own
