@@ -152,6 +152,7 @@ class ListedGraph(RandomGraph):
         return self._add(type="filter", input=super()._source(), exclude=listed)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*unlisted-row")  # Its rows are drawn at random.
 @pytest.mark.filterwarnings("error:(?s).*(replay-differs|unlisted-file)")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FEEDLINE_SEEDS", 16))))
 def test_in_random_graphs_an_edited_list_replays_open_windows_as_they_were(tmp_path, listed, seed):
