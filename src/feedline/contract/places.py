@@ -61,7 +61,7 @@ class Places:
     def rows(self, file: int, numbers: Ints) -> Ints:
         """Of a file with `bounds`, return the rows with these numbers, where there are any."""
         rows, where = range(*self.bounds[file : file + 2]), self.source.where
-        if not rows or where(rows[-1])[1] == len(rows) - 1:
+        if not rows or self.last(file) == len(rows) - 1:
             return rows.start + numbers[numbers < len(rows)]
         # Bad rows have numbers in the file, but no place among the source's rows.
         places = ((bisect_left(rows, n, key=lambda row: where(row)[1]), n) for n in numbers)

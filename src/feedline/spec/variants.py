@@ -98,9 +98,9 @@ class _Search:
                 if group not in self.groups:
                     self.groups.add(group)
                     rest = [each for each in chosen if not each.startswith(f"{group}=")]
-                    queue += [(*rest, f"{group}={each}") for each in self._others(group, current)]
-                    bases = (each for each in self._options(group, True) if each != current)
-                    self.bases += [(*rest, f"{group}={quoted(each)}") for each in bases]
+                    whole, bases = self._options(group)
+                    queue += [(*rest, f"{group}={each}") for each in _others(whole, current)]
+                    self.bases += [(*rest, f"{group}={quoted(e)}") for e in bases if e != current]
 
     def overlays(self, key: str | None) -> Iterator[tuple[str, str]]:
         """Yield the files of the groups that no defaults list has, if they bear on the spec."""
@@ -121,19 +121,15 @@ class _Search:
                 elif not is_named(file) and not is_whole(file, key):
                     yield group, file.stem
 
-    def _others(self, group: str, current: str | list[str] | None) -> list[str]:
-        others = [each for each in self._options(group) if each != current]
-        if isinstance(current, list):
-            lists = ([*current, each] for each in others if each not in current)
-            return [f"[{','.join(map(quoted, each))}]" for each in lists]
-        return list(map(quoted, others))
-
-    def _options(self, group: str, bases: bool = False) -> list[str]:
-        """Return the options that other files include, or else the rest."""
+    def _options(self, group: str) -> tuple[list[str], list[str]]:
+        """Return the options that stand by themselves, and those that other files include."""
         folder = group.partition("@")[0]
-        names = [*self.tree.options(folder), *self._nested(folder)]
-        files = {each: self.tree.find(f"{folder}/{each}") for each in names}
-        return [each for each, file in files.items() if file and is_base(file) == bases]
+        whole: list[str] = []
+        bases: list[str] = []
+        for each in (*self.tree.options(folder), *self._nested(folder)):
+            if file := self.tree.find(f"{folder}/{each}"):
+                (bases if is_base(file) else whole).append(each)
+        return whole, bases
 
     def _nested(self, group: str) -> Iterator[str]:
         """Yield options such as `llama/7b`: files in subfolders that are like the group's own."""
@@ -158,7 +154,8 @@ class _Search:
         try:
             configs, known = self.tree.configs([*self.given, *map(parse, chosen)], [])
         except Unchosen as fault:
-            first = [f"{fault.group}={quoted(each)}" for each in self._options(fault.group)[:1]]
+            whole, _ = self._options(fault.group)
+            first = [f"{fault.group}={quoted(each)}" for each in whole[:1]]
             return self._composed((*chosen, *first)) if {*first} - {*chosen} else (chosen, {})
         except Fault:
             return chosen, {}
@@ -172,3 +169,10 @@ class _Search:
                         path = posixpath.join(posixpath.dirname(name), entry.name)
                         groups[path.lstrip("/")] = entry.options
         return chosen, groups
+
+
+def _others(options: list[str], current: str | list[str] | None) -> list[str]:
+    if isinstance(current, list):
+        lists = ([*current, each] for each in options if each not in current)
+        return [f"[{','.join(map(quoted, each))}]" for each in lists]
+    return [quoted(each) for each in options if each != current]

@@ -50,16 +50,19 @@ class Masking:
         if not (ANY in kept or any(self._makes or f"{prefix}labels" in kept for prefix in ids)):
             help = "set labels: copy or shift, and keep input_ids"
             raise stage.fault("unknown-field", f'has no labels to hide by "{mask}"', help, "mask")
-        for side in sorted(ids.keys() - sides) if sides and "" not in sides else ():
-            if side and self._makes and f"{side}labels" not in kept and ANY not in reach:
-                message = f'finds no "{side}{mask}", so it hides none of "{side}labels"'
-                stage.warn("unmasked-labels", message, "give that side's mask this name", "mask")
         self.made = {
             f"{prefix}labels": replace(labels_field(field), computed_by=stage.name)
             for prefix, field in ids.items()
             if self._makes and f"{prefix}labels" not in kept
         }
         """The fields that the stage adds."""
+        # A mask with no prefix serves every side, and unknown fields may hold the missing one.
+        if "" not in sides and ANY not in reach:
+            for side in sorted(ids.keys() - {"", *sides}):
+                if f"{side}labels" in self.made:
+                    message = f'finds no "{side}{mask}", so it hides none of "{side}labels"'
+                    help = "give that side's mask this name"
+                    stage.warn("unmasked-labels", message, help, "mask")
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
         known, wanted = self._input.stream.fields, None
