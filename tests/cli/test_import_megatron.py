@@ -183,6 +183,7 @@ def test_a_far_state_plans_no_row(run, tmp_path, monkeypatch):
         ([], {"split": "0.999,1e-3"}, "reads an exponent"),
         ([], {"data_path": ["a.bin"]}, "leave .bin off a.bin"),
         ([], {"data_path": ["0.7 a 0.3 b"]}, "Remove the quotes"),
+        ([], {"data_path": ["0.1 data/a " * 500]}, "Remove the quotes"),
         ([], {"split": "1,999"}, "there are no training rows"),
         (["--consumed-samples", 3, "--state", "s.json"], {}, "multiple of the batch size, 2"),
         (["--consumed-samples", 402, "--state", "s.json"], {}, "past the end"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -220,12 +221,9 @@ def _blends(args: argparse.Namespace) -> list[tuple[Blend, tuple[float, float]]]
 
 def _blend(words: list[str]) -> Blend:
     """Read prefixes, or pairs of a weight and a prefix."""
+    for word in words:
+        _check_prefix(word)
     numbers = []
-    for word in (each for each in words if "://" not in each and not Path(f"{each}.idx").exists()):
-        if word.endswith((".bin", ".idx")):
-            raise _fault(f"a prefix has no suffix, so leave {word[-4:]} off {word}")
-        if re.match(r"\s*[\d.]+\s+\S", word):
-            raise _fault(f'"{word}" is one word. Remove the quotes around the weights and paths.')
     for word in words[::2]:
         with suppress(ValueError):
             numbers.append(float(word))
@@ -234,6 +232,18 @@ def _blend(words: list[str]) -> Blend:
     if 2 * len(numbers) != len(words):
         raise _fault(f"give a weight before every prefix or before none, not: {' '.join(words)}")
     return [each.strip() for each in words[1::2]], _normalised(numbers, "the weights")
+
+
+def _check_prefix(word: str) -> None:
+    if word.endswith((".bin", ".idx")):
+        message = f"a prefix has no suffix, so leave {word[-4:]} off {word}"
+    elif re.match(r"\s*[\d.]+\s+\S", word):
+        message = f'"{word}" is one word. Remove the quotes around the weights and paths.'
+    else:
+        return
+    # Path's would raise on a whole blend, which is too long to be a file's name.
+    if "://" not in word and not os.path.exists(f"{word}.idx"):  # noqa: PTH110
+        raise _fault(message)
 
 
 def _shares(text: str) -> list[tuple[float, float]]:
