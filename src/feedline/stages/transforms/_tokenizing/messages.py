@@ -15,6 +15,7 @@ from feedline.stages.transforms._tokenizing.options import TokenizeOptions
 Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
+TEXTS = ("text", "input_text", "output_text")
 
 _SHAREGPT = {"human": "user", "gpt": "assistant"}
 # How OpenAI, Axolotl, ms-swift and torchtune say "do not train on this message".
@@ -212,7 +213,9 @@ def _put_before(found: Conversation, prompt: Conversation) -> None:
 
 def _gist(message: Message) -> tuple[Any, Any]:
     content = message["content"]
-    if isinstance(content, list) and all(isinstance(each, dict) for each in content):
+    if isinstance(content, list) and all(
+        isinstance(each, dict) and each.get("type") in TEXTS for each in content
+    ):
         content = "".join(str(each.get("text") or "") for each in content) or content
     return message["role"], content.strip() if isinstance(content, str) else content
 

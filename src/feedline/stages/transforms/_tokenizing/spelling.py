@@ -16,6 +16,7 @@ from feedline.errors import DataError
 from feedline.stages.transforms._tokenizing.findings import Finding, left_out
 from feedline.stages.transforms._tokenizing.messages import (
     REASONING,
+    TEXTS,
     Message,
     parsed,
     without_nulls,
@@ -27,7 +28,6 @@ PROBE = f"probe{os.urandom(8).hex()}"
 _ID = "a1b2c3d4e"  # Some templates insist on nine letters and digits.
 _ASKED = {"role": "user", "content": "a"}
 _ANSWERED = {"role": "assistant", "content": "b"}
-_TEXTS = ("text", "input_text", "output_text")
 
 
 class Spelling:
@@ -125,7 +125,7 @@ class Spelling:
             return
         texts = []
         for part in content:
-            if (kind := part["type"]) in (*_TEXTS, "refusal"):
+            if (kind := part["type"]) in (*TEXTS, "refusal"):
                 texts.append(str(part.get("text", part.get(kind, part.get("content", "")))))
             elif kind in REASONING:
                 thought = part.get(kind, part.get("text", ""))
@@ -157,7 +157,7 @@ def _is_part(value: Any) -> bool:
     if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str):
         return False
     media = any(word in kind for word in ("image", "audio", "video", "tool_"))
-    return kind in _TEXTS or kind in REASONING or kind in value or media
+    return kind in TEXTS or kind in REASONING or kind in value or media
 
 
 def _other_wrapping(value: dict[str, Any]) -> dict[str, Any]:
