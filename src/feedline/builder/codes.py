@@ -207,6 +207,7 @@ _RUNNING = {
     ),
     "absent-key": _warning("An expression asks for a key that none of the first samples has."),
     "weights-reset": _warning("A mixer was renamed, so it loses what `set_weights` gave it."),
+    "unaligned-labels": _warning("`labels: shift` meets labels of another length than their ids."),
     "unmasked-labels": _warning("`collate` finds its `mask` for one side of a pair only."),
     "unlisted-file": _warning("The list of `exclude` names a file that no source has."),
     "unlisted-row": _warning("The list of `exclude` names a row past the end of its file."),

@@ -110,3 +110,17 @@ def test_a_mask_for_one_side_only_is_told_of(tmp_path, name):
     unmasked = found["rejected_labels"] == [[1, 3]]
     assert unmasked == (name == "rejected_mask")
     assert ["unmasked-labels" in each for each in warned] == [True] * unmasked
+
+
+def test_a_prompt_with_an_image_is_not_taken_for_its_text_alone(tmp_path):
+    prompt = [user([{"type": "image_url", "image_url": "a.png"}, {"type": "text", "text": "q"}])]
+    warned = told(chat_spec(tmp_path, [{"p": prompt, "messages": QA}], prompt="p"))[1]
+    assert any('"image_url"' in each for each in warned)
+
+
+@pytest.mark.parametrize(("labels", "odd"), [([5, 6], True), ([4, 5, 6], False), (None, False)])
+def test_shifting_labels_of_another_length_is_told_of(tmp_path, labels, odd):
+    source = table(tmp_path, "a", input_ids=[[1, 2], [4, 5, 6]], labels=[[1, 2], labels])
+    stages = {"type": "batch", "size": 2}, {"type": "collate", "labels": "shift"}
+    warned = told(chain(source, *stages))[1]
+    assert ["unaligned-labels" in each and "row 1 of" in each for each in warned] == [True] * odd

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import pydantic
 
 from feedline.contract import Chunk, Count, InputConfig, Layout, Stream, Target, register
+from feedline.contract.bad_samples import where
 from feedline.contract.hooks import Demands
 from feedline.contract.masks import DropsPadding
 from feedline.contract.neighbours import later, makes_labels
@@ -15,7 +16,7 @@ from feedline.contract.upstream import Lookups
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, Fields, find, holds_ids, prefix_of
 from feedline.data.offsets import Array
-from feedline.data.per_token import bears_on_loss, ids_by_field
+from feedline.data.per_token import bears_on_loss, flags, ids_by_field
 from feedline.data.values import numeric, without_nulls
 from feedline.errors import DataError
 from feedline.stages.transforms._masking import Masking
@@ -150,6 +151,8 @@ class Collate(Lookups, DropsPadding, Demands):
             table = {**table, name: without_nulls(table[name], self._filled[name], name)}
         if self.config.vocab_size is not None:
             self._check_ids(table)
+        if self.config.labels == "shift" and chunk.packs is None:
+            self._check_shifted(chunk, table)
         return table
 
     def layout(self, layout: Layout) -> Layout:
@@ -225,6 +228,20 @@ class Collate(Lookups, DropsPadding, Demands):
             if getattr(config, option) and not has_ids:
                 help = "put a tokenize or rename stage before it, and keep input_ids"
                 raise self.fault("unknown-field", f"needs input_ids for {option}", help, option)
+
+    def _check_shifted(self, chunk: Chunk, table: Table) -> None:
+        for name, column in table.items():
+            if (prefix := prefix_of(name, "labels")) is None:
+                continue
+            labels, ids = flags(column), flags(table.get(f"{prefix}input_ids"))
+            if labels is None or ids is None:
+                continue
+            # Null labels are empty here, and are made later.
+            if len(odd := ((labels.lengths != ids.lengths) & (labels.lengths > 0)).nonzero()[0]):
+                sample = where(self, chunk.lowered("samples"), int(odd[0]))
+                message = f'shifts "{name}", which is not as long as its ids in {sample}'
+                help = "store a label for each token, with -100 where nothing is learnt"
+                self.warn("unaligned-labels", message, help, "labels")
 
     def _check_ids(self, table: Table) -> None:
         size = self.config.vocab_size
