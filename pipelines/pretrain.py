@@ -9,6 +9,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# Imported after init_process_group, as torch would do, this keeps the group for good. Gloo's
+# threads then outlive destroy_process_group, and still run while the interpreter shuts down.
+import torch.distributed.nn
 from torch import nn
 
 import feedline
