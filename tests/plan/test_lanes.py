@@ -136,9 +136,10 @@ def test_a_rank_runs_transforms_only_on_its_own_lanes(tmp_path):
     note = {"type": "map", "fn": "seen_by_lane:note"}
     pack = {"type": "pack", "length": 4}
     spec = chain(
-        corpus(tmp_path, 1, [4] * 900), REPEAT, note, pack, BATCH, lanes(6), root=str(tmp_path)
+        corpus(tmp_path, 1, [4] * 9000), REPEAT, note, pack, BATCH, lanes(6), root=str(tmp_path)
     )
-    loader = feedline.load(spec, rank=1, world_size=3)
+    # Reading ahead must not reach the second pass, in which a lane has other rows.
+    loader = feedline.load(spec, ["runner.prefetch=4"], rank=1, world_size=3)
     steps([loader], 4)
     loader.close()
     seen = __import__("seen_by_lane").SEEN
