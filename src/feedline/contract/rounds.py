@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -194,9 +194,5 @@ def changed(source: BlockSource, unit: Unit) -> StateError:
     )
 
 
-def _gathered(tasks: Sequence[Any]) -> list[Open]:
-    found: dict[int, Open | None] = {}
-    in_parallel(
-        [partial(lambda at: found.update({at: tasks[at]()}), at) for at in range(len(tasks))]
-    )
-    return [each for at in range(len(tasks)) if (each := found[at])]
+def _gathered(tasks: Sequence[Callable[[], Open | None]]) -> list[Open]:
+    return list(filter(None, in_parallel(tasks)))

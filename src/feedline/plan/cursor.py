@@ -80,17 +80,15 @@ class Cursor(NamedTuple):
             reader = Reader(self.positions[0])
             chunk = reader.read(count)
             return chunk, self._moved(len(chunk), {0: reader})
-        count, parts = self._capped(count), {}
+        count = self._capped(count)
         readers = {
             at: Reader(each) for at, each in self.positions.items() if self._share(at, count)
         }
 
-        def read(lane: int) -> None:
-            parts[lane] = readers[lane].read(self._share(lane, count))
-
         epoch = next(iter(self.positions.values())).segment.snapshot.epoch
         width = _AT_ONCE if epoch.slow and not epoch.one_thread else 1
-        in_parallel([partial(read, lane) for lane in readers], width)
+        reads = [partial(each.read, self._share(at, count)) for at, each in readers.items()]
+        parts = dict(zip(readers, in_parallel(reads, width), strict=True))
         moved = self._moved(count, readers)
         first = (min(self.positions) - self.batches) % self.stride
         picks = (self.batches + np.arange(first, count, self.stride)) % self.lanes

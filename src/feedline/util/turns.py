@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter, thread_time
 from typing import Any, TypeVar
+
+from feedline.util.threads import Tasks
 
 T = TypeVar("T")
 
 _MOST_HELPERS = 15
 
 
-class _Group:
+class _Group(Tasks[Any]):
     def __init__(self, tasks: Sequence[Callable[[], Any]], outer: _Group | None) -> None:
+        super().__init__(tasks)
         self.outer = outer
         self.turn: threading.Lock = outer.turn if outer else threading.Lock()
-        self.pending = deque(enumerate(tasks))
-        self.results: list[Any] = [None] * len(tasks)
-        self.errors: dict[int, BaseException] = {}
-        self.helpers: list[threading.Thread] = []
-
-    def work(self) -> None:
-        while self.pending and not self.errors:
-            at, task = self.pending.popleft()
-            try:
-                self.results[at] = task()
-            except BaseException as error:
-                self.errors[at] = error
 
     def help(self) -> None:
         with self.turn:
@@ -64,9 +54,7 @@ def in_turns(tasks: Sequence[Callable[[], T]]) -> list[T]:
                     helper.join()
     finally:
         _current.group = group.outer
-    if group.errors:
-        raise group.errors[min(group.errors)]
-    return group.results
+    return group.results()
 
 
 def idle_seconds() -> float:
@@ -91,9 +79,7 @@ def _turn_given_up() -> Iterator[None]:
     group: _Group | None = own
     while group:
         if group.pending and not group.errors and len(group.helpers) < _MOST_HELPERS:
-            helper = threading.Thread(target=group.help, name="feedline-read", daemon=True)
-            helper.start()
-            group.helpers.append(helper)
+            group.add_helper(group.help)
         group = group.outer
     _current.group = None
     own.turn.release()
