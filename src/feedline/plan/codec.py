@@ -44,13 +44,8 @@ def save(
     """
     lanes = {lane: Encoder(sources).tree(each) for lane, each in cursor.positions.items()}
     tree = {"lanes": cursor.lanes, "top": _described(laned)} if laned else lanes.pop(0)
-    body = {"seed": seed, "edited": cursor.edited, **tree}
-    if cursor.removed:
-        body["removed"] = cursor.removed
-    if cursor.steered:
-        body["steered"] = cursor.steered
-    if corrected:
-        body["corrected"] = corrected
+    notes = {"removed": cursor.removed, "steered": cursor.steered, "corrected": corrected}
+    body = {"seed": seed, "edited": cursor.edited, **tree, **_filled(notes)}
     state = {
         "format": FORMAT,
         "version": version,
@@ -148,14 +143,16 @@ def _digests(stages: str) -> Node:
     return {"listing": digest(listings), "spec": digest(stages)}
 
 
+def _named(order: Order) -> Node:
+    return {"name": order.name, "type": order.type_name, "options": order.signature()}
+
+
 def _described(revision: Revision) -> Node:
-    order, inputs = revision.order, list(map(_described, revision.fresh.values()))
-    return {
-        "name": order.name,
-        "type": order.type_name,
-        "options": order.signature(),
-        "inputs": inputs,
-    }
+    return {**_named(revision.order), "inputs": list(map(_described, revision.fresh.values()))}
+
+
+def _filled(node: Node) -> Node:
+    return {key: each for key, each in node.items() if each}
 
 
 def _text(value: Any) -> str:
@@ -207,8 +204,8 @@ class Encoder:
 
     def tree(self, position: Position) -> Node:
         top = self.position(position)
-        left_out = _left_out(position, top)
-        return {"held": list(self.held), "top": top} | ({"left_out": left_out} if left_out else {})
+        lists = _filled({"left_out": _left_out(position, top)})
+        return {"held": list(self.held), "top": top, **lists}
 
     def position(self, position: Position) -> Node:
         segment, offset = position
@@ -226,21 +223,17 @@ class Encoder:
             "dropped": [[*key, *counts] for key, counts in sorted(snapshot.dropped.items())],
             "inputs": [self.position(each) for each in snapshot.inputs],
         }
-        filled = {key: each for key, each in parts.items() if each}
-        return self._revision(snapshot.revision, False) | filled
+        return self._revision(snapshot.revision, False) | _filled(parts)
 
     def _revision(self, revision: Revision, future: bool) -> Node:
-        order = revision.order
-        out: Node = {"name": order.name, "type": order.type_name, "options": order.signature()}
+        out = _named(revision.order)
         if future:
             out["wired"] = revision.inputs
             out["fresh"] = [self._revision(each, True) for each in revision.fresh.values()]
             out["gone"] = sorted(self._sources[each] for each in revision.gone)
         if revision.next is not None:
             out["until"], out["next"] = revision.until, self._revision(revision.next, True)
-        if revision.sizes:
-            out["sizes"] = revision.sizes
-        return out
+        return out | _filled({"sizes": revision.sizes})
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, Chunk):

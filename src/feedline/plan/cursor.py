@@ -124,10 +124,7 @@ class Cursor(NamedTuple):
 
     def drops(self) -> Drops:
         """Return all that the followed lanes have dropped on the way here."""
-        total: Drops = {}
-        for position in self.positions.values():
-            total = add_drops(total, position.drops())
-        return total
+        return add_drops(*(each.drops() for each in self.positions.values()))
 
     def _share(self, lane: int, count: int) -> int:
         before = lane_batches(self.batches, lane, self.lanes)

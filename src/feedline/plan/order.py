@@ -45,9 +45,9 @@ class Order(Protocol):
         """Raise if, having read so many items and given none, it never will give any."""
 
 
-def add_drops(one: Drops, other: Drops) -> Drops:
-    total = dict(one)
-    for key, (samples, tokens) in other.items():
+def add_drops(*parts: Drops) -> Drops:
+    total: dict[tuple[str, str], tuple[int, int]] = {}
+    for key, (samples, tokens) in (each for part in parts for each in part.items()):
         before = total.get(key, (0, 0))
         total[key] = before[0] + samples, before[1] + tokens
     return total

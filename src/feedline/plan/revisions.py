@@ -36,10 +36,8 @@ def enter(snapshot: Snapshot, rest: Chunk, start: Start) -> Snapshot:
                     dropped = add_drops(dropped, _lost(before, held, state[key], own=False))
     rest = revision.order.edit(before, state, rest, snapshot.pass_, snapshot.given)
 
-    wanted = _kept_inputs(revision)
     positions: dict[str, Position] = {}
-    for name, position in zip(snapshot.revision.inputs, snapshot.inputs, strict=True):
-        dropped = add_drops(dropped, _collect(name, position, wanted, positions))
+    dropped = add_drops(dropped, _collect(snapshot, _kept_inputs(revision), positions))
     inputs = tuple(
         _wire(name, revision, positions, snapshot.epoch, start) for name in revision.inputs
     )
@@ -54,22 +52,19 @@ def _kept_inputs(revision: Revision) -> set[str]:
     return kept.union(*map(_kept_inputs, revision.fresh.values()))
 
 
-def _collect(
-    name: str, position: Position, wanted: Collection[str], positions: dict[str, Position]
-) -> Drops:
-    """Put the wanted stages at or under `position` in `positions`; count what the others held."""
-    if name in wanted:
-        positions[name] = position
-        return {}
-    snapshot, rest = position.drawn()
-    order, nothing = snapshot.revision.order, Chunk.empty()
-    dropped = add_drops(snapshot.dropped, _lost(order, rest, nothing, own=True))
-    dropped = add_drops(
-        dropped, _lost(order, snapshot.state.get("carry", nothing), nothing, own=False)
-    )
-    for inner, at in zip(snapshot.revision.inputs, snapshot.inputs, strict=True):
-        dropped = add_drops(dropped, _collect(inner, at, wanted, positions))
-    return dropped
+def _collect(above: Snapshot, wanted: Collection[str], positions: dict[str, Position]) -> Drops:
+    """Put the wanted stages under a snapshot in `positions`; count what the others held."""
+    found: list[Drops] = []
+    for name, position in zip(above.revision.inputs, above.inputs, strict=True):
+        if name in wanted:
+            positions[name] = position
+            continue
+        snapshot, rest = position.drawn()
+        order, nothing = snapshot.revision.order, Chunk.empty()
+        found += snapshot.dropped, _lost(order, rest, nothing, own=True)
+        found.append(_lost(order, snapshot.state.get("carry", nothing), nothing, own=False))
+        found.append(_collect(snapshot, wanted, positions))
+    return add_drops(*found)
 
 
 def _wire(

@@ -133,7 +133,4 @@ class Position(NamedTuple):
 
     def drops(self) -> Drops:
         """Return all that the stages have dropped on the way here."""
-        total: Drops = {}
-        for snapshot, _ in self.all_drawn():
-            total = add_drops(total, snapshot.dropped) if snapshot.dropped else total
-        return total
+        return add_drops(*(snapshot.dropped for snapshot, _ in self.all_drawn()))

@@ -45,11 +45,13 @@ def check(graph: Graph, saved: Applied, positions: Iterable[Position], allow_cha
                 f"come twice or never. It has been corrected: {faults}"
             )
             help = "resume with the release and the cache folder that saved the state"
-            if not allow_changes:
-                raise StateError(
-                    f"{corrected} {message}.\n  {help}, or accept that with allow_changes=True"
-                )
-            corrected.warn("replay-differs", message, help)
+            replay_differs(corrected, message, help, allow_changes)
+
+
+def replay_differs(stage: Stage, message: str, help: str, allow_changes: bool) -> None:
+    if not allow_changes:
+        raise StateError(f"{stage} {message}.\n  {help}, or accept that with allow_changes=True")
+    stage.warn("replay-differs", message, help)
 
 
 def _pairs(graph: Graph) -> Iterator[tuple[Stage, CorrectedOrder]]:

@@ -73,7 +73,7 @@ class Fetcher:
                     self._alone(out, chunk[at : at + 1], stretch.repeat and at == len(chunk) - 1)
             if self._grows:
                 out.size = max(out.size, self.delivery.weigh(out.batches))
-            out.tally = Tally.of(self.graph, chunk[:-1] if stretch.repeat else chunk)
+            out.tally = Tally.of(self.graph, stretch.real)
         except BaseException as error:
             out.error = error
         return out

@@ -227,10 +227,7 @@ class Loader:
 
     def stats(self) -> dict[str, float]:
         """Return this rank's counts and times since the loader was made, as flat numbers."""
-        block, pending = self._block, Chunk.empty()
-        if block is not None:
-            real = len(block.stretch.chunk) - block.stretch.repeat
-            pending = block.stretch.chunk[: min(self._given, real)]
+        pending = self._block.stretch.real[: self._given] if self._block else Chunk.empty()
         dropped = add_drops(bad_rows(self._graph), self._here().drops())
         found = self._stats.flat(pending, dropped, self._fetcher.clock.seconds)
         found["batches"] += self._given - len(pending)
@@ -305,10 +302,9 @@ class Loader:
         if (block := self._block) is None:
             return
         stats, stretch, given = self._stats, block.stretch, self._given
-        real = min(given, len(stretch.chunk) - stretch.repeat)
         whole = block.tally if given == len(stretch.chunk) else None
-        stats.tally += whole or Tally.of(self._graph, stretch.chunk[:real])
-        stats.repeats += given - real
+        stats.tally += (tally := whole or Tally.of(self._graph, stretch.real[:given]))
+        stats.repeats += given - tally.batches
         self._cursor, self._block, self._given = self._here(), None, 0
 
     def _start(self) -> Prefetcher:
@@ -366,8 +362,8 @@ class Loader:
         graph = self._graph
         if self._resumed.batches == 0:
             check_steps(graph, schedule)
-        dropped = add_drops(schedule.cursor.drops(), left_over(graph, schedule.left_over))
-        self._stats.dropped = add_drops(self._stats.dropped, dropped)
+        uneven = left_over(graph, schedule.left_over)
+        self._stats.dropped = add_drops(self._stats.dropped, schedule.cursor.drops(), uneven)
         self._begin(self.epoch + 1)
 
 

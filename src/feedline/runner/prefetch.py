@@ -97,10 +97,9 @@ class Prefetcher:
         return slot.fetched
 
     def stop(self) -> None:
-        if os.getpid() != self._process:
-            self.stopped = True
-            return
         self.stopped = True
+        if os.getpid() != self._process:
+            return
         # A collection of garbage can get here on a worker, even one that holds the guard.
         if threading.current_thread() in self._threads:
             threading.Thread(target=self.stop, daemon=True).start()

@@ -35,14 +35,9 @@ def save(graph: Graph, cursor: Cursor) -> dict[str, Any]:
     laned = graph.output.stream.lanes
     top = Revision.of(StageOrder(steered_graph(graph, cursor.steered).top)) if laned else None
     newer = laned or cursor.steered or graph.output.stream.streamed
-    return codec.save(
-        cursor,
-        graph.context.seed,
-        _names(graph),
-        top,
-        2 if newer or any(map(excludes, graph.stages)) else 1,
-        corrections.applied(graph),
-    )
+    version = 2 if newer or any(map(excludes, graph.stages)) else 1
+    applied = corrections.applied(graph)
+    return codec.save(cursor, graph.context.seed, _names(graph), top, version, applied)
 
 
 def restore(
@@ -105,16 +100,13 @@ def _replayed(
     """Plan the lanes that a state lacks from the start, if that is allowed."""
     missing = [lane for lane in start.positions if lane not in saved]
     if missing and (edited or graph.context.runner.missing_lanes != "replay"):
-        replay = "set runner.missing_lanes: replay, which plans them again from the start"
+        replay = "; or set runner.missing_lanes: replay, which plans them again from the start."
+        if edited:
+            replay = ". They cannot be planned again, since the spec was edited."
         raise StateError(
             f"the state lacks {codec.lane_names(missing)}, which this rank follows. Save the state "
             "that feedline.integrations.gather_state gives, or join all ranks' states with "
-            "feedline.merge_states"
-            + (
-                ". They cannot be planned again, since the spec was edited."
-                if edited
-                else f"; or {replay}."
-            )
+            f"feedline.merge_states{replay}"
         )
     positions = dict(start.positions)
     for lane in missing:
@@ -175,7 +167,12 @@ class _Tree:
         graph = self.graph
         position = self.decoder.position(epoch)
         if name := self.decoder.differing(_names(graph)):
-            self._refuse_replay(self.known[name], allow_changes)
+            message = (
+                "now gets other samples in the window that was open when the state was saved, so "
+                "some samples come twice and some never"
+            )
+            help = "a function or plugin before it gives other results now: undo what changed them"
+            corrections.replay_differs(self.known[name], message, help, allow_changes)
         if changed:
             self.edit(position)
             for revision, until, following in self.endings:
@@ -206,11 +203,12 @@ class _Tree:
         revision, name = snapshot.revision, snapshot.revision.order.name
         if name not in self.present:
             return any(reopened)
-        gone = [each for each in self._sources_under(name) if each not in self.present]
+        before = self.before
+        gone = [n for n in under(before, name) if not before[n].inputs and n not in self.present]
         # An edit may change the size of an input, and with it where a fraction of a pass ends.
         sizes = sorted(snapshot.epoch.sizes.items()) if len(self.endings) > endings else []
         revision.sizes = {k: size for k, size in sizes if k.partition(" ")[2] in revision.inputs}
-        changed = self.before[name] != Described.of(self.present[name])
+        changed = before[name] != Described.of(self.present[name])
         if changed and not (gone or any(reopened)) and self._outdone(revision, snapshot.at):
             revision.order = StageOrder(self.present[name])
         elif gone or any(reopened) or changed or revision.sizes:
@@ -232,27 +230,8 @@ class _Tree:
             cast(WeightedMixer, each).only_steers(first) for each in later
         )
 
-    @staticmethod
-    def _refuse_replay(stage: Stage, allow_changes: bool) -> None:
-        message = (
-            "now gets other samples in the window that was open when the state was saved, so "
-            "some samples come twice and some never"
-        )
-        help = "a function or plugin before it gives other results now: undo what changed them"
-        if not allow_changes:
-            raise StateError(
-                f"{stage} {message}.\n  {help}, or accept that with allow_changes=True"
-            )
-        stage.warn("replay-differs", message, help)
-
     def _source_id(self, name: str) -> int | None:
         return self.known[name].source_ids[0] if name in self.known else None
-
-    def _sources_under(self, name: str) -> Iterator[str]:
-        if not self.before[name].inputs:
-            yield name
-        for each in self.before[name].inputs:
-            yield from self._sources_under(each)
 
     def _revised(self, stage: Stage, gone: frozenset[int] = frozenset()) -> Revision:
         inputs = [planned(each) for each in stage.inputs]
@@ -271,8 +250,7 @@ class _Tree:
         if stage is None:
             # One for all lanes, since each removed source takes a number.
             if (key := digest([name, options, names])) not in self.stand_ins:
-                made = stand_in(name, node["type"], options, inputs, self.graph)
-                self.stand_ins[key] = made
+                self.stand_ins[key] = stand_in(name, node["type"], options, inputs, self.graph)
             stage = self.stand_ins[key]
         elif Described.of(stage) != Described(node["type"], options, names):
             values = stage.config.model_dump(exclude_unset=True, exclude=set(stage.editable))

@@ -26,10 +26,8 @@ def start_of(
     graph: Graph, epoch: int, ranks: Ranks = EVERY_LANE, steered: Steered | None = None
 ) -> Cursor:
     """Return the start of an epoch, in the lanes that hold a rank's batches."""
-    revision, lanes = (
-        Revision.of(StageOrder(steered_graph(graph, steered or {}).top)),
-        graph.context.lanes,
-    )
+    revision = Revision.of(StageOrder(steered_graph(graph, steered or {}).top))
+    lanes = graph.context.lanes
     positions = {lane: begin(revision, at) for lane, at in epochs(graph, epoch, ranks).items()}
     limit = graph.output.stream.size if lanes > 1 else None
     return Cursor(epoch, 0, positions, lanes, limit, steered=steered or {})
@@ -68,6 +66,10 @@ class Stretch:
     repeat: bool = False
     """Whether the last batch only fills the last step, under `uneven: pad`."""
 
+    @property
+    def real(self) -> Chunk:
+        return self.chunk[:-1] if self.repeat else self.chunk
+
 
 class Schedule:
     def __init__(self, graph: Graph, cursor: Cursor, ranks: Ranks) -> None:
@@ -83,12 +85,8 @@ class Schedule:
         """Return up to so many steps, or None at the end of the epoch."""
         if self.ended:
             return None
-        start, rank, size, stride = (
-            self.cursor,
-            self.ranks.rank,
-            self.ranks.size,
-            self.cursor.stride,
-        )
+        start, stride = self.cursor, self.cursor.stride
+        rank, size = self.ranks.rank, self.ranks.size
         chunk, span = self._read_enough(steps)
         tail = span % size if self.ended else 0
         whole = (span - tail) // stride

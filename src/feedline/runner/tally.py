@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,14 +57,7 @@ class Tally:
         return cls(len(chunk), samples, tokens, filled, room, microseconds)
 
     def __add__(self, other: Tally) -> Tally:
-        return Tally(
-            self.batches + other.batches,
-            self.samples + other.samples,
-            self.tokens + other.tokens,
-            self.filled + other.filled,
-            self.room + other.room,
-            self.microseconds + other.microseconds,
-        )
+        return Tally(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def padding(self) -> float:

@@ -127,7 +127,7 @@ class BlendBy(Draws, WeightedMixer):
         if not step.state["begun"] and step.lane == 0:
             lost = sum(len(values.rows(name)) for name in self._unweighted)
             unweighted = {(self.name, "unweighted"): (lost, self._lost_tokens())} if lost else {}
-            step.dropped = add_drops(add_drops(step.dropped, values.dropped), unweighted)
+            step.dropped = add_drops(step.dropped, values.dropped, unweighted)
         step.inputs = _Readers(values, step, blend)
         chunk = blend.plan(step, count)
         # The planner moves the stage's real input on by these readers, and that stays unread.
