@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from feedline.builder.blueprint import Blueprint
-from feedline.builder.graph import Graph, assemble
+from feedline.builder.graph import Graph, assemble, checked_graph
 from feedline.spec.read import SpecLike, read
 
 __all__ = ["Blueprint", "Graph", "assemble", "build"]
@@ -21,11 +21,8 @@ def build(
 ) -> Graph:
     """Return the graph of one output, with no data opened, or raise every fault found."""
     blueprint = Blueprint(read(spec, overrides, key=key, offline=offline))
-    if any(each.severity == "error" for each in blueprint.diagnostics):
+    if blueprint.errors:
         for name in blueprint.outputs:
             assemble(blueprint, name)
         blueprint.raise_errors()
-    graph = assemble(blueprint, blueprint.choose(output))
-    blueprint.raise_errors()
-    assert graph is not None
-    return graph
+    return checked_graph(blueprint, blueprint.choose(output))

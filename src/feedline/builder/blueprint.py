@@ -245,10 +245,8 @@ class Blueprint:
             self.report([Diagnostic("bad-plugin", message, help, (*at, "type"))])
             return None
         if stage is None and self._plugins_sound:
-            message, help = (
-                f'{subject} has the unknown type "{kind}"',
-                suggest(kind, registry.names(), "Types"),
-            )
+            message = f'{subject} has the unknown type "{kind}"'
+            help = suggest(kind, registry.names(), "Types")
             self.report([Diagnostic("unknown-type", message, help, (*at, "type"))])
         return stage
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal, NamedTuple
 
 from feedline.errors import suggest
@@ -12,16 +13,9 @@ class Code(NamedTuple):
     meaning: str
 
 
-def _error(meaning: str) -> Code:
-    return Code("error", meaning)
-
-
-def _warning(meaning: str) -> Code:
-    return Code("warning", meaning)
-
-
-def _either(meaning: str) -> Code:
-    return Code("error or warning", meaning)
+_error = partial(Code, "error")
+_warning = partial(Code, "warning")
+_either = partial(Code, "error or warning")
 
 
 _FILES = {

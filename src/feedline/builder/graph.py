@@ -86,9 +86,7 @@ class Graph:
     def _leave_out_absent(self) -> None:
         if (pruned := without_absent(self.blueprint, self.stages)) is None:
             return
-        graph = assemble(pruned, self.output.name)
-        pruned.raise_errors()
-        assert graph is not None
+        graph = checked_graph(pruned, self.output.name)
         self.left_out = frozenset({s.name for s in self.sources} - {s.name for s in graph.sources})
         graph.context.world_size, graph.context.heads = self.context.world_size, self.context.heads
         self.context, self.stages, self.sources = graph.context, graph.stages, graph.sources
@@ -186,6 +184,14 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
     return graph
 
 
+def checked_graph(blueprint: Blueprint, output: str) -> Graph:
+    """As `assemble`, but raise the blueprint's faults."""
+    graph = assemble(blueprint, output)
+    blueprint.raise_errors()
+    assert graph is not None
+    return graph
+
+
 def _check_window(stage: Stage) -> None:
     """Here, since a plugin's `describe` need not call its base class's."""
     size = getattr(stage.config, "window", None)
@@ -213,20 +219,17 @@ def _do(stage: Stage, job: Job) -> None:
 
 def _listed_jobs(stages: Sequence[Stage]) -> list[Job]:
     """Ask each stage for its jobs. Those that list files on servers do so at the same time."""
-    found: dict[str, list[Job]] = {}
 
-    def ask(stage: Stage) -> None:
+    def ask(stage: Stage) -> list[Job]:
         with _blamed(stage):
             if stage.inputs:
                 _check_window(stage)
                 stage.stream = stage.describe()
-            found[stage.name] = [partial(_do, stage, job) for job in jobs_of(stage)]
+            return [partial(_do, stage, job) for job in jobs_of(stage)]
 
-    in_parallel([partial(ask, stage) for stage in stages if is_remote(stage)])
-    for stage in stages:
-        if stage.name not in found:
-            ask(stage)
-    return [job for stage in stages for job in found[stage.name]]
+    remote = {stage.name: partial(ask, stage) for stage in stages if is_remote(stage)}
+    listed = dict(zip(remote, in_parallel([*remote.values()]), strict=True))
+    return [job for s in stages for job in (listed[s.name] if s.name in listed else ask(s))]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from feedline.builder.blueprint import Blueprint
-from feedline.builder.graph import Graph, assemble
+from feedline.builder.graph import Graph, checked_graph
 from feedline.errors import KeyPath
 from feedline.spec.document import Document
 
@@ -19,10 +19,7 @@ def portable(graph: Graph) -> tuple[Any, ...]:
 
 def rebuilt(plain: Any, typed: set[KeyPath], output: str) -> Graph:
     blueprint = Blueprint(Document(*plain, overridden=typed.__contains__))  # type: ignore[misc]
-    graph = assemble(blueprint, output)
-    blueprint.raise_errors()
-    assert graph is not None
-    return graph
+    return checked_graph(blueprint, output)
 
 
 def _keys(data: Any, at: KeyPath) -> list[KeyPath]:
