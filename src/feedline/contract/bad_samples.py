@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from feedline.contract.sieving import take_kept
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Array, Mask
@@ -102,8 +103,4 @@ def plan_sound(
     for at, error in faults(ahead).items():
         skip_or_raise(stage, ahead[at : at + 1], error)
         bad[at] = True
-    kept = (~bad).nonzero()[0]
-    used = int(kept[-1]) + 1 if len(kept) else len(ahead)
-    step.input.skip(used)
-    step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
-    return ahead if len(kept) == len(ahead) else ahead.take(kept)
+    return take_kept(step, ahead, ~bad, bad, count, "bad")

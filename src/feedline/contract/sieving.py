@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
-from feedline.data.offsets import Ints, Mask
+from feedline.data.offsets import Mask
 from feedline.plan.step import Step
 
 
-def candidates_ahead(stage: Stage, step: Step, count: int) -> Chunk:
-    """Peek at `count` items or more. Where that costs, only as many as were just dropped."""
-    cheap = not stage.stream.costly and not stage.stream.unsized
-    reach = 4096 if cheap else min(_missed(step)[0], step.epoch.chunk)
-    return step.input.peek(max(count, reach and min(step.input.ready(), reach)))
+def sieve(
+    stage: Stage, step: Step, count: int, test: Callable[[Chunk], tuple[Mask, Mask]], reason: str
+) -> Chunk | None:
+    """Plan up to `count` items that pass. `test` marks those, and the ones that are bad."""
+    missed = step.epoch.scratch.setdefault((step.name, "missed"), [0])
+    # Where looking costs, only as far again as the run that was just dropped.
+    costs = stage.stream.costly or stage.stream.unsized
+    reach = min(missed[0], step.epoch.chunk) if costs else 4096
+    if not len(ahead := step.input.peek(max(count, reach and min(step.input.ready(), reach)))):
+        step.input.finish()
+        return None
+    kept = take_kept(step, ahead, *test(ahead), count, reason)
+    missed[0] = 0 if len(kept) else missed[0] + len(ahead)
+    return kept
 
 
-def take_kept(step: Step, keep: Mask, count: int) -> tuple[Ints, int]:
-    """Move on past up to `count` kept items. Return their places, and how many items that used."""
-    kept, missed = keep.nonzero()[0][:count], _missed(step)
-    used = step.input.skip(int(kept[-1]) + 1 if len(kept) else len(keep))
-    missed[0] = 0 if len(kept) else missed[0] + used
-    return kept, used
-
-
-def _missed(step: Step) -> list[int]:
-    found: list[int] = step.epoch.scratch.setdefault((step.name, "missed"), [0])
-    return found
+def take_kept(step: Step, ahead: Chunk, keep: Mask, bad: Mask, count: int, reason: str) -> Chunk:
+    """Move on past up to `count` kept items, and count the others among them as dropped."""
+    kept = keep.nonzero()[0][:count]
+    used = step.input.skip(int(kept[-1]) + 1 if len(kept) else len(ahead))
+    step.drop(reason, ahead.take((~(keep | bad))[:used].nonzero()[0]))
+    step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
+    return ahead if len(kept) == len(ahead) else ahead.take(kept)

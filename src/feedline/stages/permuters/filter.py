@@ -22,7 +22,7 @@ from feedline.contract.bad_samples import sifted, skip_or_raise
 from feedline.contract.expression import Expression
 from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported, need_key
-from feedline.contract.sieving import candidates_ahead, take_kept
+from feedline.contract.sieving import sieve
 from feedline.contract.stalls import watched
 from feedline.data import columns
 from feedline.data.fields import ANY, find
@@ -133,20 +133,18 @@ class Filter(Lookups, Stage):
         return found
 
     def plan(self, step: Step, count: int) -> Chunk | None:
-        if not len(ahead := candidates_ahead(self, step, count)):
-            step.input.finish()
-            return None
-        keep, bad = self._test(ahead)
-        if excluding := self.config.exclude is not None:
+        if self.config.exclude is None:
+            return sieve(self, step, count, self._test, "filtered")
+
+        def unlisted(ahead: Chunk) -> tuple[Mask, Mask]:
+            keep, bad = self._test(ahead)
             record = step.epoch.left_out.setdefault(self.name, LeftOut())
-            keep = ~(record.decided(step.pass_, step.state.get("seen", 0), ~(keep | bad)) | bad)
-        kept, used = take_kept(step, keep, count)
-        if excluding:
-            step.state["seen"] = step.state.get("seen", 0) + used
-        reason = "excluded" if excluding else "filtered"
-        step.drop(reason, ahead.take((~(keep | bad))[:used].nonzero()[0]))
-        step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
-        return ahead.take(kept)
+            return ~(record.decided(step.pass_, seen, ~(keep | bad)) | bad), bad
+
+        seen = step.state.get("seen", 0)
+        if (kept := sieve(self, step, count, unlisted, "excluded")) is not None:
+            step.state["seen"] = seen + step.input.consumed
+        return kept
 
     def candidates(self) -> Iterator[Chunk]:
         if not self.stream.costly and self.stream.level == "samples":

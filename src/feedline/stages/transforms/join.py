@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import pydantic
@@ -11,7 +12,7 @@ from feedline.contract.aside import set_aside
 from feedline.contract.bad_samples import bisected, sifted
 from feedline.contract.hooks import Demands, Joins
 from feedline.contract.options import need_key
-from feedline.contract.sieving import candidates_ahead, take_kept
+from feedline.contract.sieving import sieve
 from feedline.contract.stage import Context
 from feedline.contract.upstream import read
 from feedline.data.columns import Table
@@ -99,14 +100,8 @@ class Join(Lookups, Demands, Joins):
     def plan(self, step: Step, count: int) -> Chunk | None:
         if not self._drops:
             return super().plan(step, count)
-        if not len(ahead := candidates_ahead(self, step, count)):
-            step.input.finish()
-            return None
-        found, bad = sifted(self, ahead, lambda part: self.rows_of_other(part) >= 0)
-        kept, used = take_kept(step, found, count)
-        step.drop("unmatched", ahead.take((~(found | bad))[:used].nonzero()[0]))
-        step.drop("bad", ahead.take(bad[:used].nonzero()[0]), 0)
-        return ahead.take(kept)
+        matched = partial(sifted, self, ask=lambda part: self.rows_of_other(part) >= 0)
+        return sieve(self, step, count, matched, "unmatched")
 
     def candidates(self) -> Iterator[Chunk]:
         if not self._drops:
