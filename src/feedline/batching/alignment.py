@@ -9,7 +9,7 @@ from feedline.batching.shapes import aligned
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import CODE, CODES, RAMP, Spans, Table, bits
-from feedline.data.fields import TOKENS, prefix_of
+from feedline.data.fields import TOKENS, prefix_of, ragged
 from feedline.data.stream import Layout
 from feedline.errors import DataError
 
@@ -41,7 +41,7 @@ def with_alignment(table: Table, chunk: Chunk, layout: Layout, pad: Pad) -> tupl
             table[name] = Spans.made(TOKENS, 0, refs[:, LENGTH], RAMP).merged(chunk.packs)
             continue
         column, value = pad(name, column)
-        field = replace(column.field, shape=(None, *column.field.shape[1:]))
+        field = ragged(column.field)
         documents = replace(Spans.of(column.flat(), lengths), field=field)
         documents.pieces[:, CODE] = CODES[field.dtype]
         padding = Spans.made(field, bits(value, field.dtype), gaps)

@@ -19,7 +19,7 @@ from feedline.contract.upstream import Upstream, lookups
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import Column, Spans, Table
-from feedline.data.fields import find
+from feedline.data.fields import find, ragged
 from feedline.data.offsets import Mask
 from feedline.data.per_token import flags, ids_by_field
 from feedline.data.values import numeric
@@ -222,7 +222,5 @@ def _blank(column: Column, size: Any) -> Column:
     if not spans.field.shape:
         return Spans.of(np.full(1, size or 0, columns.CARRIERS[spans.field.dtype]))
     lengths = spans.lengths if size is None else np.array([size], np.int64)
-    field = spans.field
-    if lengths[0] != spans.lengths[0]:
-        field = replace(field, shape=(None, *field.shape[1:]))
+    field = spans.field if lengths[0] == spans.lengths[0] else ragged(spans.field)
     return Spans.made(field, 0, lengths)

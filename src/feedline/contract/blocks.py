@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.contract import sample_files
 from feedline.contract.block import Block
-from feedline.contract.stage import Context
+from feedline.contract.indexed import IndexedSource
 from feedline.data.fields import Field, Fields
 from feedline.data.offsets import Ints
 from feedline.errors import DataError
@@ -22,7 +22,7 @@ from feedline.storage.index.file import Unit
 from feedline.storage.passing import MOST_AHEAD, Passing
 from feedline.util.threads import new_lock
 
-__all__ = ["Block", "BlockSource", "Section"]
+__all__ = ["Block", "BlockSource"]
 
 _MOST_BAD_AT_START = 10_000
 _MOST_NUMBERED = 4
@@ -31,7 +31,7 @@ _SLACK = 1 << 16
 _lock = new_lock()
 
 
-class BlockSource:
+class BlockSource(IndexedSource):
     """For a `FileSource` that can be streamed. Write `cuts`, unless it has `samples`.
 
     A block ends at the first row border at or after `block_bytes` of content, or with its section.
@@ -44,18 +44,10 @@ class BlockSource:
         "Fix the value, leave the field out with the option fields, or do without stream: true"
     )
 
-    # From the source.
-    config: Any
-    context: Context
-    fields: Fields
-    suffixes: ClassVar[tuple[str, ...]]
-    units: Callable[..., list[Unit]]
-    samples: Callable[..., Any]
-    decode: Callable[..., Any]
-
     first_names: tuple[str, ...] = ()
     """All the fields of a stream's first block, whether or not they are read."""
 
+    _first: Block | None = None
     _block_fields: Fields | None = None
     _streamed = False
     _numbered: tuple[tuple[File, Ints], ...] = ()
@@ -169,11 +161,8 @@ class BlockSource:
 
     def listing(self, file: File) -> bytes:
         """Read a small file that names the data files."""
-        return (
-            b"".join(file.pieces(0, file.size))
-            if self._streamed and not self._keeps
-            else file.read()
-        )
+        passing = self._streamed and not self._keeps
+        return b"".join(file.pieces(0, file.size)) if passing else file.read()
 
     @cached_property
     def _by_line(self) -> dict[File, bool]:
@@ -185,12 +174,13 @@ class BlockSource:
 
     def first_block(self, units: Sequence[Unit]) -> Block | None:
         self._declared = vars(self).get("_declared", self.fields)
-        self._block_fields, passed = None, 0
+        self._first, self._block_fields, passed = None, None, 0
         for unit in units:
             for section in self.sections(unit):
                 with closing(self.blocks_of(unit, section)) as blocks:
                     for block in blocks:
                         if len(block.bad) < block.count:
+                            self._first = block
                             return block
                         if (passed := passed + block.count) > _MOST_BAD_AT_START:
                             raise DataError(

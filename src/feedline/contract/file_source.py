@@ -44,7 +44,7 @@ _INSTEAD = {
 }
 
 
-class FileSource(BlockSource, IndexedSource):
+class FileSource(BlockSource):
     """A source that reads files. Write `samples`.
 
     Its files are indexed once, or with `stream: true` read in blocks as the run goes.
@@ -70,7 +70,6 @@ class FileSource(BlockSource, IndexedSource):
 
     _pass_bytes = 0
     _listed: Sequence[Unit] | None = None
-    _first: Block | None = None
 
     @property
     def streamed(self) -> bool:
@@ -115,10 +114,6 @@ class FileSource(BlockSource, IndexedSource):
             while walks:
                 walks.popitem()[1].close()
         super().close()
-
-    def first_block(self, units: Sequence[Unit]) -> Block | None:
-        self._first = super().first_block(units)
-        return self._first
 
     def identity(self) -> str:
         return self._identity if self.streamed else super().identity()

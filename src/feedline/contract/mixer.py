@@ -220,10 +220,8 @@ class Mixer(Repeats):
                 raise self.fault("wrong-level", message, help, *key)
         for name in most if isinstance(most, dict) else ():
             if name not in self._names:
-                message, help = (
-                    f'has max_passes for "{name}", which it does not mix',
-                    suggest(name, self._names, "Inputs"),
-                )
+                message = f'has max_passes for "{name}", which it does not mix'
+                help = suggest(name, self._names, "Inputs")
                 raise self.fault("unknown-input", message, help, "max_passes", name)
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import pydantic
 
 from feedline.contract.stage import Stage
+from feedline.contract.windowed import put_back
 from feedline.data.chunk import Chunk
 from feedline.data.widths import untagged
 from feedline.plan.order import State
@@ -21,14 +22,14 @@ class Entry(Options):
     at: Natural = pydantic.Field(description="Items that the stage has given in this epoch.")
 
 
-def _check_order(entries: Sequence[Entry]) -> Sequence[Entry]:
+def check_order(entries: Sequence[Any]) -> Sequence[Any]:
     points = [each.at for each in entries]
     if points != sorted(set(points)):
         raise ValueError("each entry of the schedule needs a greater `at` than the last")
     return entries
 
 
-IN_ORDER = pydantic.AfterValidator(_check_order)
+IN_ORDER = pydantic.AfterValidator(check_order)
 
 
 class Scheduled(Stage):
@@ -74,7 +75,7 @@ class Scheduled(Stage):
                 step.state["given"] = now - step.state["earlier"]
                 return Chunk.concat(parts)
             # The rest is grouped again within this call, so that no state has to hold it.
-            self._put_back(step.state, chunk[room:])
+            put_back(self, step.state, untagged(chunk[room:]))
 
     def rescheduled(self, before: Self, state: State, rest: Chunk, pass_: int, given: int) -> Chunk:
         """Do as `edit` does, for the option and its schedule, after so many items of a pass."""
@@ -92,7 +93,7 @@ class Scheduled(Stage):
         points = [at for at in (now, *self.points(), *before.points()) if at >= now]
         differing = [at - now for at in points if self._phase(at)[0] != before._phase(at)[0]]
         if len(rest) > (room := min(differing, default=len(rest))):
-            self._put_back(state, rest[room:])
+            put_back(self, state, untagged(rest[room:]))
         state.pop("given", None)
         if self.config.schedule:
             state |= {"earlier": earlier, "given": given + len(rest[:room])}
@@ -107,8 +108,3 @@ class Scheduled(Stage):
         points = self.points()
         at = bisect.bisect_right(points, now)
         return self.settings()[at], points[at] - now if at < len(points) else 2**62
-
-    def _put_back(self, state: State, items: Chunk) -> None:
-        held = untagged(items.lowered(self.upstream.level))
-        state["carry"] = Chunk.concat([held, state.get("carry", Chunk.empty())])
-        state["drain"] = True

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import nullcontext
 from fractions import Fraction
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -99,7 +100,6 @@ class Source(Lookups, Stage):
         super().__init__(name, config, inputs, context)
         self.id = len(context.sources)
         self.source_ids = [self.id]
-        self._subset: Ints | None = None
         context.sources.append(self)
 
     # What a source provides.
@@ -219,7 +219,7 @@ class Source(Lookups, Stage):
             return places + kept.start if kept.start else places
         if self.config.shuffle is True:
             return self._drawn(places)
-        return self._sorted_subset()[places]
+        return self._subset[places]
 
     def _drawn(self, places: Ints) -> Ints:
         from feedline.kernels.random import permute
@@ -227,16 +227,15 @@ class Source(Lookups, Stage):
         key = random_key("slice", self.config.slice_seed)
         return permute(key, self.rows or 0, places + self._kept().start)
 
-    def _sorted_subset(self) -> Ints:
-        if self._subset is None:
-            self._subset = np.sort(self._drawn(np.arange(len(self._kept()))))
-        return self._subset
+    @cached_property
+    def _subset(self) -> Ints:
+        return np.sort(self._drawn(np.arange(len(self._kept()))))
 
     def _block_bounds(self) -> Ints:
         kept = self._kept()
         if self.config.slice_seed is None:
             return np.clip(self.blocks(), kept.start, kept.stop) - kept.start
-        return np.searchsorted(self._sorted_subset(), self.blocks())
+        return np.searchsorted(self._subset, self.blocks())
 
 
 def by_blocks(

@@ -193,10 +193,8 @@ class Stage(Node):
         return Finder({}, None).absolute(value, folder)
 
     def _finding(self, code: str, message: str, help: str, option: KeyPath) -> Diagnostic:
-        subject = f'stage "{self.name}" (type {self.type_name})'
-        return Diagnostic(
-            code, f"{subject} {message}", help, ("stages", self.name, *option), not option
-        )
+        said = f"{Stage.__str__(self)} {message}"
+        return Diagnostic(code, said, help, ("stages", self.name, *option), not option)
 
     def __str__(self) -> str:
         return f'stage "{self.name}" (type {self.type_name})'

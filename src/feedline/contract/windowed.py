@@ -47,6 +47,12 @@ def next_window(stage: Stage, step: Step, size: int) -> tuple[Chunk, bool]:
     return Chunk.concat([carry, fresh]), drains or len(fresh) < size
 
 
+def put_back(stage: Stage, state: State, items: Chunk) -> None:
+    """Have some of a stage's items taken apart, and grouped again as a window of their own."""
+    held = [items.lowered(stage.upstream.level), state.get("carry", Chunk.empty())]
+    state.update(carry=Chunk.concat(held), drain=True)
+
+
 class Windowed(Stage):
     """A stage that reorders or batches its input, one window at a time.
 
@@ -103,11 +109,7 @@ class Windowed(Stage):
         old, new = before.config, self.config
         if not len(rest) or all(getattr(old, key) == getattr(new, key) for key in self.regroup):
             return rest
-        held = rest.lowered(self.upstream.level)
-        state["carry"], state["drain"] = (
-            Chunk.concat([held, state.get("carry", Chunk.empty())]),
-            True,
-        )
+        put_back(self, state, rest)
         return Chunk.empty()
 
     def groups(self, step: Step, chunk: Chunk, name: str) -> tuple[Chunk, Ints, Ints]:

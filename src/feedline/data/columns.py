@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import deferred, offsets, pages
-from feedline.data.fields import Field, unify
+from feedline.data.fields import Field, ragged, unify
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.errors import DataError
 
@@ -110,10 +110,7 @@ class Spans:
         pieces = self.pieces.copy()
         pieces[:, COUNT] = np.maximum(np.minimum(start + length, counts) - low, 0)
         pieces[:, ADDRESS] += low * _STRIDES[pieces[:, CODE]] * self.inner
-        field = self.field
-        if not field.is_ragged:
-            field = replace(field, shape=(None, *field.shape[1:]))
-        return Spans(field, pieces, self.rows, self.owners)
+        return Spans(ragged(self.field), pieces, self.rows, self.owners)
 
     def followed_by(self, other: Spans) -> Spans:
         """Append each row of `other` to the same row here."""

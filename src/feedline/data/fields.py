@@ -69,23 +69,23 @@ def holds_ids(name: str) -> bool:
     return prefix_of(name, "input_ids") is not None or prefix_of(name, "labels") is not None
 
 
+def ragged(field: Field) -> Field:
+    """Return the type of a sequence once its length may vary."""
+    return field if field.is_ragged else replace(field, shape=(None, *field.shape[1:]))
+
+
 def unify(one: Field, other: Field) -> Field | None:
     """Return a type that holds both without loss, where they differ at most in width or length."""
     if one == other:
         return one
-    marks = {
-        "computed_by": one.computed_by or other.computed_by,
-        "clash": one.clash or other.clash,
-    }
+    marked = Field(computed_by=one.computed_by or other.computed_by, clash=one.clash or other.clash)
     if "unknown" in (one.kind, other.kind):
-        return Field("unknown", **marks)  # type: ignore[arg-type]
+        return marked
     if one.filled or other.filled:
         filled = unify(one.filled or one, other.filled or other)
         joins = filled is not None or one.kind == other.kind
-        return Field("object", filled=filled, **marks) if joins else None  # type: ignore[arg-type]
-    if one.kind != other.kind or len(one.shape) != len(other.shape):
-        return None
-    if one.shape[1:] != other.shape[1:]:
+        return replace(marked, kind="object", filled=filled) if joins else None
+    if (one.kind, len(one.shape), one.shape[1:]) != (other.kind, len(other.shape), other.shape[1:]):
         return None
     dtype = one.dtype
     if dtype != other.dtype:
@@ -95,5 +95,4 @@ def unify(one: Field, other: Field) -> Field | None:
         # Integers widen to int64 as they are gathered, but to any other type only by a copy.
         dtype = "int64" if pair <= INTEGERS else np.promote_types(dtype, other.dtype).name
     shape = one.shape if one.shape == other.shape else (None, *one.shape[1:])
-    plain = one.plain or other.plain
-    return replace(one, dtype=dtype, shape=shape, plain=plain, **marks)  # type: ignore[arg-type]
+    return replace(marked, kind=one.kind, dtype=dtype, shape=shape, plain=one.plain or other.plain)

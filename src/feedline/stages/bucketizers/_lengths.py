@@ -94,9 +94,8 @@ def per_token_cut(
 
 
 def _is_flat(value: Any, size: int) -> bool:
-    return (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1) and len(
-        value
-    ) == size
+    flat = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return flat and len(value) == size
 
 
 def too_long_error(stage: Stage, chunk: Chunk, at: int, cost: float, limit: str) -> DataError:

@@ -53,14 +53,17 @@ class Batch(Scheduled, Regroups):
 
     def give(self, step: Step, count: int) -> Chunk | None:
         size = self.config.size
-        if self._ends_early:
-            return self._of_one_length(step, count)
+        most = min(count * size, 2**62)
         # Whole batches first: whether a short one follows is for the next call to find out.
-        whole = step.input.available(min(count * size, 2**62)) // size
-        chunk = step.input.read(max(whole, 1) * size)
+        if self._ends_early:
+            carry = step.state.get("carry", Chunk.empty())
+            alike = before_change(Chunk.concat([carry, step.input.peek(most - len(carry))]), True)
+            chunk, _ = next_window(self, step, max(alike // size, 1) * size)
+        else:
+            chunk = step.input.read(max(step.input.available(most) // size, 1) * size)
         if len(chunk) < size and self.config.drop_last:
             step.drop("last", chunk)
-            return None
+            return Chunk.empty() if self._ends_early and "carry" in step.state else None
         return chunk.batched(offsets.every(size, len(chunk))) if len(chunk) else None
 
     def without(self, chunk: Chunk, sources: Collection[int]) -> Chunk:
@@ -76,12 +79,3 @@ class Batch(Scheduled, Regroups):
     @property
     def _ends_early(self) -> bool:
         return self.context.widths_vary and self.upstream.level == "rows"
-
-    def _of_one_length(self, step: Step, count: int) -> Chunk | None:
-        size, carry = self.config.size, step.state.get("carry", Chunk.empty())
-        ahead = Chunk.concat([carry, step.input.peek(min(count * size, 2**62) - len(carry))])
-        chunk, _ = next_window(self, step, max(before_change(ahead, True) // size, 1) * size)
-        if len(chunk) < size and self.config.drop_last:
-            step.drop("last", chunk)
-            return Chunk.empty() if "carry" in step.state else None
-        return chunk.batched(offsets.every(size, len(chunk))) if len(chunk) else None

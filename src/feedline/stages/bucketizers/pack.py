@@ -29,7 +29,7 @@ from feedline.contract.scheduled import IN_ORDER, Entry, Scheduled
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, START, WHOLE
 from feedline.data.columns import Column, Spans, Table, bits
-from feedline.data.fields import ANY, INTEGERS, Field, holds_ids
+from feedline.data.fields import ANY, INTEGERS, TOKENS, Field, holds_ids, ragged
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.data.widths import WIDTH, runs, tag
 from feedline.errors import DataError
@@ -302,7 +302,7 @@ class Pack(Lookups, Scheduled, Regroups, DropsPadding, Windowed):
 
 
 def _packed(field: Field) -> Field:
-    return replace(field, shape=(None, *field.shape[1:])) if field.shape else field
+    return ragged(field) if field.shape else field
 
 
 def _by_row(column: Column, bad: Array | None, packs: Ints) -> list[list[Any]]:
@@ -316,14 +316,8 @@ def _by_row(column: Column, bad: Array | None, packs: Ints) -> list[list[Any]]:
 
 def _with_blanks(column: Spans | None, field: Field | None, bad: Array, chunk: Chunk) -> Spans:
     """Put zeros in place of the spans that could not be read."""
-    field = (
-        column.field
-        if column
-        else field
-        if field and field.shape
-        else Field("array", "int64", (None,))
-    )
-    blanks = Spans.made(field, 0, chunk.refs[bad, LENGTH])
+    declared = field if field and field.shape else TOKENS
+    blanks = Spans.made(column.field if column else declared, 0, chunk.refs[bad, LENGTH])
     if column is None:
         return blanks
     joined = columns.concat([column, blanks])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline.batching.delivery import Block
 from feedline.contract import Stage
+from feedline.contract.order import feeding
 from feedline.data.offsets import Ints, Mask
 from feedline.stages.loaders._runs import Runs
 from feedline.util.cpus import workers_for
@@ -19,14 +19,8 @@ def file_keys(source: int, files: Ints) -> Ints:
     return files.astype(np.int64) + (source << 32)
 
 
-def upstream(stage: Stage) -> Iterator[Stage]:
-    for each in stage.inputs:
-        yield each
-        yield from upstream(each)
-
-
 def group_keys(stage: Stage) -> set[str]:
-    return {each.config.key for each in upstream(stage) if each.type_name == "group_batch"}
+    return {each.config.key for each in feeding(stage) if each.type_name == "group_batch"}
 
 
 def _waiting(stage: Stage) -> int:
@@ -36,8 +30,9 @@ def _waiting(stage: Stage) -> int:
         return value if isinstance(value := getattr(each.config, option, 0), int) else 0
 
     return sum(
-        number(each, "window") * max([1, *(number(before, "size") for before in upstream(each))])
-        for each in upstream(stage)
+        number(each, "window") * max(1, *(number(s, "size") for s in feeding(each.inputs[0])))
+        for each in feeding(stage)
+        if each.inputs
     )
 
 

@@ -6,7 +6,8 @@ import pydantic
 
 from feedline.batching.delivery import Delivers, Delivery
 from feedline.contract import InputConfig, Options, Size, Stage, Stream, register
-from feedline.stages.loaders._shards import group_keys, upstream
+from feedline.contract.order import feeding
+from feedline.stages.loaders._shards import group_keys
 
 
 class Normalize(Options):
@@ -96,7 +97,7 @@ class ToDevice(Delivers, Stage):
         if self.inputs[0].stream.streamed:
             help = "leave resident out; or read the files without stream: true"
             raise self.fault("not-resident", "cannot keep a stream on the device", help, "resident")
-        stages = list(upstream(self))
+        stages = list(feeding(self))
         # A group's name is one value for a whole batch, and stays on the host.
         singles = group_keys(self)
         for name, field in self.inputs[0].stream.fields.items():
@@ -107,7 +108,7 @@ class ToDevice(Delivers, Stage):
                 message = f'cannot keep "{name}" on the device, since it is {field}'
                 help = "leave it out, with `fields` on the source or `keep` on a collate stage"
                 raise self.fault("not-resident", message, help, "resident")
-        cached = {one for each in stages if each.type_name == "cache" for one in upstream(each)}
+        cached = {one for each in stages if each.type_name == "cache" for one in feeding(each)}
         for stage in stages:
             if stage.type_name == "python" and stage not in cached:
                 message = f'cannot keep on the device what "{stage.name}" computes at fetch'

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from feedline.contract import Chunk, Lookups, Mixer, Natural, Options, Stage, State, Stream
 from feedline.contract.order import first_pass, planned
+from feedline.contract.scheduled import check_order
 from feedline.contract.upstream import lookups
 from feedline.data.offsets import Array, Mask
 from feedline.errors import KeyPath
@@ -79,9 +80,7 @@ class WeightedMixer(Lookups, Mixer):
                     )
                 if not 0 < sum(weights.values()) < math.inf:
                     raise ValueError(f"{what} must have a finite sum, and some weight above 0")
-            points = [each.at for each in self.schedule]
-            if points != sorted(set(points)):
-                raise ValueError("each entry of the schedule needs a greater `at` than the last")
+            points = [each.at for each in check_order(self.schedule)]
             if points and points[0] and not (self.weights or self.inputs):
                 raise ValueError("give weights for the start too, or a first entry with at: 0")
             if self.linear and not points:
@@ -157,12 +156,11 @@ class WeightedMixer(Lookups, Mixer):
         return state
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
+        state.pop("sizes", None)
         if self.only_steers(before):
             # The run in progress goes on, and spent inputs stay out, as under a schedule.
-            state.pop("sizes", None)
             return rest
         self._warn_of_past_edits(before, (state["earlier"] + state["given"]) * self.context.lanes)
-        state.pop("sizes", None)
         if self._by_size:
             state["sizes"] = self._sizes()
         return super().edit(before, state, rest)
@@ -192,9 +190,8 @@ class WeightedMixer(Lookups, Mixer):
         )
         current = max(at for at in new if at <= now)
         changed = [at for at in new if new[at] != old.get(at)]
-        if (changed or before.config.weights != self.config.weights) and max(
-            changed or [-1]
-        ) < current:
+        edited = changed or before.config.weights != self.config.weights
+        if edited and max(changed, default=-1) < current:
             message = f"has new weights that do nothing: its schedule's entry at {current:,} holds"
             help = f"edit that entry, or add one with at: {math.ceil(now)}"
             self.warn("ignored-edit", message, help, "schedule")

@@ -68,9 +68,8 @@ def _check(stage: Stage, lanes: Lanes) -> None:
         message = f"would count each lane by itself {under}"
         raise stage.fault("finite-input", message, f'put it after "{lanes.name}"')
     whole = isinstance(stage, Windowed) and stage.window == 2**62 and stage.type_name != "pack"
-    if (whole or stage is lanes or stage.kind == "bucketizer") and not stage.inputs[
-        0
-    ].stream.endless:
+    ends = not stage.inputs[0].stream.endless
+    if ends and (whole or stage is lanes or stage.kind == "bucketizer"):
         message = f'needs an endless input {under}, but "{stage.inputs[0].name}" ends'
         help = "give it a window of some size, and " * whole + _REPEAT
         raise stage.fault("finite-input", message, f"{help}. A take after the lanes ends the run")
