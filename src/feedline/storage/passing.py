@@ -126,11 +126,11 @@ class Window:
         return b"".join(parts)
 
 
-class Cursor(io.RawIOBase):
-    """A stream over a function that returns so many bytes from an offset."""
+class Seekable(io.RawIOBase):
+    """A position in so many bytes. A subclass reads from there."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._at = read, size, 0
+    def __init__(self, size: int) -> None:
+        self._size, self._at = size, 0
 
     def readable(self) -> bool:
         return True
@@ -143,6 +143,14 @@ class Cursor(io.RawIOBase):
             raise ValueError("negative seek position")
         self._at = at
         return at
+
+
+class Cursor(Seekable):
+    """A stream over a function that returns so many bytes from an offset."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        super().__init__(size)
+        self._read = read
 
     def read(self, size: int = -1) -> bytes:
         data = self._read(self._at, self._size if size < 0 else size)

@@ -11,6 +11,7 @@ from feedline.contract import IndexedSource, Source, Stage
 from feedline.errors import DataError
 from feedline.formats.tables import blobs
 from feedline.storage.files import File
+from feedline.storage.passing import Cursor
 from feedline.storage.paths import Finder
 from feedline.storage.urls import public
 
@@ -82,34 +83,25 @@ def streamed(value: Any, step: int | None = None) -> IO[bytes]:
             except OSError as error:
                 raise DataError(f"it cannot be read: {error.strerror}", transient=True) from None
         if step and value.size > 4 * step:
-            return io.BufferedReader(_Ranges(value), step)
+            return io.BufferedReader(_Ranges(value.read, value.size), step)
     return io.BytesIO(encoded(value))
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(Cursor):
     """A remote file. A decoder would take a server's failure for damage, so `close` raises it."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
-        self._failure: DataError | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
+    _failure: DataError | None = None
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max((0, self._at, self._file.size)[whence] + offset, 0)
+        self._at = max((0, self._at, self._size)[whence] + offset, 0)
         return self._at
 
-    def readinto(self, buffer: Any) -> int:
+    def read(self, size: int = -1) -> bytes:
         try:
-            data = b"" if self._failure else self._file.read(self._at, len(buffer))
+            return b"" if self._failure else super().read(size)
         except DataError as error:
-            data, self._failure = b"", error
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+            self._failure = error
+            return b""
 
     def close(self) -> None:
         super().close()

@@ -21,6 +21,7 @@ from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.storage import cache
 from feedline.storage.files import File
+from feedline.storage.passing import Seekable
 from feedline.storage.remote.cache import SEGMENT, Holding, RemoteCache
 from feedline.storage.remote.clients import Info, version_of
 from feedline.storage.remote.retries import Link
@@ -278,26 +279,14 @@ def _warn_of_whole_files(origin: str) -> None:
     )
 
 
-class _Stream(io.RawIOBase):
+class _Stream(Seekable):
     def __init__(self, file: RemoteFile) -> None:
-        self._file, self._at = file, 0
+        super().__init__(file.size)
+        self._file, self._rest = file, file.segments(0)
         self._number, self._data = -1, b""
-        self._rest = file.segments(0)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (at := (0, self._at, self._file.size)[whence] + offset) < 0:
-            raise ValueError("negative seek position")
-        self._at = at
-        return at
 
     def readinto(self, buffer: Any) -> int:
-        if self._at >= self._file.size:
+        if self._at >= self._size:
             return 0
         number, start = divmod(self._at, SEGMENT)
         if number != self._number:
