@@ -116,7 +116,7 @@ def test_nothing_that_is_not_feedlines_is_removed(spec, cache, tmp_path):
 
 def test_every_kind_of_note_is_known_to_it(cache):
     code = "".join(each.read_text() for each in Path(feedline.__file__).parent.rglob("*.py"))
-    kinds = set(re.findall(r'cache\.(?:note|entry)\(\s*"(\w+)"', code))
+    kinds = set(re.findall(r'(?:cache\.note|\bentry)\(\s*"(\w+)"', code))
     for kind in kinds:
         folder.note(kind, "ab" * 16, 1)
     as_json("cache", "prune", "--all")

@@ -95,15 +95,12 @@ class Folder:
         from filelock import FileLock, Timeout
 
         Path(self.path, UNFINISHED).mkdir(parents=True, exist_ok=True)
-        lock = FileLock(Path(self.path, UNFINISHED, "lock"), timeout=0, mode=0o666)
         try:
-            lock.acquire()
+            lock = FileLock(Path(self.path, UNFINISHED, "lock"), timeout=0, mode=0o666).acquire()
         except Timeout:
             raise DataError(f"another export is writing to {self}. Wait for it to end.") from None
-        try:
+        with lock:
             yield
-        finally:
-            lock.release()
 
     def holds(self, name: str) -> str:
         """Return a file's path, in the form that a source would know it by."""

@@ -6,7 +6,7 @@ import errno
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,20 +46,26 @@ def locked(path: Path) -> Iterator[None]:
     """Hold the right to build an entry. The system releases it if the process is killed."""
     from filelock import FileLock
 
-    lock = FileLock(f"{path}.lock", mode=0o666)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock = FileLock(f"{path}.lock", mode=0o666).acquire()
     except OSError as error:
         raise _unwritable(path, error) from None
-    try:
+    with lock:
         with suppress(OSError):
             for name in os.listdir(path.parent):  # noqa: PTH208 (Path's is slow)
                 if name.endswith(".tmp") and name.startswith(f"{path.name}."):
                     path.with_name(name).unlink()
         yield
-    finally:
-        lock.release()
+
+
+@contextmanager
+def one_at_a_time(key: str) -> Iterator[None]:
+    """Wait for this machine's other processes, unless the cache has no room for a lock."""
+    with ExitStack() as stack:
+        with suppress(DataError):
+            stack.enter_context(locked(entry("locks", key)))
+        yield
 
 
 @contextmanager
@@ -104,8 +110,7 @@ def known_digest(file: File) -> str | None:
 def content_digest(file: File) -> str:
     if (found := known_digest(file)) is None:
         found = file.digest()
-        if file.touched():
-            raise file.changed()
+        file.check_untouched()
         note("digests", _sighting(file), found)
     return found
 

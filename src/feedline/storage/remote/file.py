@@ -18,7 +18,6 @@ import numpy as np
 from feedline.data import offsets
 from feedline.data.deferred import Read, Shared, finish
 from feedline.data.offsets import Array, Ints
-from feedline.errors import DataError
 from feedline.storage import cache
 from feedline.storage.files import File
 from feedline.storage.passing import Seekable
@@ -64,9 +63,8 @@ class RemoteFile(File):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            with suppress(DataError, OSError):
-                stack.enter_context(cache.locked(cache.entry("locks", self.holding.key)))
+        with cache.one_at_a_time(self.holding.key), ExitStack() as stack:
+            with suppress(OSError):
                 if self.size <= MOST_SPOOLED:
                     spool = tempfile.TemporaryFile(buffering=0, dir=cache.cache_folder())  # noqa: SIM115
                     _spools.of[self.holding.key] = stack.enter_context(spool), set()
@@ -167,13 +165,11 @@ class RemoteFile(File):
 
     def _from_whole(self, wanted: list[_Want], out: Array) -> None:
         """Read from a server that ignores ranges: once for the machine, if the cache has room."""
-        with ExitStack() as stack:
-            with suppress(DataError):
-                stack.enter_context(cache.locked(cache.entry("locks", f"{self.holding.key}-all")))
+        with cache.one_at_a_time(f"{self.holding.key}-all"), closing(self.segments(0)) as segments:
             groups = _by_segment(self._from_disk(wanted, out))
             if not groups:
                 return
-            for number, (data, kept) in enumerate(stack.enter_context(closing(self.segments(0)))):
+            for number, (data, kept) in enumerate(segments):
                 _fill(groups.pop(number, []), number * SEGMENT, data, out)
                 if not kept:
                     _warn_of_whole_files(self.url.origin)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -239,13 +239,11 @@ class HubSystem(RemoteSystem):
         """Return a folder's entries. The Hub is asked once for all the processes of a machine."""
         if (place.url, deep) not in self._listings:
             key = digest([Url.parse(self._endpoint).public, place.url.public, deep])
-            with ExitStack() as stack:
-                if (entries := cache.recall("listings", key)) is None:
-                    with suppress(DataError):
-                        stack.enter_context(cache.locked(cache.entry("locks", key)))
+            if (entries := cache.recall("listings", key)) is None:
+                with cache.one_at_a_time(key):
                     entries = cache.recall("listings", key)
-                if entries is None and (entries := self._pages(place, deep)):
-                    cache.note("listings", key, entries)
+                    if entries is None and (entries := self._pages(place, deep)):
+                        cache.note("listings", key, entries)
             self._listings[place.url, deep] = {
                 name: Info(size, f"blob_id {blob}") if blob else FOLDER
                 for name, size, blob in entries
