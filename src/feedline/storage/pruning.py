@@ -75,7 +75,7 @@ def remove(picked: Sequence[Entry]) -> tuple[list[Entry], list[OSError]]:
         try:
             with ExitStack() as stack:
                 if each.kind == "downloads":
-                    downloads.remove([each.path])
+                    downloads.remove(each.path)
                 else:
                     lock = re.sub(r"(\.lock|\.[0-9a-f]{12}\.tmp)?$", ".lock", each.path, count=1)
                     with suppress(FileNotFoundError):

@@ -110,8 +110,7 @@ def _bytes(values: Any) -> tuple[Array, Ints]:
     counts, nulls = np.diff(ends), values.is_null().to_numpy(zero_copy_only=False)
     if counts[nulls].any():
         # A null may take up room, and the values must lie end to end.
-        data, counts = _bytes(pa.array(values.to_pylist(), values.type))
-        return data, counts
+        return _bytes(pa.array(values.to_pylist(), values.type))
     counts[nulls] = -1
     return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], counts
 

@@ -78,7 +78,7 @@ class RemoteCache:
             try:
                 found = [_read(fd, records, *span) for span in spans]
             except ValueError:
-                self.remove([path])
+                self.remove(path)
             else:
                 with suppress(OSError):
                     os.utime(fd)
@@ -137,10 +137,9 @@ class RemoteCache:
                     while paths and usage.bytes > self._limit:
                         usage.remove(paths.pop())
 
-    def remove(self, paths: Sequence[str]) -> None:
+    def remove(self, path: str) -> None:
         with self._usage() as usage:
-            for path in paths:
-                usage.remove(path)
+            usage.remove(path)
 
     def _make_room(self, usage: _Usage, size: int) -> bool:
         if usage.most is None:
@@ -222,9 +221,7 @@ class _Usage:
         self.set(self.bytes - size)
 
 
-@cache
-def shared(folder: Path, limit: int | None) -> RemoteCache:
-    return RemoteCache(folder, limit)
+shared = cache(RemoteCache)
 
 
 def _read(descriptor: int, records: np.ndarray, start: int, end: int) -> bytes | None:

@@ -101,9 +101,8 @@ class Http(Client):
         if not (self._plain and (address := self._targets.get(url))):
             return None
         own = address.startswith(f"{url.origin}/")
-        return _target(
-            address, tuple(self.fs.kwargs.get("headers", {}).items()) * own, self._timeout
-        )
+        headers = tuple(self.fs.kwargs.get("headers", {}).items()) if own else ()
+        return _target(address, headers, self._timeout)
 
     def _matches(self, url: Url, folder: str, steps: list[str]) -> Iterator[str]:
         step, *rest = steps
@@ -174,22 +173,19 @@ class Http(Client):
         return sync(self.fs.loop, ask)  # type: ignore[no-any-return]
 
     def _reply(self, response: Any, data: bytes) -> Reply:
-        loop, content = self.fs.loop, response.content
+        loop, content, stamp = self.fs.loop, response.content, version_of(response.headers)
         # Some servers, such as rclone's for S3, send a range with the status 200.
         if response.status == 206 or "Content-Range" in response.headers:
             first, size = span_of(response.headers.get("Content-Range", "none"), None)
         else:
             first, size = None, response.content_length
         if content.at_eof():
-            return Reply(first, size, version_of(response.headers), (each for each in [data]))
+            return Reply(first, size, stamp, (each for each in [data]))
         pieces = drained(loop, content.read, data)
-        stamp = version_of(response.headers)
         return Reply(first, size, stamp, pieces, lambda: loop.call_soon_threadsafe(response.close))
 
 
-@lru_cache(4096)
-def _target(address: str, headers: tuple[tuple[str, str], ...], timeout: float) -> Target:
-    return Target.of(address, dict(headers), timeout)
+_target = lru_cache(4096)(Target.of)
 
 
 def _legal(address: object) -> Any:

@@ -171,10 +171,8 @@ class Link:
                 f"(now {self._retries}) and `timeout` (now {self._timeout:g} seconds).",
                 transient=True,
             )
-        wait = min(_FIRST_WAIT * 2 ** min(failures - 1, 20), _LONGEST_WAIT) * _jitter.uniform(
-            0.7, 1.3
-        )
-        wait += min(_asked_wait(error), _LONGEST_ASKED)
+        wait = min(_FIRST_WAIT * 2 ** min(failures - 1, 20), _LONGEST_WAIT)
+        wait = wait * _jitter.uniform(0.7, 1.3) + min(_asked_wait(error), _LONGEST_ASKED)
         level = logging.WARNING if wait > 2 else logging.INFO
         log.log(level, "%s %s; trying again in %.1f s", url, cause, wait)
         if _ending.wait(wait):

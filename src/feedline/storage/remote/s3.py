@@ -59,7 +59,7 @@ class S3(Client):
                 # The general way meets the same fault, and reports it.
                 return None
             until = time.monotonic() + _SIGNED_SECONDS
-            self._signed[url] = until, Target.of(address, {}, self._timeout)
+            self._signed[url] = until, Target.of(address, (), self._timeout)
         return self._signed[url][1]
 
     def walk(self, url: Url) -> dict[str, Info | None]:

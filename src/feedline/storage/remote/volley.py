@@ -13,7 +13,8 @@ import resource
 import select
 import socket
 import ssl
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -42,11 +43,11 @@ class Target:
     timeout: float
 
     @classmethod
-    def of(cls, address: str, headers: Mapping[str, str], timeout: float) -> Target:
+    def of(cls, address: str, headers: Iterable[tuple[str, str]], timeout: float) -> Target:
         url = urlsplit(address)
         secure = url.scheme == "https"
         sent = {"Host": url.netloc, "User-Agent": "feedline", "Accept-Encoding": "identity"}
-        sent |= {name.title(): value for name, value in headers.items()}
+        sent |= {name.title(): value for name, value in headers}
         lines = [f"GET {url.path}{url.query and '?'}{url.query} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in sent.items()]
         server = secure, url.hostname or "", url.port or (443 if secure else 80)
@@ -158,7 +159,7 @@ class _Pool:
     def __init__(self) -> None:
         self._lock = new_lock()
         self._idle: dict[_Server, list[socket.socket]] = {}
-        self._widths: dict[_Server, float] = {}
+        self._widths: dict[_Server, float] = defaultdict(lambda: _FIRST)
         self._growth: dict[_Server, float] = {}
         """What a good round adds, for a server that has failed. Until then the width doubles."""
         self._free = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 1024)
@@ -171,13 +172,11 @@ class _Pool:
     def take(self, servers: Sequence[_Server]) -> list[socket.socket | None]:
         """Return a place for each of the first requests: an open connection, or None."""
         with self._lock:
-            width = min(self._widths.get(server, _FIRST) for server in set(servers))
+            width = min(self._widths[server] for server in set(servers))
             if width < FEWEST:
                 # Sit this one out, and so try a server that keeps failing only now and then.
                 for server in set(servers):
-                    self._widths[server] = self._widths.get(server, _FIRST) + self._growth.get(
-                        server, 0
-                    )
+                    self._widths[server] += self._growth.get(server, 0)
                 return []
             chosen = servers[: min(int(width), self._free)]
             found = [idle.pop() if (idle := self._idle.get(each)) else None for each in chosen]
@@ -205,7 +204,7 @@ class _Pool:
             # Servers end a connection after so many requests, so a few losses mean nothing.
             failed = stalled or sockets.count(None) > len(sockets) // 4
             for server in set(servers[: len(sockets)]):
-                width = self._widths.get(server, _FIRST)
+                width = self._widths[server]
                 if failed:
                     self._widths[server] = min(width, max(len(sockets), FEWEST)) / 2
                     self._growth[server] = 1 / 32 if stalled else 1
