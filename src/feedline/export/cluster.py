@@ -13,6 +13,7 @@ import socket
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
@@ -72,7 +73,7 @@ class Cluster:
         size: tuple[int, int] | None,
         advance: Callable[[int], None],
     ) -> Generator[Written]:
-        for receipt, warnings in self._map(_OnOneCore(worker), zip(parts), advance):
+        for receipt, warnings in self._map(partial(_on_one_core, worker), zip(parts), advance):
             advance(receipt.rows + len(receipt.skipped))
             yield receipt, warnings
 
@@ -109,13 +110,9 @@ class Cluster:
                 ray.cancel(each, force=True)
 
 
-class _OnOneCore:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    def __call__(self, part: Part) -> Written:
-        with ThreadPoolExecutor(1) as pool:
-            return self._worker(part, Means(pool, 2))
+def _on_one_core(worker: Worker, part: Part) -> Written:
+    with ThreadPoolExecutor(1) as pool:
+        return worker(part, Means(pool, 2))
 
 
 def _call(run: str, function: bytes, cache: str, arguments: bytes) -> Any:

@@ -102,10 +102,6 @@ class Folder:
         with lock:
             yield
 
-    def holds(self, name: str) -> str:
-        """Return a file's path, in the form that a source would know it by."""
-        return f"{self.path}/{name}"
-
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Turn the system's errors into ours."""

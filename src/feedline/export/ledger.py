@@ -77,7 +77,7 @@ class Ledger:
         """Refuse to write here, unless nothing would be lost that was not meant to be."""
         folder = self.folder
         for name in sorted(self.owned):
-            if reader := reader_of(folder.holds(name)):
+            if reader := reader_of(f"{folder.path}/{name}"):
                 raise DataError(
                     f"{folder} holds {name}, which {reader} reads. An export never replaces its "
                     "input: choose another folder."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -61,10 +60,6 @@ def compose(
         ],
         "files": list(files),
     }
-
-
-def serialized(manifest: Mapping[str, Any]) -> bytes:
-    return json.dumps(manifest, indent=1).encode() + b"\n"
 
 
 def files_of(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:

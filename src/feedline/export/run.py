@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from feedline.builder import Graph
@@ -89,15 +91,14 @@ class _Export:
         ledger = Ledger(folder, self.key)
         if ledger.manifest and ledger.complete and not self.overwrite:
             return Outcome(ledger.manifest, None)
-        readers = _readers(self.graphs)
-        ledger.check(self.overwrite, form.names, readers)
+        ledger.check(self.overwrite, form.names, self._reader_of)
         form.check(self.cutters)
         self._tell_of_lost_fields()
         sizes = self._sizes()
         with folder.claimed():
             # Another export may have come and gone while this one was planned.
             ledger = Ledger(folder, self.key)
-            ledger.check(self.overwrite, form.names, readers)
+            ledger.check(self.overwrite, form.names, self._reader_of)
             done = ledger.done(self.overwrite, form.carries)
             ledger.begin(done)
             kept = len(done)
@@ -105,6 +106,16 @@ class _Export:
             found = self._finish(ledger, done, mask(to).rstrip("/"))
         folder.remove_folder(UNFINISHED)
         return Outcome(found, kept)
+
+    def _reader_of(self, path: str) -> str | None:
+        return self._readers.get(_real(path))
+
+    @cached_property
+    def _readers(self) -> dict[str, str]:
+        """The source that reads each file."""
+        stages = (each for graph in self.graphs for each in graph.stages)
+        units = ((unit, str(each)) for each in stages for unit in _units(each))
+        return {_real(file.path): source for unit, source in units for file in unit.files}
 
     def _parts(self) -> Iterator[Part]:
         for name, cutter in self.cutters.items():
@@ -129,15 +140,14 @@ class _Export:
     def _write(self, engine: Engine, done: Done, sizes: dict[tuple[str, int], int] | None) -> None:
         graphs = {graph.output.name: graph for graph in self.graphs}
         skipped: dict[str, list[str]] = {name: [] for name in graphs}
+        bad = Counter[str]()
         for receipt in done.values():
             skipped[receipt.output] += receipt.skipped
+            self._count_bad(receipt, bad)
         left = [rows for key, rows in (sizes or {}).items() if key not in done]
         size = None if sizes is None else (len(left), sum(left))
         parts = (part for part in self._parts() if (part.output, part.number) not in done)
         total = None if self.by_file else size and size[1]
-        bad = Counter[str]()
-        for receipt in done.values():
-            self._count_bad(receipt, bad)
         worker = Worker(self.graphs, self.settings, self.folder, self.key)
         with (
             progress("Exporting", total, "rows") as advance,
@@ -187,7 +197,7 @@ class _Export:
         for name in self.by_file:
             dropped[name] = streams.dropped_in(each for each in receipts if each.output == name)
         found = manifest.compose(self.graphs, self.settings, self.key, receipts, dropped, files)
-        self.folder.write(manifest.NAME, manifest.serialized(found))
+        self.folder.write(manifest.NAME, json.dumps(found, indent=1).encode() + b"\n")
         return found
 
     def _tell_of_lost_fields(self) -> None:
@@ -202,20 +212,6 @@ class _Export:
 
 def _no_rows(name: str) -> DataError:
     return DataError(f'the output "{name}" has no rows, so there is nothing to export')
-
-
-def _readers(graphs: Sequence[Graph]) -> Callable[[str], str | None]:
-    """Return what tells, for a path, which source reads it."""
-    found: dict[str, str] = {}
-
-    def reader_of(path: str) -> str | None:
-        if not found:
-            for source in (each for graph in graphs for each in graph.stages):
-                for unit in _units(source):
-                    found.update((_real(file.path), str(source)) for file in unit.files)
-        return found.get(_real(path))
-
-    return reader_of
 
 
 def _units(source: object) -> Sequence[Unit]:

@@ -148,12 +148,9 @@ class _Pieces:
             for start in range(probed, total, step):
                 stop = min(start + step, total)
                 pending.append((stop - start, means.pool.submit(self._piece, start, stop)))
-                if len(pending) >= means.ahead:
+                while pending and (len(pending) >= means.ahead or stop == total):
                     count, future = pending.popleft()
                     yield count, future.result()
-            while pending:
-                count, future = pending.popleft()
-                yield count, future.result()
         finally:
             for _, future in pending:
                 future.cancel()
