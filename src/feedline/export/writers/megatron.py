@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract import Stage, register
+from feedline.contract.order import feeding
 from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table
 from feedline.data.fields import INTEGERS
@@ -61,4 +62,4 @@ class Megatron(Writer):
 
 def _large_vocabulary(stage: Stage) -> bool:
     """Whether a tokenizer could give a wide id. All files then agree, which merging needs."""
-    return getattr(stage, "vocabulary", 0) > _NARROW or any(map(_large_vocabulary, stage.inputs))
+    return any(getattr(each, "vocabulary", 0) > _NARROW for each in feeding(stage))

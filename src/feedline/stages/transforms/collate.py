@@ -16,7 +16,7 @@ from feedline.contract.upstream import Lookups
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY, Fields, find, holds_ids, prefix_of
 from feedline.data.offsets import Array
-from feedline.data.per_token import bears_on_loss, flags, ids_by_field
+from feedline.data.per_token import IGNORE, bears_on_loss, flags, ids_by_field
 from feedline.data.values import numeric, without_nulls
 from feedline.errors import DataError
 from feedline.stages.transforms._masking import Masking
@@ -253,7 +253,7 @@ class Collate(Lookups, DropsPadding, Demands):
             if ids is None or not ids.size or (int(ids.min()) >= 0 and int(ids.max()) < size):
                 continue
             odd = ids[(ids < 0) | (ids >= size)].astype("int64")
-            odd = odd if prefix_of(name, "labels") is None else odd[odd != -100]
+            odd = odd if prefix_of(name, "labels") is None else odd[odd != IGNORE]
             if len(odd):
                 raise DataError(
                     f'{self}: "{name}" holds the id {odd[0]}, which is outside vocab_size {size}. '

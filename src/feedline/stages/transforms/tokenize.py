@@ -10,6 +10,7 @@ import numpy as np
 from feedline.contract import Chunk, Stream, Transform, register
 from feedline.contract.early import distinct
 from feedline.contract.hooks import CorrectedOrder, Counts
+from feedline.contract.order import feeding
 from feedline.data.columns import Spans, Table, to_list
 from feedline.data.fields import ANY, TOKENS, Field, Fields, find, prefix_of
 from feedline.errors import DataError, SpecError
@@ -18,7 +19,7 @@ from feedline.stages.transforms._tokenizing.encoder import Encoded, Encoder
 from feedline.stages.transforms._tokenizing.engines import Mismatch
 from feedline.stages.transforms._tokenizing.options import TokenizeOptions
 from feedline.stages.transforms._tokenizing.tokenizer_files import TokenizerFiles
-from feedline.stages.transforms._tokenizing.watch import FIRST_ROWS, Watch, before
+from feedline.stages.transforms._tokenizing.watch import FIRST_ROWS, Watch
 from feedline.util.keys import digest
 from feedline.util.text import encoding_of
 from feedline.util.threads import new_lock
@@ -86,7 +87,7 @@ class Tokenize(Transform, CorrectedOrder, Counts):
         if isinstance(last := self.inputs[0], Tokenize) and last._names[0] == self._names[0]:
             message = f'writes "{self._names[0]}" over what "{last.name}" made'
             self.warn("unused-field", message, "give each of the two stages its own prefix")
-        for earlier in before(self):
+        for earlier in feeding(last):
             if isinstance(earlier, Tokenize):
                 earlier._tokenized_later |= {self._field}
         return super().describe()

@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.data import offsets
 from feedline.data.offsets import Ints, Mask
+from feedline.data.per_token import IGNORE
 from feedline.errors import DataError
 from feedline.stages.transforms._tokenizing import tokenizer_files
 from feedline.stages.transforms._tokenizing.engines import Gigatoken, Tokenizers, flat
@@ -27,8 +28,6 @@ from feedline.util.text import decoded
 
 if TYPE_CHECKING:
     from feedline.stages.transforms._tokenizing.chat import Chat, Span
-
-IGNORED = -100
 
 
 @dataclass
@@ -118,7 +117,7 @@ class Encoder:
         spans = [each.spans for each in rendered]
         inside = np.concatenate([np.zeros(0, bool), *map(_within, encodings, spans)])
         learnt = ~inside if self._options.train_on == "all" else inside
-        made.labels = np.where(learnt, made.ids, IGNORED)
+        made.labels = np.where(learnt, made.ids, IGNORE)
         made.findings = [(at, found) for at, each in enumerate(rendered) for found in each.findings]
         made.corrected = [at for at, each in enumerate(rendered) if each.corrected]
         return made
@@ -143,7 +142,7 @@ class Encoder:
             lengths.append(len(own))
         made = Encoded(np.array(ids, np.int64), np.array(lengths, np.int64), texts)
         learnt = np.concatenate(masks) | (options.train_on == "all")
-        made.labels = np.where(learnt, made.ids, IGNORED)
+        made.labels = np.where(learnt, made.ids, IGNORE)
         return made
 
     def _check_labels(self, made: Encoded) -> None:
@@ -151,7 +150,7 @@ class Encoder:
         if options.engine == "gigatoken":
             what = "labels need each token's place in the text, so gigatoken is not used"
             made.findings.append((0, Finding("unused-option", what, "remove engine", "engine")))
-        counts = offsets.sums(np.asarray(made.labels) != IGNORED, offsets.from_sizes(made.lengths))
+        counts = offsets.sums(np.asarray(made.labels) != IGNORE, offsets.from_sizes(made.lengths))
         for row in (counts == 0).nonzero()[0].tolist():
             why, fix = "it has no turn of the assistant to train on", "check its roles and weights"
             if (most := options.max_length) == made.lengths[row]:

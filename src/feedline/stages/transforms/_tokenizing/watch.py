@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.contract import Chunk, Stage
 from feedline.contract.bad_samples import bisected, where
+from feedline.contract.order import feeding
 from feedline.data.offsets import Mask
 from feedline.errors import DataError
 from feedline.stages.transforms._tokenizing.findings import Finding
@@ -43,7 +44,7 @@ class Watch:
             return
 
         with suppress(Exception):
-            self._key = digest(list(filter(None, map(_values_of, [stage, *before(stage)]))))
+            self._key = digest(list(filter(None, map(_values_of, feeding(stage)))))
             if (noted := cache.recall(_NOTES, self._key)) is None:
                 first = next(stage.upstream.candidates(), Chunk.empty())[:FIRST_ROWS]
                 answers = [each for *_, each in bisected(check, first)] if len(first) else []
@@ -76,7 +77,7 @@ class Watch:
     def _kept(self) -> dict[int, Mask]:
         """Mark the rows that filters let through, where that is known. A cache computes all."""
         stage = self._stage
-        types, stream = {each.type_name for each in before(stage)}, stage.inputs[0].stream
+        types, stream = {each.type_name for each in feeding(stage)}, stage.inputs[0].stream
         known = stream.level == "samples" and not (stream.costly or stream.unsized)
         if not known or "filter" not in types or "take" in types:
             return {}
@@ -92,12 +93,6 @@ class Watch:
                 known = cache.recall(_NOTES, self._key)
                 if (after := {**(known or {}), **rows}) != known:
                     cache.note(_NOTES, self._key, after)
-
-
-def before(stage: Stage) -> Iterator[Stage]:
-    for each in stage.inputs:
-        yield each
-        yield from before(each)
 
 
 def _values_of(stage: Stage) -> Any:
