@@ -41,15 +41,15 @@ class Call:
         rng = {"rng": samples.generator(seed)} if self.random else {}
         if self.seed_globals:
             _seed_globals(seed)
-        result = self.function(given, **self.args, **rng)
-        samples.check(result)
-        result = dict(result)
+        returned = self.function(given, **self.args, **rng)
+        samples.check(returned)
+        result = dict(returned)
         if self.batched:
             result = {name: _listed(name, value, count) for name, value in result.items()}
         for name, value in fixed.items():
             if not _same(value, result.pop(name, given.get(name, value))):
                 raise DataError(f'{self.target} changed "{name}", which is not listed in writes')
-        return dict(result)
+        return result
 
 
 def _seed_globals(seed: int) -> None:

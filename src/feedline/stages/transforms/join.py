@@ -81,9 +81,8 @@ class Join(Lookups, Demands, Joins):
         # Which side has a field may show only once the data is open.
         self._asked, own = names, self.inputs[0].stream.fields.keys() - {ANY}
         self.planned = self._drops or any(find(self._added, n) or n == ANY for n in names - own)
-        return (names - (self._added.keys() - {ANY})) | (
-            {self.config.key} if self.planned else set()
-        )
+        rest = names - (self._added.keys() - {ANY})
+        return rest | {self.config.key} if self.planned else rest
 
     def open(self) -> None:
         self._index = KeyIndex(self.other, self._other_key)

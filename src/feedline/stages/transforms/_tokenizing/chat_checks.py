@@ -39,11 +39,7 @@ class ChatChecks:
         self._firsts, self._lasts = ({each[at] for each in specials} for at in (0, -1))
         self._shapes: dict[tuple[Any, ...], list[Finding]] = {}
         self._always: list[Finding] = []
-        if (
-            lacking := {"bos_token", "eos_token"}.intersection(template.variables).difference(
-                variables
-            )
-        ):
+        if lacking := ({"bos_token", "eos_token"} & template.variables) - set(variables):
             name = max(lacking)
             what = f"the template uses {name}, but the tokenizer's files do not name that token"
             help = f'set template_args: {{{name}: "THE TOKEN"}}, or "" for none'

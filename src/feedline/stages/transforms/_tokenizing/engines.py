@@ -17,16 +17,14 @@ from feedline.errors import DataError
 from feedline.util.threads import new_lock
 
 _PROBES = (
-    *(
-        "",
-        " ",
-        "a",
-        " a",
-        "\n",
-        "a  b   c \n",
-        "\n\n\ta\r\n\r\n  b\t \n \n",
-        "\0\x1c\x7f\x85\xa0 a",
-    ),
+    "",
+    " ",
+    "a",
+    " a",
+    "\n",
+    "a  b   c \n",
+    "\n\n\ta\r\n\r\n  b\t \n \n",
+    "\0\x1c\x7f\x85\xa0 a",
     "Hello, World! I'm sure they'LL say it's 1234567.89, don\u2019t camelCaseHTTPServer...",
     "def f(x_1):\n        return {'a': [x ** 2]}  # <b>/path/to</b>\n/\n",
     "na\xefve e\u0301 \ufb01 \uff21\u212b \u0130\xdf",

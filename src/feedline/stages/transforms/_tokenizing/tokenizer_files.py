@@ -47,10 +47,8 @@ class TokenizerFiles:
         self._name, self._revision = name, revision
         self._wanted = (MAIN, *CHAT * chat, *[TOOL_USE] * tools)
         self._files: Mapping[str, bytes] | None = None
-        path, key = (
-            folder / Path(name).expanduser(),
-            digest([name, revision, chat, *["tools"] * tools]),
-        )
+        path = folder / Path(name).expanduser()
+        self._key = key = digest([name, revision, chat, *["tools"] * tools])
         if path.exists():
             self._files = _read(_beside(path, self._wanted))
         elif not _REPOSITORY.fullmatch(name) or name.lower().endswith(".json"):
@@ -59,7 +57,7 @@ class TokenizerFiles:
             with suppress(ImportError):
                 self._files = self._downloaded()
             if self._files is None and isinstance(noted := cache.recall("tokenizers", key), str):
-                self.digest, self._key = noted, key
+                self.digest = noted
                 return
             self._files = self._files or self._download(f"there is no {path}, and ")
         self.digest = _digest(self._files)
