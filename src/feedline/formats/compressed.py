@@ -48,8 +48,9 @@ def check_unpacked(file: File, size: int, packed: int, free: int = 256 << 20) ->
         )
 
 
-def chunks(file: File, codec: str | None = None, step: int = CHUNK) -> Iterator[bytes]:
+def chunks(file: File, codec: str | None = None, step: int | None = None) -> Iterator[bytes]:
     """Yield the unpacked content. `codec` names one that has no mark: brotli or snappy."""
+    step = step or CHUNK
     with file.open() as raw:
         codec = codec or codec_of(raw.read(16))
         raw.seek(0)

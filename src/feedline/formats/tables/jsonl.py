@@ -15,8 +15,7 @@ import pyarrow.json
 
 from feedline.data.fields import Field
 from feedline.errors import DataError
-from feedline.formats import lines
-from feedline.formats.compressed import CHUNK
+from feedline.formats import compressed, lines
 from feedline.formats.tables.blobs import MOST_DEPTH, too_deep
 from feedline.formats.tables.rows import MOST_FIELDS, Rows
 from feedline.storage.files import File
@@ -181,7 +180,7 @@ def _spread(file: File, text: lines.Text, fields: Collection[str] | None) -> Ite
     scanner, parsed, mark = Scanner(file, text), [], 0
     for each in scanner.values():
         parsed.append(each)
-        if scanner.taken - mark > CHUNK:
+        if scanner.taken - mark > compressed.CHUNK:
             yield as_rows(file, parsed, fields)
             parsed, mark = [], scanner.taken
     yield as_rows(file, parsed, fields)
