@@ -37,7 +37,11 @@ def cuts(
             column = rows.columns.get(name)
             if isinstance(column, Parsed) and column.numbers.null_count < rows.count:
                 tell(csv_doubts.of_late_numbers(name))
-        return _typed(rows, request, options)
+        found = dict(rows.columns)
+        for name, field in (request.types or {}).items():
+            if name in found and name not in options.types:
+                found[name] = _column(found[name], field, options.decimal)
+        return replace(rows, columns=found)
 
     file = request.file
     source = Lines.of(file, open_text(file, options.encoding))
@@ -53,7 +57,7 @@ def cuts(
         tell(doubt)
     if names and set(names).isdisjoint(table.names):
         tell(csv_doubts.OTHER_HEADER)
-    splitter = csv.Splitter(syntax, header, head[header.start : header.end].rstrip(b"\r\n"))
+    splitter = csv.Splitter(syntax, header, head)
     del head
     offset, first = request.bookmark or (source.offset + header.end, 0)
     source.skip_to(offset)
@@ -62,8 +66,7 @@ def cuts(
         content = []
         while True:
             content.append(data or b"")
-            found = splitter.feed(data or b"", last=not data)
-            parts += [typed(table.rows(*each)) for each in found]
+            parts += [typed(table.rows(*each)) for each in splitter.feed(data or None)]
             if not splitter.held:
                 break
             # A quoted value is open, and no line before the next quote can end it.
@@ -76,16 +79,8 @@ def cuts(
             first += count
 
 
-def _typed(rows: Rows, request: Request, options: csv.Options) -> Rows:
-    """Read cells as the first block's were read, whatever their neighbours here suggest."""
-    found = dict(rows.columns)
-    for name, field in (request.types or {}).items():
-        if name in found and name not in options.types:
-            found[name] = _column(found[name], field, options.decimal)
-    return replace(rows, columns=found)
-
-
 def _column(column: Any, field: Field, decimal: str) -> Any:
+    """Read cells as the first block's were read, whatever their neighbours here suggest."""
     if isinstance(column, Parsed):
         return column.text if field.kind == "text" else column.numbers
     if field.kind == "text":

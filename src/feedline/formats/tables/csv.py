@@ -6,8 +6,7 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -35,8 +34,7 @@ _BAD_QUOTES = (
 )
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Protocol):
     encoding: str | None
     fields: Collection[str] | None
     separator: str | None
@@ -62,17 +60,14 @@ def read(file: File, options: Options) -> Iterator[Rows]:
     syntax, header = layout
     table = Table(file, syntax, header, options)
     yield table.rows([], [])
-    rest = itertools.chain([first], filter(None, [second]), blocks)
-    splitter = Splitter(syntax, header, head[header.start : header.end].rstrip(b"\r\n"))
-    for block in rest:
+    splitter = Splitter(syntax, header, head)
+    yield from itertools.starmap(table.rows, splitter.feed(head[header.end :]))
+    for block in itertools.chain(filter(None, [second]), blocks):
+        yield from itertools.starmap(table.rows, splitter.feed(block.data))
         if block.data is None:
-            yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
             yield Rows(bad=[(0, f"line {splitter.line}", lines.TOO_LONG)])
             splitter.line += 1
-        else:
-            data = head[header.end :] if block is first else block.data
-            yield from itertools.starmap(table.rows, splitter.feed(data, last=False))
-    yield from itertools.starmap(table.rows, splitter.feed(b"", last=True))
+    yield from itertools.starmap(table.rows, splitter.feed(None))
 
 
 def line_of(file: File, options: Options, row: int) -> int:
@@ -87,14 +82,14 @@ def line_of(file: File, options: Options, row: int) -> int:
 class Splitter:
     """Sorts lines into runs of sound records and faults."""
 
-    def __init__(self, syntax: Syntax, header: Record, written: bytes) -> None:
+    def __init__(self, syntax: Syntax, header: Record, head: bytes) -> None:
         self.syntax, self.width, self.line = syntax, len(header.cells), header.next_line
-        self.run = syntax.run(self.width, written)
+        self.run = syntax.run(self.width, head[header.start : header.end].rstrip(b"\r\n"))
         self.held = b""
 
-    def feed(self, data: bytes, last: bool) -> Iterator[tuple[Runs, Faults]]:
-        """Take more lines. A record whose quote is still open waits for the next, unless `last`."""
-        syntax, data, at, mark = self.syntax, self.held + data, 0, 0
+    def feed(self, more: bytes | None) -> Iterator[tuple[Runs, Faults]]:
+        """Take more lines. A record whose quote is still open waits for the next, or for None."""
+        syntax, data, at, mark = self.syntax, self.held + (more or b""), 0, 0
         runs: Runs = []
         faults: Faults = []
         self.held, decodes = b"", lines.is_utf8(data)
@@ -108,7 +103,7 @@ class Splitter:
                     faults.append((self.line, cause))
                 else:
                     runs.append((self.line, match[0]))
-            elif last or not syntax.unclosed.match(data, at):
+            elif more is None or not syntax.unclosed.match(data, at):
                 quoted = syntax.quotes and b'"' in data[at : data.index(b"\n", at)]
                 faults.append((self.line, _BAD_QUOTES if quoted else _BARE_RETURN))
             elif len(data) - at > lines.MOST_RECORD:

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
@@ -65,7 +65,7 @@ class Csv(FileSource, TableSource):
     def parse(self, unit: Unit) -> Iterable[Rows]:
         from feedline.formats.tables import csv
 
-        return csv.read(unit.files[0], self._options())
+        return csv.read(unit.files[0], self.config)
 
     def cuts(self, unit: Unit, request: Request) -> Iterator[Cut]:
         from feedline.formats.streamed import csv
@@ -76,7 +76,7 @@ class Csv(FileSource, TableSource):
             counted = since if doubt.code == "doubtful-quotes" else ""
             self.tell(unit, doubt._replace(message=doubt.message + counted))
 
-        return csv.cuts(request, self._options(), self.first_names, self._empty, tell)
+        return csv.cuts(request, self.config, self.first_names, self._empty, tell)
 
     def open(self) -> None:
         super().open()
@@ -103,7 +103,7 @@ class Csv(FileSource, TableSource):
     def _of_columns(self, store: Store) -> Iterator[tuple[int, Doubt]]:
         from feedline.stages.sources import _csv_columns
 
-        return _csv_columns.doubts(store, self._options())
+        return _csv_columns.doubts(store, self.config)
 
     def may_hide(self, index: Index) -> bool:
         return True
@@ -117,11 +117,6 @@ class Csv(FileSource, TableSource):
         }
         if not settled.get(doubt.code):
             super().tell(unit, doubt)
-
-    def _options(self) -> Any:
-        from feedline.formats.tables.csv import Options
-
-        return Options(**self.config.model_dump(include=set(Options.__annotations__)))
 
     def _check_types(self, names: Collection[str]) -> None:
         for name in self.config.types:
