@@ -6,11 +6,9 @@ bookmark is then a row's number, and all before it is scanned again.
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from feedline.data.offsets import Ints
 from feedline.formats import lines
@@ -38,19 +36,7 @@ def cuts(
 
 def _spread(request: Request, text: lines.Text) -> Iterator[Cut]:
     file, first = request.file, request.bookmark or 0
-    scanner = jsonl.Scanner(file, text)
-    values = scanner.values()
-    for _ in itertools.islice(values, first):
-        pass
-    while True:
-        parsed: list[tuple[int, Any]] = []
-        end = scanner.taken + request.size
-        for each in values:
-            parsed.append(each)
-            if scanner.taken >= end:
-                break
-        if not parsed:
-            return
+    for parsed in jsonl.Scanner(file, text).runs(request.size, skip=first):
         digest = digest_of([json.dumps([value for _, value in parsed], default=repr).encode()])
         rows = jsonl.as_rows(file, parsed, request.fields)
         yield Cut([rows], first, digest, first + len(parsed), file.window.reached)

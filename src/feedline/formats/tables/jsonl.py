@@ -36,7 +36,8 @@ _NOUNS = {list: "an array", str: "a string", bool: "true or false", type(None): 
 def read(file: File, encoding: str | None, fields: Collection[str] | None) -> Iterator[Rows]:
     text = lines.Text(file, encoding)
     if is_spread(text.head):
-        yield from _spread(file, text, fields)
+        for parsed in Scanner(file, text).runs(compressed.CHUNK + 1):
+            yield as_rows(file, parsed, fields)
         return
     for block in lines.blocks(text):
         if block.data is None:
@@ -175,26 +176,32 @@ def column(values: list[Any]) -> Any:
     return Encoded(Field("object"), dumped, "json")
 
 
-def _spread(file: File, text: lines.Text, fields: Collection[str] | None) -> Iterator[Rows]:
-    """Read values that ignore lines. No later row can be found after a fault in the syntax."""
-    scanner, parsed, mark = Scanner(file, text), [], 0
-    for each in scanner.values():
-        parsed.append(each)
-        if scanner.taken - mark > compressed.CHUNK:
-            yield as_rows(file, parsed, fields)
-            parsed, mark = [], scanner.taken
-    yield as_rows(file, parsed, fields)
-
-
 class Scanner:
-    """Takes JSON values from a window that slides over a file."""
+    """Takes JSON values that ignore lines from a window that slides over a file.
+
+    No later row can be found after a fault in the syntax.
+    """
 
     def __init__(self, file: File, text: lines.Text) -> None:
         self.file, self.chunks = file, codecs.iterdecode(text, "utf-8")
         self.window, self.at, self.line, self.taken = "", 0, 1, 0
         self.decoder = json.JSONDecoder()
 
-    def values(self) -> Iterator[tuple[int, Any]]:
+    def runs(self, size: int, skip: int = 0) -> Iterator[list[tuple[int, Any]]]:
+        """Yield the values after the first `skip`, in runs of at least `size` characters."""
+        run, start = [], 0
+        for number, each in enumerate(self._values()):
+            if number < skip:
+                start = self.taken
+                continue
+            run.append(each)
+            if self.taken - start >= size:
+                yield run
+                run, start = [], self.taken
+        if run:
+            yield run
+
+    def _values(self) -> Iterator[tuple[int, Any]]:
         if self._next() != "[":
             while self._next():
                 yield self.line, self._value()
