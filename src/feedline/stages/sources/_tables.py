@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 
 from feedline.contract import Chunk, IndexedSource
+from feedline.contract.file_source import FileSource
 from feedline.data.fields import Field
 from feedline.data.offsets import Array
 from feedline.errors import DataError
@@ -57,7 +58,7 @@ class TextConfig(IndexedSource.Config):
         return name or None
 
 
-class TableSource(IndexedSource):
+class TableSource(FileSource):
     """A source whose index holds only the fields that are asked for. Write `parse`."""
 
     index_version = 3
@@ -94,6 +95,8 @@ class TableSource(IndexedSource):
 
     def open(self) -> None:
         super().open()
+        if self.streamed:
+            return
         if self.rows and not set(self._in_files(self.config.fields)) <= set(self.store.columns):
             # A field is missing. Its error lists the others, which were not indexed.
             self.fields = dict.fromkeys(self.all_names(), Field())
@@ -105,19 +108,13 @@ class TableSource(IndexedSource):
 
     def doubts(self) -> Iterator[tuple[int, Doubt]]:
         """Yield each with the number of its file."""
-        indexes = self.store.indexes
+        units, indexes = self.store.units, self.store.indexes
         for at, index in enumerate(indexes):
             yield from ((at, Doubt(*each)) for each in index.meta.get("doubts", ()))
         old = (at for at, index in enumerate(indexes) if "doubts" not in index.meta)
         if looked := list(islice(filter(lambda at: self.may_hide(indexes[at]), old), _LOOKED_AT)):
-            yield from self.noted(
-                looked,
-                lambda: (
-                    (at, doubt)
-                    for at in looked
-                    for doubt in self.look(self.store.units[at], indexes[at])
-                ),
-            )
+            found = ((at, doubt) for at in looked for doubt in self.look(units[at], indexes[at]))
+            yield from self.noted(looked, found)
 
     def may_hide(self, index: Index) -> bool:
         """Whether the file of an index that holds no doubts is worth a `look`."""
@@ -127,13 +124,11 @@ class TableSource(IndexedSource):
         """Find a file's doubts from its first rows."""
         return [doubt for rows in islice(self.parse(unit), 3) for doubt in rows.doubts]
 
-    def noted(
-        self, about: Any, find: Callable[[], Iterable[tuple[int, Doubt]]]
-    ) -> list[tuple[int, Doubt]]:
+    def noted(self, about: Any, lazy: Iterator[tuple[int, Doubt]]) -> list[tuple[int, Doubt]]:
         """Find doubts once for these indexes, and keep them in the cache."""
         key = digest([about, *(index.key for index in self.store.indexes)])
         if (found := cache.recall("doubts", key)) is None:
-            cache.note("doubts", key, found := [[at, list(doubt)] for at, doubt in find()])
+            cache.note("doubts", key, found := [[at, list(doubt)] for at, doubt in lazy])
         return [(at, Doubt(*doubt)) for at, doubt in found]
 
     def values(self, chunk: Chunk, name: str) -> Array:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Iterator
 
 from feedline.contract import register
-from feedline.contract.file_source import FileSource
 from feedline.errors import DataError
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Rows
@@ -16,7 +15,7 @@ _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
 @register("arrow")
-class Arrow(FileSource, ColumnarSource):
+class Arrow(ColumnarSource):
     """Arrow IPC files and streams, Feather files, and Hugging Face `save_to_disk` folders.
 
     Each column is a field. Text, bytes and sequences of numbers are read from the files where they

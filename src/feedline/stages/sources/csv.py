@@ -8,7 +8,6 @@ import pydantic
 
 from feedline.contract import Count, register
 from feedline.contract.blocks import Block
-from feedline.contract.file_source import FileSource
 from feedline.errors import suggest
 from feedline.formats.streamed.cuts import Cut, Request
 from feedline.formats.tables.rows import Doubt, Rows
@@ -18,7 +17,7 @@ from feedline.storage.index.store import Store
 
 
 @register("csv")
-class Csv(FileSource, TableSource):
+class Csv(TableSource):
     """Delimited text, plain or compressed. Each column is a field.
 
     A column is numeric only if no value would change, so `08123` stays text. The files are parsed
@@ -30,7 +29,7 @@ class Csv(FileSource, TableSource):
     that space.
     """
 
-    class Config(TextConfig, FileSource.Config):
+    class Config(TextConfig, TableSource.Config):
         separator: str | None = pydantic.Field(
             None,
             description="The character between values. By default a comma, tab, semicolon or bar, "
@@ -98,12 +97,12 @@ class Csv(FileSource, TableSource):
 
     def doubts(self) -> Iterator[tuple[int, Doubt]]:
         yield from super().doubts()
-        yield from self.noted("columns", lambda: self._of_columns(self.store))
+        yield from self.noted("columns", self._of_columns(self.store))
 
     def _of_columns(self, store: Store) -> Iterator[tuple[int, Doubt]]:
         from feedline.stages.sources import _csv_columns
 
-        return _csv_columns.doubts(store, self.config)
+        yield from _csv_columns.doubts(store, self.config)
 
     def may_hide(self, index: Index) -> bool:
         return True

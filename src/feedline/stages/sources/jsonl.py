@@ -7,7 +7,6 @@ import numpy as np
 
 from feedline.contract import register
 from feedline.contract.blocks import Block
-from feedline.contract.file_source import FileSource
 from feedline.data.columns import to_list
 from feedline.data.offsets import Ints
 from feedline.formats import lines
@@ -24,14 +23,14 @@ _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 @register("jsonl")
-class Jsonl(FileSource, TableSource):
+class Jsonl(TableSource):
     """JSON objects, one to a line or in one array, plain or compressed. Each key is a field.
 
     Numbers and lists of numbers become tensors. Nested values come back as they were written, and
     a missing key is None. The files are parsed once, and the fields are kept in the cache.
     """
 
-    class Config(TextConfig, FileSource.Config):
+    class Config(TextConfig, TableSource.Config):
         pass
 
     suffixes = endings(".jsonl", ".ndjson", ".json", ".jsonlines")

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.contract import register
-from feedline.contract.file_source import FileSource
 from feedline.errors import DataError
 from feedline.formats.streamed import mds as streamed
 from feedline.formats.streamed.cuts import Cut, Request
@@ -18,7 +17,7 @@ from feedline.storage.paths import natural
 
 
 @register("mds")
-class Mds(FileSource, TableSource):
+class Mds(TableSource):
     """MosaicML Streaming datasets: a folder with an `index.json`, that file, or single shards.
 
     Each column is a field. Plain shards are read where they are, and compressed ones are unpacked

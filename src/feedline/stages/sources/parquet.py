@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from feedline.contract import register
-from feedline.contract.file_source import FileSource
 from feedline.formats.streamed.cuts import Cut, Request, Section
 from feedline.formats.tables.rows import Rows
 from feedline.stages.sources import _lakes
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @register("parquet")
-class Parquet(FileSource, ColumnarSource):
+class Parquet(ColumnarSource):
     """Parquet files. Each column is a field, and each row group is a block for `shuffle`.
 
     The columns in `fields` (by default, all) are unpacked once into the cache, so a shuffled read

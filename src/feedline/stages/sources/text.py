@@ -7,7 +7,6 @@ from typing import Literal
 import pydantic
 
 from feedline.contract import register
-from feedline.contract.file_source import FileSource
 from feedline.data.fields import Field, Fields
 from feedline.data.offsets import Ints
 from feedline.formats import lines
@@ -21,14 +20,14 @@ from feedline.storage.passing import Passing
 
 
 @register("text")
-class Text(FileSource, TableSource):
+class Text(TableSource):
     """Text files, plain or compressed, as one sample for each line or for each file, in `text`.
 
     Blank lines are not samples. Lines of plain UTF-8 files are read where they are; all else is
     copied once into the cache.
     """
 
-    class Config(TextConfig, FileSource.Config):
+    class Config(TextConfig, TableSource.Config):
         sample_by: Literal["line", "file"] = pydantic.Field(
             "line", description="What makes one sample."
         )
