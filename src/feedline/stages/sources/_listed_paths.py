@@ -16,7 +16,6 @@ from feedline.data.columns import to_list
 from feedline.errors import DataError
 from feedline.stages.sources._tables import TextConfig
 from feedline.storage.files import File
-from feedline.storage.index.store import Store
 from feedline.storage.paths import Finder, expand_braces, is_glob, natural
 from feedline.storage.urls import Url, public
 
@@ -24,43 +23,50 @@ _PROBED = 16
 """How many of a list's paths are looked for, to find where they start."""
 
 
-class ListConfig(TextConfig):
-    base: str | None = pydantic.Field(
-        None,
-        description="The folder where a list's relative paths start. By default it is found by "
-        "looking for the first few.",
-    )
+class ListSource(IndexedSource):
+    """A source whose index holds paths. The files that they name are read when they are needed."""
 
+    class Config(TextConfig):
+        base: str | None = pydantic.Field(
+            None,
+            description="The folder where a list's relative paths start. By default it is found by "
+            "looking for the first few.",
+        )
 
-def matches(source: IndexedSource, pattern: str, folder: Path) -> list[tuple[str, File | None]]:
-    """Return the files and folders that a pattern names, without looking into the folders."""
-    finder = source.finder
+    incidental = IndexedSource.incidental | {"base"}
 
-    def at(paths: list[str]) -> dict[str, File | None]:
-        finder.expect(paths)
-        return {
-            Url.parse(path).public.rstrip("/"): file
-            for path in paths
-            if (file := finder.file(path)) or finder.system(path).is_folder(path)
-        }
+    def index_options(self) -> Any:
+        return self.config.encoding
 
-    whole = finder.absolute(pattern, folder)
-    # A name of its own may hold braces or brackets.
-    if not (found := {} if "://" in whole else at([whole])):
-        for each in expand_braces(pattern):
-            paths = [finder.absolute(each, folder)]
-            if is_glob(each):
-                paths = finder.system(whole).glob(finder.absolute(each, glob.escape(str(folder))))
-            # Where nothing matches, `find` says why.
-            found |= at(paths) or {f.path: f for f in finder.find(each, folder, source.wants)}
-    return [(path, found[path]) for path in sorted(found, key=natural)]
+    def matches(self, pattern: str, folder: Path) -> list[tuple[str, File | None]]:
+        """Return the files and folders that a pattern names, without looking into the folders."""
+        finder = self.finder
 
+        def at(paths: list[str]) -> dict[str, File | None]:
+            finder.expect(paths)
+            return {
+                Url.parse(path).public.rstrip("/"): file
+                for path in paths
+                if (file := finder.file(path)) or finder.system(path).is_folder(path)
+            }
 
-def some_values(store: Store, at: int, name: str) -> list[Any]:
-    """Return a few values of a column, from all over one unit."""
-    low, high = store.unit_bounds[at : at + 2]
-    rows = np.unique(np.linspace(low, high, _PROBED, endpoint=False, dtype=np.int64))
-    return to_list(store.columns[name].read(rows[rows < high]))
+        whole = finder.absolute(pattern, folder)
+        # A name of its own may hold braces or brackets.
+        if not (found := {} if "://" in whole else at([whole])):
+            for each in expand_braces(pattern):
+                paths = [finder.absolute(each, folder)]
+                if is_glob(each):
+                    escaped = finder.absolute(each, glob.escape(str(folder)))
+                    paths = finder.system(whole).glob(escaped)
+                # Where nothing matches, `find` says why.
+                found |= at(paths) or {f.path: f for f in finder.find(each, folder, self.wants)}
+        return [(path, found[path]) for path in sorted(found, key=natural)]
+
+    def some_values(self, at: int, name: str) -> list[Any]:
+        """Return a few values of a column, from all over one unit."""
+        low, high = self.store.unit_bounds[at : at + 2]
+        rows = np.unique(np.linspace(low, high, _PROBED, endpoint=False, dtype=np.int64))
+        return to_list(self.store.columns[name].read(rows[rows < high]))
 
 
 def _is_absolute(path: str) -> bool:

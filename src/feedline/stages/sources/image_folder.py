@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from feedline.contract import IndexedSource, register
+from feedline.contract import register
 from feedline.data import offsets
 from feedline.data.columns import Spans, Table, to_list
 from feedline.data.fields import Field, Fields
@@ -17,13 +17,7 @@ from feedline.data.offsets import Array, Ints
 from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
 from feedline.formats.lists.image_lists import SUFFIXES, Tree, known_tree, list_tree, read_list
-from feedline.stages.sources._listed_paths import (
-    Anchor,
-    ListConfig,
-    find_anchor,
-    matches,
-    some_values,
-)
+from feedline.stages.sources._listed_paths import Anchor, ListSource, find_anchor
 from feedline.storage.index.file import Unit
 from feedline.storage.index.writer import Encoded, IndexWriter
 from feedline.storage.paths import natural
@@ -36,7 +30,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]{0,40}[.,])?[0-9]{1,40}(?:[eE][-+]?[0-9]{1,3
 
 
 @register("image_folder")
-class ImageFolder(IndexedSource):
+class ImageFolder(ListSource):
     """A folder with a folder of images for each class, or a list file of paths and labels.
 
     `image` is the file's bytes, for a `decode` stage. `label` is the place of the class among the
@@ -46,7 +40,7 @@ class ImageFolder(IndexedSource):
     remote tree is listed at every start, and its listing stays in memory.
     """
 
-    class Config(ListConfig):
+    class Config(ListSource.Config):
         classes: list[str | int] | dict[str | int, int] | None = pydantic.Field(
             None,
             min_length=1,
@@ -62,16 +56,12 @@ class ImageFolder(IndexedSource):
             return classes
 
     fields: Fields = {"image": Field("bytes"), "label": Field("array", "int64")}
-    incidental = IndexedSource.incidental | {"base"}
-
-    def index_options(self) -> Any:
-        return self.config.encoding
 
     def units(self) -> list[Unit]:
         self._trees: dict[str, Tree] = {}
         units = []
         for pattern, folder in self.patterns():
-            found = matches(self, pattern, folder)
+            found = self.matches(pattern, folder)
             images = [path for path, file in found if file and path.lower().endswith(SUFFIXES)]
             own = [self._matched(images)] if images else []
             own += [self._folder(path) for path, file in found if not file]
@@ -175,7 +165,7 @@ class ImageFolder(IndexedSource):
     def _anchor(self, at: int) -> Anchor:
         if not (unit := self.store.units[at]).files or not self.rows:
             return Anchor(self.finder, unit.name.rstrip("/"))
-        paths = some_values(self.store, at, "path")
+        paths = self.some_values(at, "path")
         if not (anchor := find_anchor(self, unit.files[0], paths)).found:
             raise DataError(
                 f"{unit} lists {public(paths[0])}, which is not in {anchor.folder} or a folder "

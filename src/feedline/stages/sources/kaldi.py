@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract import IndexedSource, register
+from feedline.contract import register
 from feedline.contract.hooks import Demands
 from feedline.contract.indexed import remember
 from feedline.data.columns import Column, Spans, Table, to_list
@@ -20,13 +20,7 @@ from feedline.errors import DataError
 from feedline.formats.lists import kaldi_arks as arks
 from feedline.formats.lists.kaldi_lists import write_table
 from feedline.stages.sources._kaldi_folders import in_folder, of_files
-from feedline.stages.sources._listed_paths import (
-    Anchor,
-    ListConfig,
-    find_anchor,
-    matches,
-    some_values,
-)
+from feedline.stages.sources._listed_paths import Anchor, ListSource, find_anchor
 from feedline.storage.files import File
 from feedline.storage.index.file import Unit, build_index
 from feedline.storage.index.store import Store
@@ -38,7 +32,7 @@ _STEP = 1 << 16
 
 
 @register("kaldi")
-class Kaldi(Demands, IndexedSource):
+class Kaldi(Demands, ListSource):
     """A Kaldi data folder, or its list files, joined by utterance.
 
     `audio` is a path for a `decode` stage, which cuts it by `offset` and `duration` where there are
@@ -50,11 +44,10 @@ class Kaldi(Demands, IndexedSource):
     headers, which needs `feedline[audio]`.
     """
 
-    class Config(ListConfig):
+    class Config(ListSource.Config):
         pass
 
     fields: Fields = {"key": Field("text"), ANY: Field()}
-    incidental = IndexedSource.incidental | {"base"}
 
     _asked: Collection[str] = ()
 
@@ -65,11 +58,8 @@ class Kaldi(Demands, IndexedSource):
     def hint(self, name: str) -> str:
         return ". Without utt2dur, name it in `fields` to have it measured." * (name == "duration")
 
-    def index_options(self) -> Any:
-        return self.config.encoding
-
     def units(self) -> list[Unit]:
-        found = [each for pair in self.patterns() for each in matches(self, *pair)]
+        found = [each for pair in self.patterns() for each in self.matches(*pair)]
         folders = [in_folder(self.finder, path) for path, file in found if file is None]
         files = [file for _, file in found if file]
         if folders and files:
@@ -161,7 +151,7 @@ class Kaldi(Demands, IndexedSource):
 
     def _anchor(self, name: str, at: int) -> Anchor:
         if (name, at) not in self._anchors:
-            unit, entries = self.store.units[at], some_values(self.store, at, name)
+            unit, entries = self.store.units[at], self.some_values(at, name)
             paths = [arks.place_of(e, name).path for e in entries if not arks.is_command(e)]
             self._anchors[name, at] = find_anchor(self, unit.files[unit.tag.index(name)], paths)
         return self._anchors[name, at]
@@ -245,7 +235,7 @@ class Kaldi(Demands, IndexedSource):
 
     def _sound_key(self, at: int) -> Any:
         """Durations that were taken from the headers of WAV or FLAC files stay in use."""
-        folder, entries = self._anchor("audio", at).folder, some_values(self.store, at, "audio")
+        folder, entries = self._anchor("audio", at).folder, self.some_values(at, "audio")
         plain = all(re.search(r"(?i)\.(wav|flac|ark:\d+)$", entry) for entry in entries)
         return folder if plain else [folder, "counted"]
 
