@@ -211,7 +211,7 @@ def test_small_ranges_over_tls_need_the_right_certificate(tmp_path, monkeypatch,
             super().server_activate()
 
     with serve_http(tmp_path, Secure) as server:
-        target = volley.Target.of(f"https://127.0.0.1:{server.server_port}/a", {}, 5)
+        target = volley.Target.of(f"https://127.0.0.1:{server.server_port}/a", (), 5)
         for _ in range(2):
             answers = volley.volley([volley.Ask(target, at, 5000 * at) for at in range(1, 21)])
             bodies = [each and each[1] for each in answers]

@@ -61,7 +61,7 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def one_at_a_time(key: str) -> Iterator[None]:
-    """Wait for this machine's other processes, unless the cache has no room for a lock."""
+    """Wait for this machine's other processes, unless the cache cannot be written."""
     with ExitStack() as stack:
         with suppress(DataError):
             stack.enter_context(locked(entry("locks", key)))
