@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.chatting import assistant, chat_spec, user
 from support.commands import as_json, invoke
 from support.helpers import chain, run, table
 from support.shards import write_shards
@@ -112,6 +113,13 @@ def test_nothing_that_is_not_feedlines_is_removed(spec, cache, tmp_path):
 
     assert as_json("cache", "prune", "--all")["removed"]["downloads"]["files"] == 3
     assert all(path.read_text() == "mine" for path in kept)
+
+
+def test_the_notes_of_a_tokenize_stage_are_pruned(tmp_path, cache):
+    run(chat_spec(tmp_path, [{"messages": [user(), assistant()]}]))
+    assert files(cache, "tokenized-v1/??/*")
+    as_json("cache", "prune", "--all")
+    assert not files(cache)
 
 
 def test_every_kind_of_note_is_known_to_it(cache):

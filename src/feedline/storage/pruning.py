@@ -15,7 +15,7 @@ from typing import NamedTuple
 from feedline.storage.cache import cache_folder, on_disk
 from feedline.storage.remote.cache import RemoteCache
 
-_NOTES = ("digests", "doubts", "listings", "locks", "sources", "tokenizers", "trees")
+_NOTES = ("digests", "doubts", "listings", "locks", "sources", "tokenized", "tokenizers", "trees")
 _FOLDERS = {"indexes-v1": "indexes", "remote-v1": "downloads"} | {
     f"{name}-v1": "notes" for name in _NOTES
 }

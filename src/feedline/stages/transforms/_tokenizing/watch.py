@@ -21,8 +21,6 @@ from feedline.util.threads import new_lock
 
 FIRST_ROWS = 32
 
-_NOTES = "tokenized"
-
 
 class Watch:
     """Notes in the cache folder which sample showed each fault. The next load looks at just those.
@@ -45,7 +43,7 @@ class Watch:
 
         with suppress(Exception):
             self._key = digest(list(filter(None, map(_values_of, feeding(stage)))))
-            if (noted := cache.recall(_NOTES, self._key)) is None:
+            if (noted := cache.recall("tokenized", self._key)) is None:
                 first = next(stage.upstream.candidates(), Chunk.empty())[:FIRST_ROWS]
                 answers = [each for *_, each in bisected(check, first)] if len(first) else []
                 if None in answers:
@@ -90,9 +88,9 @@ class Watch:
     def _note(self, rows: dict[str, list[int]]) -> None:
         if self._key:
             with self._lock:
-                known = cache.recall(_NOTES, self._key)
+                known = cache.recall("tokenized", self._key)
                 if (after := {**(known or {}), **rows}) != known:
-                    cache.note(_NOTES, self._key, after)
+                    cache.note("tokenized", self._key, after)
 
 
 def _values_of(stage: Stage) -> Any:
