@@ -17,6 +17,7 @@ Box = tuple[int, int, int, int]
 """Left, top, right and bottom."""
 
 TURNS: dict[int, Callable[[Array], Array]] = {
+    1: lambda pixels: pixels,
     2: lambda pixels: pixels[:, ::-1],
     3: lambda pixels: pixels[::-1, ::-1],
     4: lambda pixels: pixels[::-1],

@@ -37,7 +37,7 @@ class Picture(NamedTuple):
     pixels: Array
     """A view, as uint8 and channels first."""
     cut: Cut
-    turn: int | None
+    turn: int
     lost: str
     """The range of stored values, if little is left of them in 8 bits."""
 
@@ -51,9 +51,8 @@ def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Pictu
         cut = recipe.cut(upright(image, turn), rng)
         # Averaging CMYK before it is converted would darken the picture.
         if image is not value and image.mode != "CMYK":
-            _draft(image, cut, (turn or 0) >= 5)
-        pixels = _pixels(image, value, recipe.channels)
-        pixels = TURNS[turn](pixels) if turn else pixels
+            _draft(image, cut, turn >= 5)
+        pixels = TURNS[turn](_pixels(image, value, recipe.channels))
         pixels = cut.apply(pixels, partial(scaled, channels=recipe.channels))
         return Picture(pixels, cut, turn, _lost(image) if image.mode[0] in "IF" else "")
 
@@ -113,17 +112,17 @@ def opened(value: Any) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def turn_of(image: Image.Image) -> int | None:
+def turn_of(image: Image.Image) -> int:
     if image.format == "JPEG" and not image.info.keys() & {"exif", "xmp"}:
-        return None
+        return 1
     # Pillow turns a TIFF file itself, as it loads it. A PNG file's tag may follow its pixels.
     if image.format in ("TIFF", "PNG"):
         image.load()
     try:
         turn = image.getexif().get(_ORIENTATION)
     except (*_DAMAGE, TypeError):
-        return None
-    return turn if turn in TURNS else None
+        return 1
+    return turn if turn in TURNS else 1
 
 
 def size_of(stream: IO[bytes]) -> Size:
@@ -140,13 +139,13 @@ def size_of(stream: IO[bytes]) -> Size:
         stream.seek(max(stream.seek(0, io.SEEK_END) - (1 << 15), 0))
         if not re.search(rb"eXIf|Raw profile type exif|XML:com.adobe.xmp", stream.read()):
             turn = Image.Image.getexif(image).get(_ORIENTATION)
-            return upright(image, turn if turn in TURNS else None)
+            return upright(image, turn if turn in TURNS else 1)
     stream.seek(0)
     return using(stream.read(), lambda image, _: upright(image, turn_of(image)))
 
 
-def upright(image: Image.Image, turn: int | None) -> Size:
-    return image.size if (turn or 0) >= 5 else (image.height, image.width)
+def upright(image: Image.Image, turn: int) -> Size:
+    return image.size if turn >= 5 else (image.height, image.width)
 
 
 def _draft(image: Image.Image, cut: Cut, sideways: bool) -> None:

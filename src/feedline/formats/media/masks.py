@@ -27,8 +27,8 @@ def beside(value: Any, recipe: Recipe, picture: images.Picture) -> Array:
     """Return the labels of the very pixels that were kept of an image."""
     (labels, turn), whole = _labels(value, recipe, 1), picture.cut.whole
     # A mask with no tag of its own may have been drawn on the image as that is stored.
-    if not (turn or _fits(labels, whole)) and (picture.turn or 0) >= 5:
-        turned = TURNS[picture.turn or 0](labels)
+    if turn == 1 and picture.turn >= 5 and not _fits(labels, whole):
+        turned = TURNS[picture.turn](labels)
         labels = turned if _fits(turned, whole) else labels
     if not _fits(labels, whole):
         raise DataError(
@@ -52,10 +52,10 @@ def _nearest(labels: Array, size: Size) -> Array:
     return np.asarray(labels.take(rows, 0).take(columns, 1), np.int64)
 
 
-def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int | None]:
+def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int]:
     """Return the upright values, channels last, and how they were turned."""
 
-    def stored(image: Image.Image, value: Any) -> tuple[Array, int | None]:
+    def stored(image: Image.Image, value: Any) -> tuple[Array, int]:
         recipe.check(image.height, image.width)
         top = _stored_top(image, value)
         turn, labels = images.turn_of(image), np.asarray(image)
@@ -69,7 +69,7 @@ def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int | Non
     if isinstance(value, bytes | Image.Image):
         labels, turn = images.using(value, stored)
     else:
-        labels, turn = np.asarray(value), None
+        labels, turn = np.asarray(value), 1
         if labels.ndim == 3 and len(labels) in (1, 3, 4):
             labels = labels.transpose(1, 2, 0)
     if labels.dtype.kind not in "biuf" or labels.ndim not in (2, 3) or not labels.size:
@@ -85,7 +85,7 @@ def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int | Non
             "it with as: mask and channels: 3."
         )
     labels = labels[..., :channels]
-    return TURNS[turn](labels) if turn else labels, turn
+    return TURNS[turn](labels), turn
 
 
 def _stored_top(image: Any, value: Any) -> int:

@@ -268,21 +268,21 @@ class _Timeline:
         return np.asarray(np.searchsorted(self.times, time + _SLACK, "right") - 1)
 
 
-def _upright(track: Any, frame: Any) -> tuple[Size, int | None]:
+def _upright(track: Any, frame: Any) -> tuple[Size, int]:
     """Return the size at which a frame is meant to be seen, and its turn."""
-    turn = None
+    turn = 1
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
-        turn = _MATRICES.get(tuple(np.rint(corner / max(abs(corner).max(), 1)).tolist()))
+        turn = _MATRICES.get(tuple(np.rint(corner / max(abs(corner).max(), 1)).tolist()), 1)
     size = frame.height, max(round(frame.width * (track.sample_aspect_ratio or 1)), 1)
-    return size[::-1] if (turn or 0) >= 5 else size, turn
+    return size[::-1] if turn >= 5 else size, turn
 
 
-def _form(cut: Cut, turn: int | None, channels: int) -> dict[str, Any]:
+def _form(cut: Cut, turn: int, channels: int) -> dict[str, Any]:
     """Return what FFmpeg is to convert a frame to. Large frames it resizes in the same pass."""
     form: dict[str, Any] = {"format": "gray" if channels == 1 else "rgba"}
     if not cut.box and min(cut.whole) >= _LARGE_SIDE:
-        form["height"], form["width"] = cut.size[::-1] if (turn or 0) >= 5 else cut.size
+        form["height"], form["width"] = cut.size[::-1] if turn >= 5 else cut.size
     return form
 
 
@@ -309,7 +309,7 @@ def _pictures(
             out[count] = out[count - 1]
         else:
             pixels = np.atleast_3d(converter.reformat(frame, **form, threads=1).to_ndarray())
-            out[count] = cut.apply(TURNS[turn](pixels) if turn else pixels, scale)
+            out[count] = cut.apply(TURNS[turn](pixels), scale)
         count, before = count + 1, frame
     if not count:
         raise DataError("the video is damaged: no frame of the clip can be decoded")
