@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import pickletools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from feedline.errors import DataError
@@ -56,7 +56,6 @@ class Call:
     path: str
     args: tuple[Any, ...]
     state: Any = None
-    items: list[Any] = field(default_factory=list)
 
 
 STORED = "a persistent id"
@@ -220,9 +219,9 @@ def _filled(target: Any, items: list[Any]) -> Any:
         target.update(zip(keys, items[1::2], strict=True))
         if len(target) < expected:
             raise ValueError("two keys of a dict are the same as text")
-    elif isinstance(target, list | Call):
-        (target.items if isinstance(target, Call) else target).extend(items)
-    else:
+    elif isinstance(target, list):
+        target.extend(items)
+    elif not isinstance(target, Call):
         raise TypeError("items are added to what cannot hold any")
     return target
 
