@@ -26,6 +26,7 @@ DTYPES = {
 }
 # Writers disagree on which float each of these codes means, so the sizes decide.
 _FLOAT_CODES = (6, 7)
+_CODES = {name: code for code, name in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,9 @@ class PairWriter:
     """
 
     def __init__(self, data: IO[bytes], index: IO[bytes], dtype: str) -> None:
-        codes = {name: code for code, name in DTYPES.items()}
-        if dtype not in codes:
-            raise DataError(f"a Megatron file holds one of {', '.join(codes)}, and not {dtype}")
-        self._data, self._index, self._code = data, index, codes[dtype]
+        if dtype not in _CODES:
+            raise DataError(f"a Megatron file holds one of {', '.join(_CODES)}, and not {dtype}")
+        self._data, self._index = data, index
         self._dtype = np.dtype(dtype).newbyteorder("<")
         self._lengths = bytearray()
 
@@ -131,12 +131,12 @@ class PairWriter:
             self._data.seek(start * new.itemsize)
             self._data.write(block.astype(new).data)
         self._data.seek(count * new.itemsize)
-        self._dtype, self._code = new, next(code for code in DTYPES if DTYPES[code] == dtype)
+        self._dtype = new
 
     def finish(self) -> None:
         lengths = np.frombuffer(self._lengths, "<i4")
-        count = len(lengths)
+        code, count = _CODES[self._dtype.name], len(lengths)
         starts = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._dtype.itemsize
-        self._index.write(MAGIC + struct.pack("<QBQQ", 1, self._code, count, count + 1))
+        self._index.write(MAGIC + struct.pack("<QBQQ", 1, code, count, count + 1))
         for array in lengths, starts.astype("<i8"), np.arange(count + 1, dtype="<i8"):
             self._index.write(array.data)
