@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import itertools
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -26,11 +25,9 @@ def cuts(request: Request) -> Iterator[Cut]:
     place, skip, first = request.bookmark or (0, 0, 0)
     codec = compressed.codec_of(file.read(0, 16))
     with columnar.blamed(file, "Arrow"):
-        with closing(opened(file, codec)) as stream:
+        with opened(file, codec) as stream:
             has_footer = stream.read(6) == b"ARROW1"
-        with closing(
-            io.BytesIO(whole(file)) if codec and has_footer else opened(file, codec)
-        ) as stream:
+        with io.BytesIO(whole(file)) if codec and has_footer else opened(file, codec) as stream:
             reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(stream)
             names = reader.schema.names
             kept = columnar.kept_names(file, names, request.fields)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from feedline.formats.tables import mds
 def cuts(request: Request, expected: int | None) -> Iterator[Cut]:
     file, first = request.file, request.bookmark or 0
     codec = mds.codec_of(file)
-    with closing(opened(file, codec)) as stream:
+    with opened(file, codec) as stream:
         bounds, columns = mds.header(file, stream, None if codec else file.size, expected)
         count = len(bounds) - 1
         while first < count:
