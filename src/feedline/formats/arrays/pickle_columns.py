@@ -95,12 +95,8 @@ class Unpickled:
             before, above, self._deepest = self._budget, self._deepest, depth
             self._spend(_NODE)
             found = self._converted(self._shallow(value), depth) if depth <= MOST_DEPTH else None
-            known = self._known[id(value)] = (
-                value,
-                found,
-                before - self._budget,
-                self._deepest - depth,
-            )
+            cost, height = before - self._budget, self._deepest - depth
+            known = self._known[id(value)] = value, found, cost, height
             self._budget, self._deepest = before, above
         _, found, cost, height = known
         self._spend(cost)

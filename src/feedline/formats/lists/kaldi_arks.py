@@ -78,10 +78,8 @@ def read_header(file: File, place: Place, head: bytes) -> Matrix:
         )
     scale: tuple[float, ...] = ()
     if kind in _CODES:
-        scale, (rows, columns) = (
-            struct.unpack_from("<2f", head, at),
-            struct.unpack_from("<2i", head, at + 8),
-        )
+        scale = struct.unpack_from("<2f", head, at)
+        rows, columns = struct.unpack_from("<2i", head, at + 8)
         size = rows * columns * np.dtype(_CODES[kind]).itemsize + 8 * columns * (kind == b"CM")
         at += 16
     else:
@@ -123,10 +121,9 @@ def _scaled(codes: Array, scale: tuple[float, ...]) -> Array:
     return np.float32(scale[0]) + step * codes.astype(np.float32)
 
 
-_BAND = np.searchsorted([64, 192], np.arange(256))
-_SHARE = ((np.arange(256) - np.array([0, 64, 192])[_BAND]) / np.array([64, 128, 63])[_BAND]).astype(
-    "f4"
-)
+_MARKS = np.array([0, 64, 192, 255])
+_BAND = np.searchsorted(_MARKS[1:], np.arange(256))
+_SHARE = ((np.arange(256) - _MARKS[_BAND]) / np.diff(_MARKS)[_BAND]).astype("f4")
 
 
 @np.errstate(all="ignore")

@@ -116,16 +116,12 @@ class Part:
         head = 4 * len(varied)
         sizes = np.tile(np.array([size or 0 for _, _, size in columns], np.int64), (len(starts), 1))
         if (whole := lengths >= head).any() and varied:
-            sizes[np.ix_(np.flatnonzero(whole), np.array(varied))] = self._gathered(
-                starts[whole], head
-            ).view("<u4")
+            stated = self._gathered(starts[whole], head).view("<u4")
+            sizes[np.ix_(np.flatnonzero(whole), np.array(varied))] = stated
         good = sizes.sum(axis=1) + head == lengths
+        cause = "the sizes of its values do not add up to its own"
         bad = [
-            (
-                at - before,
-                f"sample {first + at}",
-                "the sizes of its values do not add up to its own",
-            )
+            (at - before, f"sample {first + at}", cause)
             for before, at in enumerate(np.flatnonzero(~good).tolist())
         ]
         sizes = sizes[good]
