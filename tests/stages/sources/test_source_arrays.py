@@ -1,8 +1,11 @@
+import ast
+import gc
 import io
 import json
 import os
 import resource
 import struct
+import sys
 import zipfile
 
 import numpy as np
@@ -186,6 +189,29 @@ def test_more_shards_are_read_than_files_may_be_open(tmp_path):
         assert read("arrays", tmp_path) == rows(x=range(100))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_header_is_read_though_other_code_is_parsed_meanwhile(tmp_path):
+    """In Python 3.11, a collection inside `ast.parse` may let another thread call it too."""
+    np.save(tmp_path / "x.npy", X)
+    read("arrays", tmp_path)  # So that nothing is imported below.
+    np.save(tmp_path / "x.npy", Y)
+    parsed = []
+
+    def parse(phase, info):
+        if sys._getframe(1).f_code is ast.parse.__code__ and len(parsed) < 40:
+            parsed.append(ast.parse("1"))
+
+    before = gc.get_threshold()
+    gc.callbacks.append(parse)
+    gc.set_threshold(1)
+    try:
+        found = read("arrays", tmp_path)
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.remove(parse)
+    assert parsed or sys.version_info >= (3, 12)
+    assert found == rows(x=Y)
 
 
 def test_arrays_keeps_the_stage_contract(tmp_path):

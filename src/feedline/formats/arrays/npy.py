@@ -47,6 +47,9 @@ def read_header(head: bytes, name: object) -> Header:
         if dtype.subdtype:
             raise ValueError(f"the type is {dtype}")
     except Exception as error:
+        # Python 3.11 fails so if another thread parses a header while this one collects garbage.
+        if isinstance(error, SystemError) and "recursion depth mismatch" in str(error):
+            return read_header(head, name)
         raise DataError(f"{name} has a damaged NumPy header: {str(error)[:200]}") from None
     return Header(dtype, shape, by_columns, stream.tell())
 
