@@ -247,7 +247,9 @@ def test_a_large_compressed_array_is_unpacked_in_bounded_memory(tmp_path):
             member.write(bytes([row]) * (1 << 20))
     np.save(tmp_path / "warm.npy", X)
     first_batch(tmp_path / "warm.npy")
-    spec = chain({"type": "arrays", "path": str(tmp_path / "a.npz")}, runner={"workers": 0})
+    # Or a quick machine would fetch in blocks of 32 MB, three of which fill the cap.
+    runner = {"workers": 0, "prefetch": 4}
+    spec = chain({"type": "arrays", "path": str(tmp_path / "a.npz")}, runner=runner)
     with capped(100), feedline.load(spec) as loader:
         assert [int(each["x"][-1]) for each in loader] == list(range(160))
 
