@@ -5,6 +5,7 @@ import pytest
 import yaml
 from support.helpers import cli, corpus
 
+import feedline
 from feedline.spec.read import read
 
 SOUND = """
@@ -228,6 +229,25 @@ def test_data_checks_lengths_against_budgets_and_expect(write, findings, tmp_pat
     assert "length 9" in found["message"]
     [found] = findings(spec, "--data", "stages.batches={budget: 8, too_long: drop}")
     assert (found["code"], found["line"], found["column"]) == ("expect-broken", 4, 25)
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("samples", "{samples: %s}"),
+        ("dropped.tokens", "{dropped: {tokens: %s}}"),
+        ("sources.web.passes", "{steps: 1, sources: {web: {passes: %s}}}"),
+    ],
+)
+def test_bounds_that_can_never_hold_are_found_without_data(write, findings, tmp_path, key, text):
+    assert findings(write(f"{SOUND}expect: {text % '{min: 2, max: 2}'}")) == []
+    spec = write(f"{SOUND}expect: {text % '{min: 2, max: 0}'}")
+    [found] = findings(spec)
+    assert (found["code"], found["key"], found["line"]) == ("bad-value", f"expect.{key}.min", 4)
+    assert found["message"] == f"{key} can never be both at least 2 and at most 0"
+    corpus(tmp_path, 0, [2, 2])
+    with feedline.load(spec) as loader:
+        assert len(list(loader)) == 1
 
 
 def test_data_needs_the_variables_of_paths(write, findings):

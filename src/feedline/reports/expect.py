@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import reduce
+from operator import getitem
+from typing import TYPE_CHECKING, Any
 
-from feedline.builder import Graph
-from feedline.errors import Diagnostic, KeyPath, suggest
-from feedline.reports.figures import Figures, figures_of
-from feedline.spec.model import Bounds, Expect, ExpectedSource
+from feedline.builder import Blueprint, Graph
+from feedline.errors import Diagnostic, suggest
+from feedline.spec.model import Bounds, Expect, ExpectedSource, Options
+from feedline.spec.tree import dotted
+
+if TYPE_CHECKING:
+    from feedline.reports.figures import Figures
 
 
 def expectation(graph: Graph) -> Expect | None:
@@ -26,14 +31,35 @@ def expectation(graph: Graph) -> Expect | None:
     return expect if not named or named & {each.name for each in graph.sources} else None
 
 
+def faults(blueprint: Blueprint, graphs: Iterable[Graph]) -> Iterator[Diagnostic]:
+    """Yield what is wrong with the spec's `expect` whatever the data is, unlocated."""
+    for path, bounds in _bounds(blueprint.spec.expect, ()):
+        if bounds.min is not None and bounds.max is not None and bounds.min > bounds.max:
+            least, most = _number(bounds.min, 15), _number(bounds.max, 15)
+            message = f"{dotted(path)} can never be both at least {least} and at most {most}"
+            help = 'swap "min" and "max", or change one of them'
+            yield Diagnostic("bad-value", message, help, ("expect", *path, "min"))
+    for graph in graphs:
+        yield from _lacking_steps(graph)
+
+
+def _lacking_steps(graph: Graph) -> list[Diagnostic]:
+    expect = expectation(graph)
+    if expect is None or expect.steps is not None or not graph.output.stream.endless:
+        return []
+    message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
+    help = "say how many steps to plan, such as steps: 10000"
+    return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
+
+
 def check(graph: Graph) -> list[Diagnostic]:
     """Plan an open graph as far as its `expect` says, and return what breaks that, unlocated."""
+    from feedline.reports.figures import figures_of  # Here, so that `validate` starts quickly.
+
     if (expect := expectation(graph)) is None:
         return []
-    if expect.steps is None and graph.output.stream.endless:
-        message = f'expect needs "steps", because the output "{graph.output.name}" is endless'
-        help = "say how many steps to plan, such as steps: 10000"
-        return [Diagnostic("missing-option", message, help, ("expect", "steps"))]
+    if lacking := _lacking_steps(graph):
+        return lacking
     figures = figures_of(graph, world_size=graph.context.world_size, steps=expect.steps)
     return broken(expect, figures, graph.left_out)
 
@@ -48,24 +74,23 @@ def broken(expect: Expect, figures: Figures, left_out: Iterable[str] = ()) -> li
             help = suggest(name, figures["sources"], "Sources")
             key = ("expect", "sources", name)
             found.append(Diagnostic("unknown-source", message, help, key, True))
-    for path, bounds, value in _bounded(expect, figures, ()):
-        found += _judge(path, bounds, value, figures)
+    for path, bounds in _bounds(expect, ()):
+        if path[0] != "sources" or path[1] in figures["sources"]:
+            found += _judge(path, bounds, figures)
     return found
 
 
-def _bounded(wanted: Any, value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Bounds, Any]]:
+def _bounds(wanted: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Bounds]]:
     if isinstance(wanted, Bounds):
-        yield path, wanted, value
-    elif wanted is not None and isinstance(value, dict):
+        yield path, wanted
+    elif isinstance(wanted, Options | dict):
         for key, each in dict(wanted).items():
-            if key in value:
-                yield from _bounded(each, value[key], (*path, key))
+            yield from _bounds(each, (*path, key))
 
 
-def _judge(
-    path: KeyPath, bounds: Bounds, value: float | None, figures: Figures
-) -> Iterator[Diagnostic]:
-    name, size = ".".join(map(str, path)), figures["world_size"]
+def _judge(path: tuple[str, ...], bounds: Bounds, figures: Figures) -> Iterator[Diagnostic]:
+    name, size = dotted(path), figures["world_size"]
+    value: Any = reduce(getitem, path, figures)
     if value is None:
         message = f"expect bounds {name}, which cannot be known without reading the samples"
         help = "a cache stage makes computed lengths known to the plan; or take this bound out"

@@ -14,6 +14,7 @@ from feedline.builder.lints import lints
 from feedline.contract.hooks import jobs_of
 from feedline.contract.stage import Stage
 from feedline.errors import DataError, Diagnostic, SpecError
+from feedline.reports import expect
 from feedline.spec.read import SpecLike, read
 from feedline.spec.source import mask
 
@@ -48,7 +49,7 @@ def examine(
     if not blueprint.errors:
         if output is None:
             blueprint.report(lints(blueprint, graphs))
-        _check_expect(blueprint, graphs)
+        blueprint.report(expect.faults(blueprint, graphs.values()))
     if data and not blueprint.errors:
         for graph in graphs.values():
             graph.run_on(world_size)
@@ -57,17 +58,7 @@ def examine(
     return outputs
 
 
-def _check_expect(blueprint: Blueprint, graphs: dict[str, Graph]) -> None:
-    if blueprint.spec.expect is not None and blueprint.spec.expect.steps is None:
-        from feedline.reports import expect
-
-        # With no steps to go by, an endless output is refused before anything is planned.
-        for graph in graphs.values():
-            blueprint.report(expect.check(graph) if graph.output.stream.endless else ())
-
-
 def _check_data(graph: Graph) -> None:
-    from feedline.reports import expect
     from feedline.reports.figures import figures_of
     from feedline.reports.first_rows import look_at_first_rows
 
