@@ -6,7 +6,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path, PurePath
 from typing import cast
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from feedline.builder import build
 from feedline.cli._megatron_arguments import Run, Split
+from feedline.cli._shared import note
 from feedline.contract import IndexedSource
 from feedline.errors import FeedlineError
 from feedline.formats.tokens.megatron import split_range
@@ -30,8 +32,8 @@ seed: {seed}
 stages:"""
 
 
-def spec_text(run: Run, older_count: bool, tell: Callable[[str], None]) -> tuple[str, list[str]]:
-    """Return the spec and its outputs. `tell` hears why a split is left out, or in doubt."""
+def spec_text(run: Run, older_count: bool) -> tuple[str, list[str]]:
+    """Return the spec and its outputs. Say on stderr why a split is left out, or in doubt."""
     if not run.splits:
         raise FeedlineError("these arguments give no split any rows. Check --split and the counts.")
     names = _names(list(dict.fromkeys(p for split in run.splits for p in split.prefixes)))
@@ -41,12 +43,12 @@ def spec_text(run: Run, older_count: bool, tell: Callable[[str], None]) -> tuple
         if why := _why_no_rows(split, tokens[split.name], run.length):
             if split.name == "train":
                 raise FeedlineError(f"there are no training rows: {why}")
-            tell(f"The spec has no output {split.name}: {why}.")
+            note(f"The spec has no output {split.name}: {why}.")
         else:
             lines += _stages(run, split, names, tokens[split.name], older_count)
             outputs.append(split.name)
     for doubt in run.doubts if "valid" in outputs else ():
-        tell(doubt)
+        note(doubt)
     if not outputs:
         raise FeedlineError("no split has any rows, so there is no spec to write")
     return "\n".join([*lines, f"output: {outputs[0]}\n"]), outputs
@@ -106,7 +108,7 @@ def _tokens(run: Run, names: Mapping[str, str]) -> dict[str, list[int]]:
     stages = {name: {"type": "megatron", "path": _path(prefix)} for prefix, name in names.items()}
     graph = build({"stages": {**stages, "_all": {"type": "concat", "inputs": [*stages]}}})
     graph.open()
-    try:
+    with closing(graph):
         sources = dict(zip(names, cast(list[IndexedSource], graph.sources), strict=True))
 
         def count(split: Split, prefix: str) -> int:
@@ -114,8 +116,6 @@ def _tokens(run: Run, names: Mapping[str, str]) -> dict[str, list[int]]:
             return int(sequence_lengths(sources[prefix], kept).sum())
 
         return {split.name: [count(split, p) for p in split.prefixes] for split in run.splits}
-    finally:
-        graph.close()
 
 
 def _path(prefix: str) -> str:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import enum
-import sys
 from typing import Annotated
 
 import typer
 
 from feedline.builder import Graph
-from feedline.cli._shared import Unnamed
 from feedline.reports.expect import expectation
 
 
@@ -18,20 +16,21 @@ class Format(enum.StrEnum):
     json = "json"
 
 
-def _named(context: typer.Context, value: int) -> int:
+def _if_given(context: typer.Context, value: int) -> int | None:
+    """The flag's own default gives way to `expect.world_size`."""
     source = context.get_parameter_source("world_size")
-    return Unnamed(value) if source is None or source.name == "DEFAULT" else value
+    return None if source is None or source.name == "DEFAULT" else value
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="Choose the form of the result.")]
 WorldSize = Annotated[
-    int,
+    int | None,
     typer.Option(
         metavar="N",
         min=1,
         max=2**20,
         show_default=False,
-        callback=_named,
+        callback=_if_given,
         help="Use this many data-parallel ranks. The default is expect.world_size, or 1.",
     ),
 ]
@@ -57,7 +56,3 @@ def endless(graph: Graph) -> typer.BadParameter:
         "--steps 10000",
         param_hint="--steps",
     )
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from feedline.builder import Graph
+from feedline.cli._shared import note
 from feedline.export.settings import EngineName
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def open_all(graphs: Sequence[Graph], name: EngineName) -> Engine:
     from feedline.export.engine import engine_for
 
     engine = engine_for(name)
-    tell = cache(partial(print, file=sys.stderr))
+    tell = cache(note)
     for graph in graphs:
         graph.tell = tell
         engine.open(graph)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from feedline.builder import Graph, build
+from feedline.errors import SpecError
 from feedline.spec.read import Piped
 
 
@@ -20,10 +21,6 @@ def spec_named(path: str) -> str:
     piped = Piped("<stdin>")
     piped.content = sys.stdin.buffer.read()
     return piped
-
-
-class Unnamed(int):
-    """The world size of a command that was given none."""
 
 
 SpecPath = Annotated[
@@ -44,16 +41,26 @@ Key = Annotated[
 ]
 
 
-def open_graph(
+@contextmanager
+def opened(
     spec: str,
     overrides: Sequence[str] | None,
     output: str | None,
     key: str | None,
     world_size: int | None = None,
-) -> Graph:
-    """Build an output and open its data. Warnings go to stderr."""
+) -> Iterator[Graph]:
+    """Open an output's data. Warnings go to stderr, and faults get their place in the spec."""
     graph = build(spec, overrides or (), output=output, key=key)
-    graph.tell = partial(print, file=sys.stderr)
-    graph.run_on(None if isinstance(world_size, Unnamed) else world_size)
+    graph.tell = note
+    graph.run_on(world_size)
     graph.open()
-    return graph
+    try:
+        yield graph
+    except SpecError as error:
+        raise graph.located(error) from error.__cause__
+    finally:
+        graph.close()
+
+
+def note(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -13,7 +13,7 @@ import typer
 
 from feedline.builder import Graph
 from feedline.cli._checkpoint_folder import saved_in
-from feedline.cli._planning import note
+from feedline.cli._shared import note
 from feedline.errors import StateError
 from feedline.plan import codec
 from feedline.plan.cursor import Cursor
@@ -37,7 +37,7 @@ StateFile = Annotated[
 _HOW = "Save loader.state_dict() with json.dump or torch.save."
 
 
-def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
+def _read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
     """Return the state in a file or folder, which may be a whole checkpoint with several in it."""
     folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises on a name that is too long)
     if not (found := _states_in(saved_in(path) if folder else _load(path))):
@@ -56,22 +56,17 @@ def read_state(path: Path, graph: Graph) -> Mapping[str, Any]:
     return {key: value for each in own or found[:1] for key, value in each.items()}
 
 
-def resume(
-    path: Path, state: Mapping[str, Any], graph: Graph, ranks: Ranks = EVERY_LANE
-) -> tuple[Cursor, list[str]]:
+def resume(path: Path, graph: Graph, ranks: Ranks = EVERY_LANE) -> tuple[Cursor, list[str]]:
     """Return where a run would go on, and the edits since the state, which are also printed."""
+    state = _read_state(path, graph)
     try:
         cursor = restore(graph, state, True, ranks)
     except StateError as error:
         raise StateError(f"{path}: {error}") from None
     graph.announce()
     body = codec.opened(state)
-    edits = [
-        each.text
-        for each in differences(
-            steered_graph(graph, cursor.steered), body["seed"], latest(body["top"])
-        )
-    ]
+    steered = steered_graph(graph, cursor.steered)
+    edits = [each.text for each in differences(steered, body["seed"], latest(body["top"]))]
     if edits:
         note(f"The spec has changed since {path}, so that run needs allow_changes=True:")
         note("\n".join(f"  - {printable(each)}" for each in edits))
@@ -82,7 +77,7 @@ def start_from(
     graph: Graph, path: Path | None, epoch: int | None, ranks: Ranks = EVERY_LANE
 ) -> Cursor:
     """Return where a state goes on; or, with none or for a later epoch, the start of the epoch."""
-    cursor = resume(path, read_state(path, graph), graph, ranks)[0] if path else None
+    cursor = resume(path, graph, ranks)[0] if path else None
     if cursor is None or (epoch or 0) > cursor.epoch:
         return start_of(graph, epoch or 0, ranks, cursor.steered if cursor else None)
     if epoch not in (None, cursor.epoch):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, endless, horizon
-from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
+from feedline.cli._shared import Key, Output, Overrides, SpecPath, opened
 from feedline.cli._state import StateFile, start_from
 from feedline.reports import searches, tables
 from feedline.reports.finding import deliveries
@@ -58,8 +58,7 @@ def command(
         raise typer.BadParameter("--where cannot go with --row or --file")
     if where is None and None in (source, row):
         raise typer.BadParameter("give --source and --row, as feedline peek shows them, or --where")
-    graph = open_graph(spec, overrides, output, key, world_size)
-    try:
+    with opened(spec, overrides, output, key, world_size) as graph:
         named = None if source is None else searches.source_named(graph, source)
         if named and row is not None:
             wanted = [searches.by_row(graph, named, row, file)]
@@ -67,10 +66,7 @@ def command(
             wanted = searches.by_expression(graph, where or "", named)
         if (steps := horizon(graph, steps)) is None and graph.output.stream.endless:
             raise endless(graph)
-        start = start_from(graph, state, epoch)
-        found = deliveries(graph, wanted, start, graph.context.world_size, steps)
-    finally:
-        graph.close()
+        found = deliveries(graph, wanted, start_from(graph, state, epoch), steps)
     print(json.dumps(found, indent=2) if form is Format.json else _text(found))
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 import shlex
-import sys
 import tempfile
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +13,7 @@ import typer
 
 from feedline.cli._megatron_arguments import read_run
 from feedline.cli._megatron_spec import spec_text
-from feedline.cli._shared import open_graph
+from feedline.cli._shared import opened
 from feedline.cli.init import write_all
 from feedline.errors import FeedlineError
 
@@ -55,7 +53,7 @@ def command(
         raise typer.BadParameter("give both --consumed-samples and --state, or neither")
     if state and state.resolve() == to.resolve():
         raise typer.BadParameter("--to and --state must be different files")
-    text, outputs = spec_text(read_run(arguments), older_count, partial(print, file=sys.stderr))
+    text, outputs = spec_text(read_run(arguments), older_count)
     files = {to: text.encode()}
     _check_free(to, files[to])
     if state and consumed_samples is not None:
@@ -84,8 +82,5 @@ def _state(spec: bytes, outputs: list[str], rows: int) -> bytes:
     # Not at --to, since a fault here must leave nothing written.
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "spec.yaml")).write_bytes(spec)
-        graph = open_graph(str(path), (), "train", None)
-    try:
-        return json.dumps(state_after(graph, rows)).encode() + b"\n"
-    finally:
-        graph.close()
+        with opened(str(path), (), "train", None) as graph:
+            return json.dumps(state_after(graph, rows)).encode() + b"\n"

@@ -11,11 +11,10 @@ import typer
 
 from feedline.builder import Graph
 from feedline.cli._planning import Format, FormatOption, WorldSize
-from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
+from feedline.cli._shared import Key, Output, Overrides, SpecPath, opened
 from feedline.cli._state import StateFile, start_from, too_early
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, START, Chunk
-from feedline.errors import SpecError
 from feedline.reports import tables
 from feedline.reports.finding import described
 from feedline.runner.fetch import Fetcher
@@ -48,13 +47,12 @@ def command(
     key: Key = None,
 ) -> None:
     """Show one batch: its fields, and the file and row that each sample came from."""
-    graph = open_graph(spec, overrides, output, key, world_size)
-    world_size = graph.context.world_size
-    if rank >= world_size:
-        message = f"rank {rank} needs a --world-size of over {rank}: give that of the run"
-        raise typer.BadParameter(message, param_hint="--rank")
-    ranks = Ranks(rank, world_size, graph.context.runner.uneven)
-    try:
+    with opened(spec, overrides, output, key, world_size) as graph:
+        world_size = graph.context.world_size
+        if rank >= world_size:
+            message = f"rank {rank} needs a --world-size of over {rank}: give that of the run"
+            raise typer.BadParameter(message, param_hint="--rank")
+        ranks = Ranks(rank, world_size, graph.context.runner.uneven)
         stretch = _find(graph, ranks, step, epoch, state)
         fetcher = Fetcher(graph)
         fetched = fetcher.fetch(stretch)
@@ -75,10 +73,6 @@ def command(
         print(json.dumps(found, indent=2) if form is Format.json else _text(found), flush=True)
         if fetched.error is not None:
             raise fetched.error
-    except SpecError as error:
-        raise graph.located(error) from error.__cause__
-    finally:
-        graph.close()
 
 
 def _find(

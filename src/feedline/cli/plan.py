@@ -1,16 +1,15 @@
 from __future__ import annotations
 
 import json
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from feedline.builder import Graph
-from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, endless, horizon, note
-from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
-from feedline.cli._state import StateFile, read_state, resume
+from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, endless, horizon
+from feedline.cli._shared import Key, Output, Overrides, SpecPath, note, opened
+from feedline.cli._state import StateFile, resume
 from feedline.errors import Diagnostic, FeedlineError, SpecError
 from feedline.reports import comparison, tables
 from feedline.reports import expect as expects
@@ -37,18 +36,16 @@ def command(
 ) -> None:
     """Show what a run will see, from indexes alone, and check the spec's `expect`."""
     old = comparison.read_plan(against) if against else None
-    graph = open_graph(spec, overrides, output, key, world_size)
-    with closing(graph):
-        world_size = graph.context.world_size
+    with opened(spec, overrides, output, key, world_size) as graph:
         steps = horizon(graph, steps)
         if steps is None and graph.output.stream.endless:
             if faults := expects.check(graph):
-                raise graph.located(SpecError(*faults))
+                raise SpecError(*faults)
             raise endless(graph)
-        start, edits = resume(state, read_state(state, graph), graph) if state else (None, [])
-        outline = Outline(graph, world_size) if html else None
+        start, edits = resume(state, graph) if state else (None, [])
+        outline = Outline(graph, graph.context.world_size) if html else None
         watch = outline.add if outline else None
-        figures = figures_of(graph, world_size=world_size, steps=steps, start=start, watch=watch)
+        figures = figures_of(graph, steps=steps, start=start, watch=watch)
         faults = _check(graph, figures, steps, resumed=state is not None)
     if state:
         figures["edits"] = edits
@@ -75,7 +72,7 @@ def _check(graph: Graph, figures: Figures, steps: int | None, resumed: bool) -> 
         return []
     judged = figures
     if resumed or expect.steps not in (None, steps):
-        judged = figures_of(graph, world_size=figures["world_size"], steps=expect.steps or steps)
+        judged = figures_of(graph, steps=expect.steps or steps)
     faults = expects.broken(expect, judged, graph.left_out)
     figures["expect"] = {"steps": judged["steps"], "broken": [each.message for each in faults]}
     return faults

@@ -9,9 +9,8 @@ from time import perf_counter
 import typer
 
 from feedline.builder import Graph
-from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon, note
-from feedline.cli._shared import Key, Output, Overrides, SpecPath, open_graph
-from feedline.errors import SpecError
+from feedline.cli._planning import Format, FormatOption, Steps, WorldSize, horizon
+from feedline.cli._shared import Key, Output, Overrides, SpecPath, note, opened
 from feedline.reports import tables
 from feedline.reports.figures import Figures, Ledger
 from feedline.runner.all_ranks import fetch_all
@@ -35,21 +34,15 @@ def command(
 
     With --world-size, this one process fetches the batches of all the ranks.
     """
-    graph = open_graph(spec, overrides, output, key, world_size)
-    world_size = graph.context.world_size
-    limit = horizon(graph, steps)
-    if graph.output.stream.endless and steps is None:
-        until = "Ctrl-C" if limit is None else f"step {limit:,}, as expect.steps says"
-        note(
-            f'The output "{printable(graph.output.name)}" is endless, so this runs until '
-            f"{until}. Set a length with --steps."
-        )
-    try:
-        figures = _drain(graph, world_size, limit)
-    except SpecError as error:
-        raise graph.located(error) from error.__cause__
-    finally:
-        graph.close()
+    with opened(spec, overrides, output, key, world_size) as graph:
+        limit = horizon(graph, steps)
+        if graph.output.stream.endless and steps is None:
+            until = "Ctrl-C" if limit is None else f"step {limit:,}, as expect.steps says"
+            note(
+                f'The output "{printable(graph.output.name)}" is endless, so this runs until '
+                f"{until}. Set a length with --steps."
+            )
+        figures = _drain(graph, limit)
     if form is Format.json:
         print(json.dumps(figures, indent=2))
     else:
@@ -58,17 +51,17 @@ def command(
         raise typer.Exit(130)
 
 
-def _drain(graph: Graph, world_size: int, steps: int | None) -> Figures:
+def _drain(graph: Graph, steps: int | None) -> Figures:
     with uncollected():
         import torch  # noqa: F401 (so that no fetching thread is the first to import it)
 
-    ledger, size = Ledger(graph, world_size, steps), graph.output.stream.size
+    ledger, size = Ledger(graph, steps), graph.output.stream.size
     total = steps if size is None else min(ledger.schedule.ranks.steps(size), steps or size)
     started, first, skipped, interrupted = perf_counter(), None, 0, False
     latest = started
     try:
         with (
-            _progress(total, world_size) as show,
+            _progress(total, graph.context.world_size) as show,
             closing(fetch_all(graph, ledger.schedule)) as blocks,
         ):
             for block in blocks:

@@ -60,8 +60,7 @@ def check(graph: Graph) -> list[Diagnostic]:
         return []
     if lacking := _lacking_steps(graph):
         return lacking
-    figures = figures_of(graph, world_size=graph.context.world_size, steps=expect.steps)
-    return broken(expect, figures, graph.left_out)
+    return broken(expect, figures_of(graph, steps=expect.steps), graph.left_out)
 
 
 def broken(expect: Expect, figures: Figures, left_out: Iterable[str] = ()) -> list[Diagnostic]:

@@ -15,7 +15,6 @@ from feedline.contract.upstream import Lookups, lookups
 from feedline.data.chunk import Chunk
 from feedline.data.fields import ANY, Field, prefix_of
 from feedline.data.offsets import Ints, Mask
-from feedline.errors import SpecError
 from feedline.plan.cursor import Cursor
 from feedline.plan.order import add_drops
 from feedline.plan.snapshots import Position
@@ -40,7 +39,6 @@ Figures = dict[str, Any]
 def figures_of(
     graph: Graph,
     *,
-    world_size: int = 1,
     steps: int | None = None,
     start: Cursor | None = None,
     watch: Callable[[Chunk], None] | None = None,
@@ -51,18 +49,15 @@ def figures_of(
     """
     if steps is None and graph.output.stream.endless:
         raise ValueError(f'the output "{graph.output.name}" is endless, so steps must be given')
-    ledger = Ledger(graph, world_size, steps, start)
-    try:
-        while True:
-            while not watch and ledger.add_by_lane():
-                pass
-            if not (stretch := ledger.schedule.next(2**62)):
-                return ledger.figures()
-            ledger.add(stretch)
-            if watch:
-                watch(stretch.chunk)
-    except SpecError as error:
-        raise graph.located(error) from error.__cause__
+    ledger = Ledger(graph, steps, start)
+    while True:
+        while not watch and ledger.add_by_lane():
+            pass
+        if not (stretch := ledger.schedule.next(2**62)):
+            return ledger.figures()
+        ledger.add(stretch)
+        if watch:
+            watch(stretch.chunk)
 
 
 class _Sums(NamedTuple):
@@ -88,15 +83,12 @@ class _Counted(NamedTuple):
 class Ledger:
     """Adds up the stretches of its schedule, whether they are only planned or fetched too."""
 
-    def __init__(
-        self, graph: Graph, world_size: int, steps: int | None, start: Cursor | None = None
-    ) -> None:
+    def __init__(self, graph: Graph, steps: int | None, start: Cursor | None = None) -> None:
         # Apart from the caller's cursor, which would keep every segment after it alive.
         cursor = start.skipping(0) if start else start_of(graph, 0)
         self.graph, self.epoch, self.origin = graph, cursor.epoch, cursor.batches
-        self.schedule = AllRanks(
-            graph, cursor, Ranks(0, world_size, graph.context.runner.uneven), steps
-        )
+        ranks = Ranks(0, graph.context.world_size, graph.context.runner.uneven)
+        self.schedule = AllRanks(graph, cursor, ranks, steps)
         self._read = _passes_read(graph, cursor)
         self._phases = Phases(graph, cursor)
         self._nothing = _Sums(Tally.empty(graph), np.full(len(graph.sources), -1), no_values(graph))

@@ -11,7 +11,6 @@ from feedline.builder import Graph
 from feedline.contract.source import Source
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.data.offsets import Ints
-from feedline.errors import SpecError
 from feedline.plan.cursor import Cursor
 from feedline.runner.all_ranks import AllRanks
 from feedline.runner.ranks import Ranks
@@ -32,27 +31,25 @@ class Search(NamedTuple):
 
 
 def deliveries(
-    graph: Graph, searches: Sequence[Search], start: Cursor, world_size: int, steps: int | None
+    graph: Graph, searches: Sequence[Search], start: Cursor, steps: int | None
 ) -> dict[str, Any]:
     """Plan from `start` for `steps`, or to the end of the epoch. Return what `find` prints."""
     route = np.full(len(graph.context.sources), -1)
     for number, search in enumerate(searches):
         route[list(search.among)] = number
-    ranks, origin = Ranks(0, world_size, graph.context.runner.uneven), start.batches
+    world_size, origin = graph.context.world_size, start.batches
+    ranks = Ranks(0, world_size, graph.context.runner.uneven)
     # Apart from the caller's cursor, which would keep every segment after it alive.
     schedule = AllRanks(graph, start.skipping(0), ranks, steps)
     # Under lanes a rank keeps its batches, wherever a resume has put the steps.
     shift = origin if graph.output.stream.lanes else 0
     found, batches = [], 0
-    try:
-        while stretch := schedule.next(2**62):
-            for item, entry in _hits(stretch.chunk, searches, route):
-                step, rank = divmod(batches + item, world_size)
-                place = {"step": origin // world_size + step, "rank": (rank + shift) % world_size}
-                found.append(place | entry)
-            batches += stretch.span
-    except SpecError as error:
-        raise graph.located(error) from error.__cause__
+    while stretch := schedule.next(2**62):
+        for item, entry in _hits(stretch.chunk, searches, route):
+            step, rank = divmod(batches + item, world_size)
+            place = {"step": origin // world_size + step, "rank": (rank + shift) % world_size}
+            found.append(place | entry)
+        batches += stretch.span
     return {
         "format": FORMAT,
         "version": VERSION,

@@ -72,7 +72,7 @@ def _check_data(graph: Graph) -> None:
     if expect.expectation(graph):
         _attempt(graph, lambda: blueprint.report(expect.check(graph)))
     else:
-        _attempt(graph, lambda: figures_of(graph, world_size=graph.context.world_size, steps=1))
+        _attempt(graph, lambda: figures_of(graph, steps=1))
     look_at_first_rows(graph)
 
 
