@@ -12,21 +12,24 @@ import sys
 from feedline.errors import FeedlineError
 from feedline.util.words import printable_lines
 
-COMMANDS = (
-    "init",
-    "import",
-    "run",
-    "validate",
-    "plan",
-    "peek",
-    "find",
-    "graph",
-    "index",
-    "cache",
-    "export",
-    "stages",
-    "schema",
-)
+# Each command, with the arguments of the example that ends its help.
+COMMANDS = {
+    "init": "demo",
+    "import": "megatron --to spec.yaml -- --data-path demo/data/code \\\n"
+    "    --seq-length 128 --micro-batch-size 4 --global-batch-size 8 \\\n"
+    "    --train-iters 100 --eval-iters 0 --split 100,0,0",
+    "run": "demo/pipeline.yaml stages.batches.size=8 --steps 20",
+    "validate": "configs --key data --all-choices",
+    "plan": "demo/pipeline.yaml --world-size 8 --html plan.html",
+    "peek": "demo/pipeline.yaml --step 10 --rank 3 --world-size 8",
+    "find": "demo/pipeline.yaml --source prose --row 7",
+    "graph": "demo/pipeline.yaml --format mermaid",
+    "index": "demo/pipeline.yaml",
+    "cache": "prune --all --dry-run",
+    "export": "demo/pipeline.yaml --output prose --format parquet --to out",
+    "stages": "pack",
+    "schema": "> feedline.schema.json",
+}
 # What the light install, which is for validation, leaves out.
 _HEAVY = ("torch", "numba", "llvmlite", "pyarrow", "PIL", "fsspec", "aiohttp", "yarl", "rich")
 
@@ -64,7 +67,7 @@ def main() -> None:
         # Only the command that was asked for is imported, so that `validate` starts quickly.
         for name in [each for each in sys.argv[1:2] if each in COMMANDS] or COMMANDS:
             command = importlib.import_module(f"feedline.cli.{name}").command
-            app.command(name, cls=Command)(command)
+            app.command(name, cls=Command, epilog=COMMANDS[name])(command)
         app(prog_name="feedline")
     except ModuleNotFoundError as error:
         if (missing := str(error.name).partition(".")[0]) not in _HEAVY:
