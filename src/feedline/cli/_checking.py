@@ -52,7 +52,7 @@ class Result:
     outputs: list[str] = field(default_factory=list)
     resolved: dict[str, Any] | None = None
     choices: Choices = ()
-    identities: list[Hashable] = field(default_factory=list)
+    identities: dict[Diagnostic, Hashable] = field(default_factory=dict)
     """For each diagnostic, if the spec could be read, what its repeats share."""
 
 
@@ -72,13 +72,9 @@ def check_base(file: str, request: Request) -> list[Result]:
 
 def _check_bases(file: str, runs: Sequence[Run], request: Request) -> list[Result]:
     """Keep the faults that are not for lack of something, since including files may hide them."""
-    found = []
-    for result in _check_runs(file, runs, replace(request, data=False, show=False, alone=False)):
-        pairs = zip(result.diagnostics, result.identities, strict=False)
-        if sure := [pair for pair in pairs if _is_sure(pair[0])]:
-            diagnostics, identities = map(list, zip(*sure, strict=True))
-            found.append(replace(result, diagnostics=diagnostics, identities=identities))
-    return found
+    results = _check_runs(file, runs, replace(request, data=False, show=False, alone=False))
+    sure = (replace(each, diagnostics=[*filter(_is_sure, each.identities)]) for each in results)
+    return [each for each in sure if each.diagnostics]
 
 
 def _is_sure(found: Diagnostic) -> bool:
@@ -173,4 +169,5 @@ def _check(file: str, document: Document, request: Request) -> Result:
     resolved = all(each.code in ("unused-var", "hydra-differs") for each in document.diagnostics)
     shown = literal(shown) if shown and resolved else shown
     found = blueprint.diagnostics
-    return Result(file, "spec", found, outputs, shown, (), [*map(document.identity, found)])
+    identities = {each: document.identity(each) for each in found}
+    return Result(file, "spec", found, outputs, shown, identities=identities)

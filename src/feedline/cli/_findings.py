@@ -25,14 +25,10 @@ class Findings:
         merged: dict[Hashable, tuple[Diagnostic, list[Result]]] = {}
         # Specs first: they know more of a fault in a fragment than the fragment does.
         for result in sorted(results, key=lambda result: result.kind != "spec"):
-            known = result.identities or [
-                (e.code, e.message, e.location) for e in result.diagnostics
-            ]
-            pairs = zip(result.diagnostics, known, strict=True)
-            for each, same in sorted(pairs, key=lambda pair: _place(pair[0])):
-                runs = merged.setdefault(
-                    same if each.location else (same, result.file), (each, [])
-                )[1]
+            for each in sorted(result.diagnostics, key=_place):
+                same = result.identities.get(each) or (each.code, each.message, each.location)
+                key = same if each.location else (same, result.file)
+                _, runs = merged.setdefault(key, (each, []))
                 runs += [result] * (result.kind == "spec")
         self.found = list(merged.values())
         self.specs = len({each.file for each in results if each.kind == "spec"})
