@@ -30,16 +30,12 @@ _REFUSED = (
     "dataloader-inter-document-masking",
     *(f"{split}-weighted-split-paths{end}" for split in SPLITS for end in ("", "-path")),
 )
-_COUNTS = {
-    "seq-length": None,
-    "micro-batch-size": None,
-    "global-batch-size": None,
-    "eval-micro-batch-size": None,
-    "eval-global-batch-size": None,
-    "train-samples": None,
-    "train-iters": None,
-    "eval-interval": None,
-}
+_REQUIRED = ("seq-length", "micro-batch-size")
+_COUNTS = (
+    *_REQUIRED,
+    *("global-batch-size", "eval-micro-batch-size", "eval-global-batch-size"),
+    *("train-samples", "train-iters", "eval-interval"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ def read_run(arguments: Sequence[str]) -> Run:
         for name, (blend, shares), rows in zip(SPLITS, _blends(args), sizes, strict=True)
         if blend[0] and shares[0] < shares[1] and rows != 0
     ]
-    doubts = list(_doubts(args, sizes)) if any(each.name == "valid" for each in splits) else []
+    doubts = list(_doubts(args, sizes))
     return Run(splits, args.seq_length, args.seed, args.mid_level_dataset_surplus, doubts)
 
 
@@ -103,8 +99,8 @@ def _doubts(args: argparse.Namespace, sizes: list[int | None]) -> Iterator[str]:
 
 def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
-    for name, default in _COUNTS.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for name in _COUNTS:
+        parser.add_argument(f"--{name}", type=int)
     for name in ("split", "data-path", *(f"{split}-data-path" for split in SPLITS)):
         parser.add_argument(f"--{name}", nargs="*")
     for name in "data-args-path", "per-split-data-args-path", "dataloader-type":
@@ -129,7 +125,7 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
         )
     for name in _COUNTS:
         value = getattr(args, name.replace("-", "_"))
-        if value is None and name in ("seq-length", "micro-batch-size"):
+        if value is None and name in _REQUIRED:
             raise _fault(f"--{name} is missing. Give all of the run's arguments, after --.")
         if value is not None and value < 1:
             raise _fault(f"--{name} must be at least 1, but is {value}")

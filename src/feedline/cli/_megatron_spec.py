@@ -16,6 +16,7 @@ import numpy as np
 from feedline.builder import build
 from feedline.cli._megatron_arguments import Run, Split
 from feedline.cli._shared import note
+from feedline.cli._showing import escaped
 from feedline.contract import IndexedSource
 from feedline.errors import FeedlineError
 from feedline.formats.tokens.megatron import split_range
@@ -80,11 +81,8 @@ def _stages(
         weights = asked = [max(each - 1, 0) // run.length for each in tokens]
         rows = min(rows, sum(asked))
     cut = "" if split.shares == (0, 1) else f"slice: [{', '.join(map(_number, split.shares))}], "
-    lines, mix, seen = (
-        [f"  # {name}: {rows:,} rows of {run.length:,} + 1 tokens."],
-        [],
-        Counter[str](),
-    )
+    lines = [f"  # {name}: {rows:,} rows of {run.length:,} + 1 tokens."]
+    mix, seen = [], Counter[str]()
     for prefix, weight, count in zip(split.prefixes, weights, asked, strict=True):
         seen[prefix] += 1
         source = f"{names[prefix]}_{name}" + f"_{seen[prefix]}" * (seen[prefix] > 1)
@@ -121,7 +119,7 @@ def _tokens(run: Run, names: Mapping[str, str]) -> dict[str, list[int]]:
 def _path(prefix: str) -> str:
     """Name the `.idx`, since Megatron keeps its own cache in a folder of the prefix's name."""
     whole = prefix if "://" in prefix else str(Path(prefix).absolute())
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", whole) + ".idx"
+    return f"{escaped(whole)}.idx"
 
 
 def _names(prefixes: list[str]) -> dict[str, str]:

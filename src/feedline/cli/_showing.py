@@ -42,13 +42,14 @@ def without_secrets(blueprint: Blueprint) -> dict[str, Any]:
     return dict(_leaves(shown, (), hide_source))
 
 
+def escaped(text: str) -> str:
+    """Escape what only looks like an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def literal(data: dict[str, Any]) -> dict[str, Any]:
-    """Escape the text that only looks like an interpolation, in a spec that is fully resolved."""
-
-    def escape(value: Any, keys: tuple[str, ...]) -> Any:
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-    return dict(_leaves(data, (), escape))
+    """Escape all text in a spec that is fully resolved."""
+    return dict(_leaves(data, (), lambda each, _: escaped(each) if isinstance(each, str) else each))
 
 
 def _leaves(

@@ -71,9 +71,10 @@ def _boxes(blueprint: Blueprint, outputs: list[str], gives: dict[str, str]) -> d
     boxes: dict[str, Box] = {}
 
     def add(name: str) -> None:
+        if name in boxes:
+            return
         for _, other in blueprint.wires[name]:
-            if other not in boxes:
-                add(other)
+            add(other)
         options = dict(written[name])
         wired = {key[0] for key, _ in blueprint.wires[name]} - {"schedule"}
         weights = options.get("weights") if blueprint.wires[name] else None
@@ -88,8 +89,7 @@ def _boxes(blueprint: Blueprint, outputs: list[str], gives: dict[str, str]) -> d
         boxes[name] = Box(f"n{len(boxes)}", title, shown, gives.get(name, ""), inputs)
 
     for name in outputs:
-        if name not in boxes:
-            add(name)
+        add(name)
     return boxes
 
 

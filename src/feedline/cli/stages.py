@@ -58,8 +58,8 @@ def _by_kind(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 def _wrapped(text: str, first: str) -> str:
     width = max(min(shutil.get_terminal_size().columns, 100), len(first) + 20)
-    indents = {"initial_indent": first, "subsequent_indent": " " * len(first)}
-    return textwrap.fill(text, width, **indents) or first.rstrip()  # type: ignore[arg-type]
+    filled = textwrap.fill(text, width, initial_indent=first, subsequent_indent=" " * len(first))
+    return filled or first.rstrip()
 
 
 def _listing(entries: Sequence[Entry]) -> Iterator[str]:
