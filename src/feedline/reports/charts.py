@@ -61,10 +61,8 @@ def stages(graph: Graph, shares: Mapping[str, float], colours: Mapping[str, str]
     down = _BOX_HEIGHT + 10
     parts = []
     for depth, row, other in edges:
-        x, start, end = (
-            lefts[depth],
-            *(r * down + _BOX_HEIGHT / 2 for r in (other, row)),
-        )
+        x = lefts[depth]
+        start, end = (each * down + _BOX_HEIGHT / 2 for each in (other, row))
         curve = f"M{x - _GAP} {start} C{x - _GAP / 2} {start} {x - _GAP / 2} {end} {x} {end}"
         parts.append(f'<path class="edge" d="{curve}"/>')
     for depth, row, name, detail, colour in boxes:

@@ -20,7 +20,7 @@ from feedline.contract.source import Source
 from feedline.contract.stage import Stage
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, WHOLE, Chunk
-from feedline.data.offsets import Array, Ints, Mask
+from feedline.data.offsets import Ints, Mask
 from feedline.errors import DataError, Diagnostic, FeedlineError, KeyPath, SpecError, suggest
 from feedline.reports.finding import Search
 from feedline.util.words import plural
@@ -121,7 +121,7 @@ def _search(graph: Graph, source: Source, test: Callable[[Chunk], Mask]) -> Sear
         return Search(source, [source.id], lambda chunk: np.where(test(chunk), chunk.row, -1))
 
     def joined(chunk: Chunk) -> Ints:
-        rows = _answers(join.rows_of_other, chunk, -1)
+        rows = _rows_of_other(join, chunk)
         matched = (rows >= 0).nonzero()[0]
         rows[matched[~test(Chunk.of(source.id, rows[matched]))]] = -1
         return rows
@@ -129,10 +129,10 @@ def _search(graph: Graph, source: Source, test: Callable[[Chunk], Mask]) -> Sear
     return Search(source, join.source_ids, joined)
 
 
-def _answers(ask: Callable[[Chunk], Array], chunk: Chunk, bad: int | bool) -> Array:
-    """A sample that cannot be read is never delivered, so it gets the answer `bad`."""
-    found = np.full(len(chunk), bad)
-    for at, part, answer in bisected(ask, chunk) if len(chunk) else ():
+def _rows_of_other(join: Joins, chunk: Chunk) -> Ints:
+    """A sample that cannot be read is never delivered, so it matches no row."""
+    found = np.full(len(chunk), -1)
+    for at, part, answer in bisected(join.rows_of_other, chunk) if len(chunk) else ():
         if not isinstance(answer, DataError):
             found[at : at + len(part)] = answer
         elif answer.transient:

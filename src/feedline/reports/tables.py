@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from feedline.reports.figures import Figures
@@ -72,29 +72,27 @@ def totals(figures: Figures) -> Rows:
 
 
 def sources(figures: Figures) -> Rows:
-    columns = {"samples": count, "tokens": count, "share": percent, "passes": times}
-    if figures["tokens"] == 0:
-        del columns["tokens"]
+    columns = _columns(figures)
     head = [f"share of {figures['share_of']}" if key == "share" else key for key in columns]
-    return [["source", *head, "runs out"]] + [
-        [name, *(show(each[key]) for key, show in columns.items()), step(each["runs_out"])]
-        for name, each in figures["sources"].items()
-    ]
+    return [["source", *head, "runs out"], *_rows(figures["sources"], columns | {"runs_out": step})]
 
 
 def values(figures: Figures) -> list[Rows]:
     """Return a table for each `blend_by`."""
-    columns = {"samples": count, "tokens": count, "share": percent, "passes": times}
-    if figures["tokens"] == 0:
-        del columns["tokens"]
+    columns = _columns(figures)
     return [
-        [[f"value in {stage}", *columns]]
-        + [
-            [name, *(show(each[key]) for key, show in columns.items())]
-            for name, each in own.items()
-        ]
+        [[f"value in {stage}", *columns], *_rows(own, columns)]
         for stage, own in figures.get("values", {}).items()
     ]
+
+
+def _columns(figures: Figures) -> dict[str, Callable[[Any], str]]:
+    tokens = {} if figures["tokens"] == 0 else {"tokens": count}
+    return {"samples": count, **tokens, "share": percent, "passes": times}
+
+
+def _rows(named: Figures, columns: Mapping[str, Callable[[Any], str]]) -> Rows:
+    return [[name, *(columns[key](each[key]) for key in columns)] for name, each in named.items()]
 
 
 def drops(figures: Figures) -> Rows:
