@@ -14,7 +14,7 @@ from typing import Any
 from feedline.errors import Diagnostic, KeyPath, SpecError
 from feedline.spec import yaml_file
 from feedline.spec.choices import Entry
-from feedline.spec.config_tree import LEVELS, ConfigTree, config_file, entries, yaml_files
+from feedline.spec.config_tree import LEVELS, ConfigTree, config_file, entries, tree_of, yaml_files
 from feedline.spec.document import Document
 from feedline.spec.each import SLOT
 from feedline.spec.memo import remembered
@@ -28,21 +28,17 @@ def is_fragment(path: str | os.PathLike[str]) -> bool:
 
     A broken file that looks like a spec is not a fragment, so that validation reports it.
     """
-    file = Path(os.path.normpath(Path(path).absolute()))
+    file = _absolute(path)
     named = list(_naming(file))
-    if any(entry.is_group for entry in named):
-        return True
     try:
-        tree = ConfigTree(file, file.parent, relative=False)
-        if _is_overlay(tree):
+        if any(entry.is_group for entry in named) or (top := _composed(file)) is None:
             return True
-        data = tree.compose([], Context(file.parent), []).plain()
     except Fault as fault:
         return fault.code != "missing-file" and not _looks_like_spec(file)
-    names = difflib.get_close_matches("stages", list(data), n=1, cutoff=0.8)
+    names = difflib.get_close_matches("stages", list(top.value), n=1, cutoff=0.8)
     if not names:
         return True
-    stages = data[names[0]]
+    stages = top.value[names[0]].plain()
     if not isinstance(stages, dict | list):
         return names != ["stages"] or bool(named)
     # GitLab's CI files and DVC's pipelines have stages too.
@@ -54,25 +50,23 @@ def is_fragment(path: str | os.PathLike[str]) -> bool:
 
 def is_part(path: str | os.PathLike[str]) -> bool:
     """Whether a YAML file is written to be composed into others."""
-    file = Path(os.path.normpath(Path(path).absolute()))
+    file = _absolute(path)
     with contextlib.suppress(OSError):
         if re.search(rb"(?m)^\W*#\s*@package\b", file.read_bytes()):
             return True
-    return file.is_file() and any(_naming(file))
+    return file.is_file() and is_named(file)
 
 
 def holds_key(path: str | os.PathLike[str], key: str) -> bool:
     """Whether a YAML file is a whole config that has this key, or is too broken to tell."""
-    file = Path(os.path.normpath(Path(path).absolute()))
-    if any(_naming(file)):
-        return False
+    file = _absolute(path)
     try:
-        tree = ConfigTree(file, file.parent, relative=False)
-        if _is_overlay(tree):
+        if is_named(file) or (top := _composed(file)) is None:
             return False
-        node, rest = tree.compose([], Context(file.parent), []).nearest(split(key))
     except Fault:
         return _looks_like_spec(file)
+    tree = tree_of(file, file.parent)
+    node, rest = top.nearest(split(key))
     if rest or not tree.file.package or _names_a_primary(tree):
         return not rest
     stages, rest = node.nearest(("stages",))
@@ -95,13 +89,21 @@ def is_named(file: Path) -> bool:
 
 def spec_keys(path: Path) -> list[str]:
     """Return the keys under which a whole config has a spec: "" for its top."""
-    file = Path(os.path.normpath(path.absolute()))
+    file = _absolute(path)
     with contextlib.suppress(Fault):
-        if not any(_naming(file)):
-            tree = ConfigTree(file, file.parent, relative=False)
-            if not _is_overlay(tree):
-                return list(_holding_stages(tree.compose([], Context(file.parent), []), ()))
+        if not is_named(file) and (top := _composed(file)):
+            return list(_holding_stages(top, ()))
     return []
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def _composed(file: Path) -> Node | None:
+    """Return what a file and its defaults give, or None if it is an overlay."""
+    tree = tree_of(file, file.parent)
+    return None if _is_overlay(tree) else tree.compose([], Context(file.parent), [])
 
 
 def _holding_stages(node: Node, path: KeyPath) -> Iterator[str]:
@@ -156,7 +158,7 @@ def _is_overlay(tree: ConfigTree) -> bool:
 def _only_changes(file: Path | None) -> bool:
     if file is None:
         return False
-    tree = ConfigTree(file, file.parent, relative=False)
+    tree = tree_of(file, file.parent)
     return _is_overlay(tree) and not [*_holding_stages(tree.file.tree, ())]
 
 
