@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from feedline.errors import suggest
-from feedline.spec.resolving import failures, sound
+from feedline.spec.resolving import sound
 from feedline.spec.source import Mark
 from feedline.spec.tree import MAX_EXPANSION, Fault, Node, merge, too_large
 
@@ -46,7 +46,7 @@ class Sets:
             for name, _ in self._keys(key, node, {}) if self._in(key, {}) else ():
                 self.templates.setdefault(name, key)
         done = top.holding({**top.value, **parts})
-        for _, failed in failures(done):
+        for _, failed in done.unresolved():
             self._explain(failed)
         return done
 

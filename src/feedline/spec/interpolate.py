@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import cached_property
 from typing import Any
 
 from feedline.errors import KeyPath, suggest
@@ -39,7 +40,6 @@ class Resolver:
         self._done: dict[KeyPath, Node] = {}
         self._active: list[KeyPath] = []
         self._expansion = 0
-        self._omegaconf: Any = None
 
     def select(self, keys: KeyPath) -> Node:
         """The resolved value at an absolute path, which may lead through interpolations."""
@@ -48,9 +48,7 @@ class Resolver:
         for key in keys:
             if not resolved and isinstance(node.value, str):
                 node, resolved = self._resolve(node, path), True
-            if node.fault:
-                raise node.fault
-            if (step := node.step(key)) is None:
+            if (step := sound(node).step(key)) is None:
                 where = f'"{dotted(path)}"' if path else "the top level"
                 help = suggest(key, (str(name) for name, _ in node.items()), f"Keys of {where}")
                 raise Fault("unknown-reference", f'there is no "{dotted(keys)}"', help)
@@ -130,9 +128,7 @@ class Resolver:
             self._expansion += part.size
             if self._expansion > MAX_EXPANSION:
                 raise too_large("interpolations", node.at)
-            if part.fault:
-                raise part.fault
-            used.append(part)
+            used.append(sound(part))
             return part
 
         def refer(key: str) -> Node:
@@ -143,7 +139,7 @@ class Resolver:
 
         pieces = _SIMPLE.split(node.value)
         if any("${" in text or text.endswith("\\") for text in pieces[::3]):
-            result = self._adapter().evaluate(node.value, refer, call)
+            result = self._adapter.evaluate(node.value, refer, call)
         else:
             for key, variable in zip(pieces[1::3], pieces[2::3], strict=True):
                 if key:
@@ -180,13 +176,11 @@ class Resolver:
             value = os.environ.get(first, default)
         elif name == "oc.select" and first and len(args) <= 2:
             try:
-                return (
-                    self._refer(first, path) if len(args) == 1 else sound(self._refer(first, path))
-                )
+                found = self._refer(first, path)
+                return found if len(args) == 1 else sound(found)
             except Fault as fault:
-                if fault.code != "missing-value" and (
-                    fault.code != "unknown-reference" or fault.at
-                ):
+                absent = fault.code == "unknown-reference" and not fault.at
+                if not absent and fault.code != "missing-value":
                     raise
                 value = args[1] if len(args) == 2 else None
         elif name in ("oc.dict.keys", "oc.dict.values") and first and len(args) == 1:
@@ -197,7 +191,7 @@ class Resolver:
                 return Node(list(target.value.values()), node.at)
             value = list(target.value)
         elif name == "oc.decode" and first and len(args) == 1:
-            value = self._adapter().evaluate(
+            value = self._adapter.evaluate(
                 first,
                 lambda key: sound(self._refer(key, path)),
                 lambda name, args, texts: sound(self._call(name, args, texts, node, path)),
@@ -206,15 +200,14 @@ class Resolver:
             if isinstance(value, Node):
                 return value
         else:
-            value = self._adapter().call(name, args, texts, path)
+            value = self._adapter.call(name, args, texts, path)
         return build(value, node.at, final=True)
 
+    @cached_property
     def _adapter(self) -> Any:
-        if self._omegaconf is None:
-            from feedline.spec.adapter.interpolation import Interpolation
+        from feedline.spec.adapter.interpolation import Interpolation
 
-            self._omegaconf = Interpolation(self.root, self.context)
-        return self._omegaconf
+        return Interpolation(self.root, self.context)
 
 
 def _joined(text: str, node: Node, used: list[Node]) -> Node:

@@ -19,7 +19,7 @@ def near_misses(root: Node, where: KeyPath, asked: Collection[KeyPath]) -> Itera
             f"{text[len(dotted(start)) :]}." for text in texts if text.startswith(dotted(start))
         ]
         # The rest of a larger config is never resolved, but may read them too.
-        outside = " ".join(_interpolations(root)) if where else ""
+        outside = " ".join(each.value for _, each in root.unresolved()) if where else ""
         read += [f"{each}." for each in re.findall(r"\bvars((?:\.[\w-]+)+)", outside)]
         yield from () if "." in read else _among(node, (), read)
 
@@ -53,10 +53,3 @@ def _close(name: str, other: str, apart: bool) -> bool:
     # Side by side, names such as wiki_en and wiki_es are meant. Swapped or lost letters are not.
     slip = sorted(one) == sorted(two) or (abs(len(one) - len(two)) == 1 and alike > 0.85)
     return alike >= 0.75 and (slip or apart)
-
-
-def _interpolations(node: Node) -> Iterator[str]:
-    if node.pending and isinstance(node.value, str):
-        yield node.value
-    for _, child in node.items() if node.pending else ():
-        yield from _interpolations(child)

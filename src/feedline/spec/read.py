@@ -19,11 +19,12 @@ from feedline.spec.interpolate import Resolver
 from feedline.spec.launch import launch_folder
 from feedline.spec.near_misses import near_misses
 from feedline.spec.overrides import Edit, parse
-from feedline.spec.resolving import Context, failures
+from feedline.spec.resolving import Context, sound
 from feedline.spec.tree import Fault, Node, TooBig, build, dotted, split, too_deep
 
 SpecLike = str | os.PathLike[str] | Mapping[Any, Any]
 _SHARED = ("vars", "each")
+_PLACES = {"path", "storage_options"}
 
 
 class Piped(str):
@@ -151,9 +152,7 @@ def _pick(resolver: Resolver, where: KeyPath, key: KeyPath) -> Node:
         if fault.code == "unknown-reference" and fault.at is None:
             fault.code, fault.at = "missing-key", resolver.root.nearest(where)[0].at
         raise
-    if top.fault:
-        raise top.fault
-    if not isinstance(top.value, dict):
+    if not isinstance(sound(top).value, dict):
         message = f'"{dotted(key or where)}" is not a mapping, so it can\'t be a spec'
         raise Fault("not-a-mapping", message, 'name the key that holds "stages"', top.at)
     if not top.value and top.at:
@@ -168,16 +167,14 @@ def _inside(fault: Fault, where: KeyPath) -> Fault:
 
 def _unresolved(top: Node, offline: bool) -> list[Fault]:
     """A fault for each value that failed. One in `vars` or `each` is reported where it is used."""
-    failed = [(path, node.fault) for path, node in failures(top) if node.fault]
+    failed = [(path, node.fault) for path, node in top.unresolved() if node.fault]
     reported = {fault for path, fault in failed if path[0] not in _SHARED}
     found = []
     for path, fault in failed:
         if path[0] in _SHARED and fault in reported:
             continue
         reported.add(fault)
-        places = path[0] in ("root", *_SHARED) or not {"path", "storage_options"}.isdisjoint(
-            path[2:]
-        )
+        places = path[0] in ("root", *_SHARED) or not _PLACES.isdisjoint(path[2:])
         lenient = offline and places and fault.code == "unset-variable"
         found.append(replace(fault, path=path, severity="warning" if lenient else "error"))
     return found

@@ -33,14 +33,6 @@ def sound(node: Node) -> Node:
 
 def whole(node: Node) -> Any:
     """A resolved value as plain data, or the fault of any part of it."""
-    for _, failed in failures(node):
+    for _, failed in node.unresolved():
         sound(failed)
     return node.plain()
-
-
-def failures(node: Node, path: KeyPath = ()) -> list[tuple[KeyPath, Node]]:
-    """The values in a resolved tree that could not be resolved."""
-    if node.fault:
-        return [(path, node)]
-    pending = (item for item in node.items() if item[1].pending)
-    return [found for key, child in pending for found in failures(child, (*path, key))]

@@ -147,6 +147,14 @@ class Node:
             node = node.value[step]
         return node, ()
 
+    def unresolved(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+        """The texts in here that are not resolved. After resolving, each has a `fault`."""
+        if self.pending and isinstance(self.value, str):
+            yield path, self
+        for key, child in self.items():
+            if child.pending:
+                yield from child.unresolved((*path, key))
+
     def plain(self) -> Any:
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}

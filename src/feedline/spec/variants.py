@@ -38,14 +38,12 @@ def sweeps(file: str, overrides: Sequence[str]) -> Iterator[tuple[Choices, Choic
     for text in overrides:
         try:
             axes.append([text] if text.startswith("hydra") else swept(text, options, MOST_RUNS))
+            if math.prod(map(len, axes)) > MOST_RUNS:
+                message = f"the sweep has over {MOST_RUNS:,} runs"
+                raise Fault("too-large", message, "check a part of it")
         except Fault as fault:
             fault.at = Mark(Source(None, text))
             raise SpecError(fault.diagnostic()) from None
-        if math.prod(map(len, axes)) > MOST_RUNS:
-            message, help = f"the sweep has over {MOST_RUNS:,} runs", "check a part of it"
-            raise SpecError(
-                Fault("too-large", message, help, Mark(Source(None, text))).diagnostic()
-            )
     for run in product(*axes):
         yield run, tuple(own for own, text in zip(run, overrides, strict=True) if own != text)
 

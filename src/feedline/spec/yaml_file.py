@@ -29,7 +29,6 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\u
 @dataclass
 class YamlFile:
     tree: Node
-    source: Source
     package: str | None
     """What the `# @package` header says."""
     faults: list[Fault]
@@ -56,9 +55,9 @@ def parse(raw: bytes, name: str) -> YamlFile:
     source.parsed = True
     header = re.match(r"(?:[ \t]*(?:#.*|---)?\r?\n)*?[ \t]*#\s*@package[ \t]+(\S+)", source.text)
     if not header:
-        return YamlFile(tree, source, None, parser.faults)
+        return YamlFile(tree, None, parser.faults)
     hidden = None if _STRICT_HEADER.match(raw) else _end_of(source, header.start(1))
-    return YamlFile(tree, source, header[1], parser.faults, hidden)
+    return YamlFile(tree, header[1], parser.faults, hidden)
 
 
 def _bytes(path: Path, name: str) -> bytes:

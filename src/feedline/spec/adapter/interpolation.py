@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -25,25 +25,23 @@ ANTLR = threading.RLock()
 
 
 class _Visitor(GrammarVisitor):
-    """Hands OmegaConf plain values, and remembers the node that the last one came from."""
+    """Hands OmegaConf plain values, and remembers the node that a whole text stands for."""
 
-    last: tuple[Any, Node | None] = (None, None)
+    alone: Node | None = None
 
     def visitInterpolation(self, ctx: Any) -> Any:
         node = super().visitInterpolation(ctx)
-        self.last = ctx, node
-        return node.plain() if ctx.depth() == 3 and self.alone(ctx) else whole(node)
-
-    @staticmethod
-    def alone(ctx: Any) -> bool:
-        return bool(ctx.parentCtx.getChildCount() == 1)
+        if ctx.depth() == 3 and ctx.parentCtx.getChildCount() == 1:
+            self.alone = node
+            return node.plain()
+        return whole(node)
 
 
 class Interpolation:
     def __init__(self, root: Node, context: Context) -> None:
         self.root = root
         self.context = context
-        self._parsed: dict[tuple[str, bool], Any] = {}
+        self._parse = cache(_parse)
 
     def evaluate(
         self, text: str, refer: Callable[[str], Node], call: Any, *, element: bool = False
@@ -62,17 +60,7 @@ class Interpolation:
             # OmegaConf's own message quotes the text, which may be a secret.
             help = r"write ${a.b} or ${resolver:argument}; for the characters themselves, \${"
             raise Fault("bad-interpolation", "this interpolation is not valid", help) from None
-        ctx, node = visitor.last
-        return node if not element and ctx and ctx.depth() == 3 and visitor.alone(ctx) else value
-
-    def _parse(self, text: str, element: bool) -> Any:
-        if (text, element) not in self._parsed:
-            if nesting(text) > MAX_DEPTH // 2:
-                raise too_deep(None)
-            with ANTLR:
-                tree = parse(text, "singleElement", "VALUE_MODE") if element else parse(text)
-            self._parsed[text, element] = tree
-        return self._parsed[text, element]
+        return value if element else visitor.alone or value
 
     def call(self, name: str, args: tuple[Any, ...], texts: tuple[str, ...], path: KeyPath) -> Any:
         resolver: Any = OmegaConf._get_resolver(name)
@@ -130,12 +118,18 @@ class Interpolation:
         return mirror
 
 
-def nesting(text: str) -> int:
-    depth = deepest = 0
+def _parse(text: str, element: bool) -> Any:
+    check_nesting(text)
+    with ANTLR:
+        return parse(text, "singleElement", "VALUE_MODE") if element else parse(text)
+
+
+def check_nesting(text: str) -> None:
+    depth = 0
     for character in text:
         depth = max(depth + (character in "{[(") - (character in "}])"), 0)
-        deepest = max(deepest, depth)
-    return deepest
+        if depth > MAX_DEPTH // 2:
+            raise too_deep(None)
 
 
 def unpack(config: Any, context: Context, faults: list[Fault]) -> tuple[Node, KeyPath]:

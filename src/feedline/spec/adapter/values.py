@@ -12,9 +12,9 @@ from hydra.core.override_parser.types import Glob, QuotedString, Sweep
 from hydra.errors import HydraException
 from hydra.grammar.gen import OverrideLexer, OverrideParser
 
-from feedline.spec.adapter.interpolation import ANTLR, nesting
+from feedline.spec.adapter.interpolation import ANTLR, check_nesting
 from feedline.spec.choices import quoted
-from feedline.spec.tree import MAX_DEPTH, Fault, too_deep, typed
+from feedline.spec.tree import Fault, typed
 
 _FUNCTIONS = create_functions()
 _Lexer: Any = OverrideLexer
@@ -25,8 +25,8 @@ class _Visitor(HydraOverrideVisitor):
     """Types values as in a file, and keeps keys as text."""
 
     def visitPrimitive(self, ctx: Any) -> Any:
-        value = super().visitPrimitive(ctx)
-        return value if isinstance(value, QuotedString) or "\\" in ctx.getText() else _typed(ctx)
+        value, text = super().visitPrimitive(ctx), ctx.getText()
+        return value if isinstance(value, QuotedString) or "\\" in text else typed(text.strip())
 
     def visitDictKey(self, ctx: Any) -> Any:
         return super().visitDictKey(ctx) if "\\" in ctx.getText() else ctx.getText().strip()
@@ -37,10 +37,6 @@ class _Visitor(HydraOverrideVisitor):
             if keys.count(key) > 1:
                 raise Fault("duplicate-key", f'"{key}" is given twice', "remove one of them")
         return super().visitDictContainer(ctx)
-
-
-def _typed(ctx: Any) -> Any:
-    return typed(ctx.getText().strip())
 
 
 def parse_value(text: str) -> Any:
@@ -70,8 +66,7 @@ def swept(override: str, options: Callable[[str], list[str]], most: int) -> list
 
 
 def _parsed(text: str) -> Any:
-    if nesting(text) > MAX_DEPTH // 2:
-        raise too_deep(None)
+    check_nesting(text)
     try:
         with ANTLR:
             lexer = _Lexer.OverrideLexer(_Lexer.InputStream(f"key={text}"))
