@@ -98,11 +98,10 @@ class Graph:
             stage.close()
         self.announce()
 
-    def run_on(self, world_size: int | None) -> int:
+    def run_on(self, world_size: int | None) -> None:
         """Set the number of ranks that warnings go by: as given, or as `expect` says, or 1."""
         expect = self.blueprint.spec.expect
         self.context.world_size = world_size or (expect and expect.world_size) or 1
-        return self.context.world_size
 
     def tell_from_now(self, tell: Callable[[Diagnostic], None]) -> None:
         self.tell, self._told = tell, len(self.blueprint.diagnostics)

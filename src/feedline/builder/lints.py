@@ -84,7 +84,7 @@ def _on_the_same_files(blueprint: Blueprint, sources: Container[str]) -> list[tu
         path = getattr(node.config, "path", None) if name in sources else None
         for at, each in enumerate(path if isinstance(path, list) else filter(None, [path])):
             folder = blueprint.folder(("stages", name, "path", *[at] * isinstance(path, list)))
-            whole = os.path.normpath(Finder({}, None).absolute(str(each), folder))
+            whole = os.path.normpath(Finder.absolute(str(each), folder))
             place = PurePath(re.sub(r"(/\*+)+$|\.(bin|idx)$", "", whole))
             readers.setdefault((node.stage.type_name, place), []).append(name)
     pairs = {

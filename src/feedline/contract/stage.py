@@ -190,7 +190,7 @@ class Stage(Node):
         """Return an option that is a path, made absolute. `inner` picks from a list or mapping."""
         value = reduce(lambda held, key: held[key], inner, getattr(self.config, option))
         folder = self.context.folder(("stages", self.name, option, *inner))
-        return Finder({}, None).absolute(value, folder)
+        return Finder.absolute(value, folder)
 
     def _finding(self, code: str, message: str, help: str, option: KeyPath) -> Diagnostic:
         said = f"{Stage.__str__(self)} {message}"

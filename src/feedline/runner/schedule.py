@@ -79,7 +79,7 @@ class Schedule:
         """At the end: the batches of an incomplete step that was dropped."""
         self.ended = False
         self._refs = 0
-        reuse_freed_pages()
+        reuse_freed_pages(16 << 20)
 
     def next(self, steps: int) -> Stretch | None:
         """Return up to so many steps, or None at the end of the epoch."""

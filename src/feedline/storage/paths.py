@@ -112,7 +112,8 @@ class Finder:
         link.client(Url.parse(path))
         return RemoteSystem(link, self._cache_limit)
 
-    def absolute(self, path: str, folder: str | Path) -> str:
+    @staticmethod
+    def absolute(path: str, folder: str | Path) -> str:
         """Return a path that was written relative to a folder, which may be a URL."""
         path = path.removeprefix("file://")
         if SCHEME.match(path):

@@ -21,10 +21,10 @@ def uncollected() -> Iterator[None]:
 
 
 @cache
-def reuse_freed_pages() -> None:
+def reuse_freed_pages(size: int) -> None:
     """Free one large block, whose pages are never touched.
 
-    glibc keeps free memory up to twice the largest block that was freed so far. Below this, it
-    would hand a segment's arrays back to the system, and the next would fault them in again.
+    glibc keeps free memory up to twice the largest block, of at most 32 MiB, that was freed so far.
+    Else it would hand each segment's or batch's memory back, and the next would fault it in again.
     """
-    bytes(16 << 20)
+    bytes(size)

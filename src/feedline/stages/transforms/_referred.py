@@ -24,7 +24,7 @@ class Referrer:
     def __init__(self, stage: Stage) -> None:
         context, base = stage.context, stage.config.base
         folder = context.folder(("stages", stage.name, "base"))
-        self._base = base and Finder({}, None).absolute(base, folder)
+        self._base = base and Finder.absolute(base, folder)
         self._root = context.folder(("stages", stage.name))
 
     def use(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from feedline.data.columns import ADDRESS, CACHED_BYTES, CODES, COUNT
 from feedline.data.offsets import Ints
 from feedline.data.pages import MEMORY, expect
+from feedline.util.garbage import reuse_freed_pages
 
 _LARGE = 4096
 _BYTES = np.ones(len(CODES), np.int64)
@@ -30,18 +30,9 @@ def bytes_at(pieces: Ints) -> list[Any]:
         return [None if end < start else MEMORY[start:end] for start, end in pairs]
     from feedline.kernels.memory import scatter
 
-    _keep_freed_memory()
+    reuse_freed_pages(30 << 20)
     # Outside the GIL, so that other threads go on while this one copies, or waits for the disk.
     values = [None if size < 0 else _blank(None, size) for size in sizes.tolist()]
     targets = np.fromiter(map(id, values), np.int64, len(values)) + _HEADER
     scatter(targets, pieces, total > CACHED_BYTES)
     return values
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each batch's memory to the system, only to fault it in again.
-
-    It keeps up to twice the largest block, of at most 32 MiB, that the program has freed so far.
-    """
-    np.empty(30 << 20, np.uint8)
