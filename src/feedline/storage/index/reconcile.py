@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from feedline.data.fields import INTEGERS, TOKENS, Field, unify
+from feedline.data.fields import INTEGERS, TOKENS, Field, ragged, unify
 
 Entry = dict[str, Any]
 """How an index describes one column of one part."""
@@ -38,7 +38,7 @@ def reconcile(entries: Sequence[Entry | None]) -> tuple[Field, list[Entry | None
     if len(typed) < len(present):
         # Empty lists take the type of the lists around them.
         listed = field.kind == "array" and field.shape and not any(e.get("codec") for e in typed)
-        field = replace(field, shape=(None, *field.shape[1:])) if listed else Field("object")
+        field = ragged(field) if listed else Field("object")
         if listed:
             like = {"field": [field.kind, field.dtype, field.shape]}
             settled = [{**e, **like} if e and "blank" in e else e for e in settled]
