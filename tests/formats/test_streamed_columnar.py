@@ -167,7 +167,7 @@ def test_a_file_that_is_listed_anew_is_not_read_by_its_old_footer(tmp_path):
     with pytest.raises(DataError, match="changed"):
         stream.blocks()
     del stream.source.finder
-    stream.units = stream.source.stream_units()
+    stream.units = stream.source.units()
     assert stream.column("x") == [2, 3]
 
 

@@ -44,7 +44,7 @@ def summary(block):
 class Streamed:
     def __init__(self, kind, path, block_bytes=1 << 20, runner=None, **options):
         self.source = make(kind, path, runner, stream=True, block_bytes=block_bytes, **options)
-        self.units = self.source.stream_units()
+        self.units = self.source.units()
         self.fields = self.source.stream_fields(self.units)
 
     def sections(self):

@@ -49,7 +49,6 @@ class BlockSource(IndexedSource):
 
     _first: Block | None = None
     _block_fields: Fields | None = None
-    _streamed = False
     _numbered: tuple[tuple[File, Ints], ...] = ()
 
     # What a format provides.
@@ -71,10 +70,9 @@ class BlockSource(IndexedSource):
     def block_bytes(self) -> int:
         return int(self.config.block_bytes)
 
-    def stream_units(self) -> list[Unit]:
-        """Return the units in listed order. No data file is opened."""
-        self._streamed = True
-        return self.units()
+    @property
+    def streamed(self) -> bool:
+        return bool(getattr(self.config, "stream", False))
 
     def stream_fields(self, units: Sequence[Unit], needed: Sequence[str] | None = None) -> Fields:
         """Return the fields of the first block that has a good row. All later ones get those.
@@ -161,7 +159,7 @@ class BlockSource(IndexedSource):
 
     def listing(self, file: File) -> bytes:
         """Read a small file that names the data files."""
-        passing = self._streamed and not self._keeps
+        passing = self.streamed and not self._keeps
         return b"".join(file.pieces(0, file.size)) if passing else file.read()
 
     @cached_property

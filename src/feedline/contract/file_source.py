@@ -72,10 +72,6 @@ class FileSource(BlockSource):
     _listed: Sequence[Unit] | None = None
 
     @property
-    def streamed(self) -> bool:
-        return bool(getattr(self.config, "stream", False))
-
-    @property
     def listed(self) -> Sequence[Unit]:
         return self._units
 
@@ -146,7 +142,7 @@ class FileSource(BlockSource):
         return lambda: vars(self).update(before)
 
     def _list(self) -> None:
-        self._take_units(units := self.stream_units())
+        self._take_units(units := self.units())
         if len(units) > _MOST_FILES:
             raise DataError(
                 f"it has {len(units):,} files, but a stream reads {_MOST_FILES:,} at most"
