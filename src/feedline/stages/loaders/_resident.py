@@ -17,7 +17,6 @@ from feedline.batching.delivery import Block, Slab
 from feedline.contract import Chunk, Stage
 from feedline.data import offsets
 from feedline.data.columns import (
-    ADDRESS,
     CARRIERS,
     CODE,
     CONSTANT,
@@ -55,17 +54,18 @@ class Resident:
         """Return the slabs that are made of stored values and constants alone, gathered."""
         slabs = {name: slab for name, slab in block.items() if isinstance(slab, Slab)}
         found = {name: self._runs.find(slab.spans) for name, slab in slabs.items()}
-        runs = {name: each for name, each in found.items() if each is not None}
+        here = {name: each for name, each in found.items() if each is not None}
 
         def gathered(mirror: _Mirror | None) -> dict[str, torch.Tensor]:
-            return {name: mirror.gather(slabs[name], runs[name]) for name in runs} if mirror else {}
+            return {key: mirror.gather(slabs[key], *here[key]) for key in here} if mirror else {}
 
-        if not runs:
+        if not here:
             return {}
         with self._lock:
             if self._shards:
+                wanted = [runs for runs, _ in here.values()]
                 # Under the lock, so that no thread keeps a mirror that has been replaced.
-                return gathered(self._holding(*self._shards.choose(block, list(runs.values()))))
+                return gathered(self._holding(*self._shards.choose(block, wanted)))
             if self._mirror is None:
                 every = np.full(len(self._runs.bytes), True)
                 self._mirror = _Mirror(self._runs, every, None, self._device)
@@ -102,9 +102,11 @@ class _Mirror:
     """Some runs on the device, end to end in one tensor for each type. It is never changed."""
 
     def __init__(self, runs: Runs, held: Any, old: _Mirror | None, device: torch.device) -> None:
-        self._runs, self._device = runs, device
+        self._device = device
         self.bytes = int(runs.bytes[held].sum())
-        self.places = np.full(len(held), -1)
+        # The last is for run -1, whose pieces keep their values.
+        self._bases = np.append(np.full(len(held), -1), 0)
+        self.places = self._bases[:-1]
         self._words: dict[int, torch.Tensor] = {}
         for code in np.unique(runs.codes[held]).tolist():
             own = (held & (runs.codes == code)).nonzero()[0]
@@ -129,14 +131,11 @@ class _Mirror:
                 words[to : to + count] = old._words[code][start : start + count]
         self._settle()
 
-    def gather(self, slab: Slab, runs: Ints) -> torch.Tensor:
-        """Form a slab, given the run of each of its pieces (-1 for one in no memory)."""
+    def gather(self, slab: Slab, runs: Ints, within: Ints) -> torch.Tensor:
+        """Form a slab, given where `Runs.find` found its pieces."""
         spans, dtype = slab.spans, slab.spans.field.dtype
         codes, counts = spans.pieces[:, CODE], spans.pieces[:, COUNT] * spans.inner
-        starts = spans.pieces[:, ADDRESS]
-        if (runs >= 0).any():
-            within = (starts - self._runs.starts[runs]) >> self._runs.shifts[runs]
-            starts = np.where(runs < 0, starts, self.places[runs] + within)
+        starts = self._bases.take(runs) + within
         padded = slab.pads is not None and slab.pads.any()
         even = len(runs) and runs.min() >= 0 and np.ptp(counts) == np.ptp(codes) == 0
         if even and not padded:

@@ -52,22 +52,16 @@ class Runs:
         return cls(codes, starts, ends - starts >> shifts, shifts, ends - starts, files, owners)
 
     def find(self, spans: Spans) -> Ints | None:
-        """Return each piece's run, or -1 if it reads no memory; None if any lies elsewhere."""
-        starts, counts, codes = spans.pieces.T
-        runs = np.full(len(codes), -1)
-        for code in np.bincount(codes)[:CONSTANT].nonzero()[0].tolist():
-            own = ((codes == code) & (counts * spans.inner > 0)).nonzero()[0]
-            low, high = np.searchsorted(self.codes, [code, code + 1]).tolist()
-            at = starts[own]
-            found = low - 1 + np.searchsorted(self.starts[low:high], at, side="right")
-            if len(own) and found.min() < low:
-                return None
-            within, shift = at - self.starts[found], _SHIFTS[code]
-            beyond = (within >> shift) + counts[own] * spans.inner > self.counts[found]
-            if (beyond | (within & (1 << shift) - 1 > 0)).any():
-                return None
-            runs[own] = found
-        return runs
+        """Return a line of each piece's run and one of its place there; None if any is elsewhere.
+
+        A piece that reads no memory has run -1, and its address for a place.
+        """
+        from feedline.kernels.runs import locate
+
+        found = np.empty((2, len(spans.pieces)), np.int64)
+        firsts = np.searchsorted(self.codes, np.arange(CONSTANT + 1))
+        lines = firsts, self.starts, self.counts, self.shifts
+        return found if locate(spans.pieces, spans.inner, *lines, found) else None
 
 
 def _joined(lines: Ints, near: Any) -> Ints:
