@@ -24,10 +24,13 @@ stages:
 output: train
 runner: {outputs: {val: {uneven: pad}}}
 """
+ON_DEVICE = re.sub(
+    r"(?m)^  (train|val): (.*)$", r"  \1_host: \2\n  \1: {type: to_device, input: \1_host}", SPEC
+)
 START = """
 import os, hydra, lightning, torch, transformers, feedline
 config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
-model = transformers.GPT2LMHeadModel(config)
+model = transformers.GPT2LMHeadModel(config).to(os.environ["DEVICE"])
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 state = feedline.load("pipeline.yaml").state_dict()
 checkpoint = {"loader": state}
@@ -57,9 +60,10 @@ def blocks(page):
 
 
 @pytest.mark.slow
-def test_the_examples_for_trainers_ranks_and_hydra_run(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_examples_for_trainers_ranks_and_hydra_run(tmp_path, device):
     write_megatron(tmp_path / "corpus", [[row % 15 + 1] * 5 for row in range(32)])
-    (tmp_path / "pipeline.yaml").write_text(SPEC)
+    (tmp_path / "pipeline.yaml").write_text(SPEC if device == "cpu" else ON_DEVICE)
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf" / "config.yaml").write_text("data:" + SPEC.replace("\n", "\n  "))
     plain, saving, editing, module, accelerated, trainer, flat = blocks("trainers")
@@ -76,11 +80,12 @@ def test_the_examples_for_trainers_ranks_and_hydra_run(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     group = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    quiet = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    quiet = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    chosen = {"DEVICE": device, "CUDA_VISIBLE_DEVICES": "" if device == "cpu" else "0"}
     done = subprocess.run(
         [sys.executable, "examples.py"],
         cwd=tmp_path,
-        env={**os.environ, **group, **quiet},
+        env={**os.environ, **group, **quiet, **chosen},
         capture_output=True,
         text=True,
     )

@@ -1,6 +1,7 @@
 """All that a batch holds reaches the device, and is safe to use there."""
 
 import collections
+import subprocess
 import sys
 import types
 
@@ -180,3 +181,34 @@ def test_a_graph_is_captured_in_the_middle_of_an_epoch(tmp_path, workers, mode):
         graph.replay()
         sums.append(int(total))
     assert sums == [int(each["x"].sum()) for each in feedline.load(spec)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{}, {"resident": "all"}], ids=str)
+def test_batches_arrive_while_the_callers_kernels_still_run(tmp_path, options):
+    loader = feedline.load(on("cuda", wide_rows(tmp_path, workers=2), **options))
+    # First the allocators get their memory, and the kernels load, either of which may wait.
+    kept = [list(loader) for _ in range(3)]
+    kept.clear()
+    torch.cuda._sleep(4_000_000_000)
+    assert sum(1 for _ in loader) == 100
+    assert not torch.cuda.current_stream().query(), "the loader waited for the caller's stream"
+    torch.cuda.synchronize()
+
+
+@pytest.mark.cuda
+def test_a_model_compiled_with_cuda_graphs_needs_no_setting(tmp_path):
+    spec = wide_rows(tmp_path, workers=4, prefetch=8)
+    total = torch.compile(lambda x: (2 * x).sum(), mode="reduce-overhead")
+    sums = [int(total(batch["x"])) for batch in feedline.load(on("cuda", spec))]
+    assert sums == [2 * int(each["x"].sum()) for each in feedline.load(spec)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{}, {"resident": "all"}], ids=str)
+def test_the_process_ends_cleanly_while_workers_copy(tmp_path, options):
+    source, batches = wide_rows(tmp_path)["stages"].values()
+    spec = on("cuda", chain(source, {"type": "repeat"}, batches), **options)
+    program = f"import feedline\nheld = iter(feedline.load({spec!r}))\nnext(held)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
