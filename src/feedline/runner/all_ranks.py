@@ -12,7 +12,6 @@ from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.prefetch import Pace, Prefetcher
 from feedline.runner.ranks import Ranks
 from feedline.runner.schedule import Schedule, Stretch
-from feedline.util.cpus import workers_for
 
 
 class AllRanks(Schedule):
@@ -57,7 +56,7 @@ class AllRanks(Schedule):
 def fetch_all(graph: Graph, schedule: AllRanks) -> Generator[Fetched, None, None]:
     """Fetch and deliver the batches as a loader does, on its threads, and yield block by block."""
     fetcher, runner, size = Fetcher(graph), graph.context.runner, schedule.ranks.size
-    prefetcher = Prefetcher(schedule, fetcher, Pace(), workers_for(runner.workers), runner.prefetch)
+    prefetcher = Prefetcher(schedule, fetcher, Pace.of(runner.workers), runner.prefetch)
     origin = schedule.cursor.batches
     seen: list[set[str]] = [set() for _ in range(size)]
     try:

@@ -26,7 +26,6 @@ from feedline.runner.steering import schedule_entry, with_weights
 from feedline.runner.tally import Tally
 from feedline.runner.wrappers import DIRECTLY, refuse_wrappers, warn
 from feedline.spec.read import SpecLike
-from feedline.util.cpus import workers_for
 from feedline.util.garbage import uncollected
 
 
@@ -68,7 +67,7 @@ class Loader:
             self._fetcher = Fetcher(graph)
         except SpecError as error:
             raise graph.located(error) from None
-        self._pace, self._stats = Pace(), Stats(graph)
+        self._pace, self._stats = Pace.of(graph.context.runner.workers), Stats(graph)
         self._skipped: set[str] = set()
         self._prefetcher: Prefetcher | None = None
         self._steered: Prefetcher | None = None
@@ -324,10 +323,9 @@ class Loader:
                 self._graph.announce()
             self._leave_for(self.epoch + 1)
         self._chosen = False
-        runner = self._graph.context.runner
-        workers = workers_for(runner.workers)
+        limit = self._graph.context.runner.prefetch
         schedule = Schedule(self._graph, self._cursor, self._ranks)
-        self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, workers, runner.prefetch)
+        self._prefetcher = Prefetcher(schedule, self._fetcher, self._pace, limit)
         return self._prefetcher
 
     def _go_on(self, stopped: Prefetcher) -> Prefetcher:

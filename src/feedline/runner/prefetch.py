@@ -8,10 +8,11 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from feedline.runner.fetch import Fetched, Fetcher
 from feedline.runner.schedule import Schedule, Stretch
+from feedline.util.cpus import workers_for
 from feedline.util.threads import PATIENCE
 from feedline.util.turns import idle_seconds
 
@@ -25,9 +26,17 @@ _running: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
 @dataclass
 class Pace:
-    """How many steps to fetch at a time. It is learnt as batches come, and kept between epochs."""
+    """How much to fetch at a time. It is learnt as batches come, and kept between epochs."""
 
+    threads: int
+    most_threads: int
     steps: int = 1
+
+    @classmethod
+    def of(cls, workers: int | None) -> Pace:
+        """Threads that nobody needs hold batches and fight for the GIL, so few start unasked."""
+        most = workers_for(workers)
+        return cls(min(most, 2) if workers is None else most, most)
 
     def learn(self, fetched: Fetched, seconds: float, block_bytes: int) -> None:
         if count := len(fetched.batches):
@@ -43,34 +52,32 @@ class _Slot:
     steps: int = 0
     fetched: Fetched | None = None
     error: BaseException | None = None
+    begun: bool = False
     done: bool = False
 
 
 class Prefetcher:
     """With no workers, fetches on the caller's thread. Threads never refer to the loader."""
 
-    def __init__(
-        self, schedule: Schedule, fetcher: Fetcher, pace: Pace, workers: int, limit: int | None
-    ) -> None:
+    def __init__(self, schedule: Schedule, fetcher: Fetcher, pace: Pace, limit: int | None) -> None:
         self.schedule = schedule
         self.stopped = False
         self._fetcher, self._pace, self._limit = fetcher, pace, limit
         self._slots: deque[_Slot] = deque()
         self._in_hand = 0
-        self._ended = False
+        self._ended = self._flowing = False
         self._process = os.getpid()
         self._planning = threading.Lock()
         self._guard = threading.Lock()
         self._room, self._ready = threading.Condition(self._guard), threading.Condition(self._guard)
-        self._threads = [
-            threading.Thread(target=self._work, name=f"feedline-fetch-{at}", daemon=True)
-            for at in range(workers)
-        ]
+        self._threads: list[threading.Thread] = []
         _running.add(self)
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        while len(self._threads) < self._pace.threads:
+            name = f"feedline-fetch-{len(self._threads)}"
+            self._threads.append(threading.Thread(target=self._work, name=name, daemon=True))
+            self._threads[-1].start()
 
     def get(self) -> Fetched | None:
         """Return the next batches, or None at the end of the epoch."""
@@ -86,9 +93,10 @@ class Prefetcher:
                 self._room.notify()
             self._in_hand = 0
             while not self.stopped and not (self._slots and self._slots[0].done):
-                self._ready.wait()
+                self._ready.wait(_BLOCK_SECONDS if self._grow() else None)
             if self.stopped:
                 return None
+            self._flowing = True
             slot = self._slots.popleft()
             self._in_hand = slot.steps - 1
             self._room.notify()
@@ -114,12 +122,28 @@ class Prefetcher:
                 thread.join(max(deadline - perf_counter(), 0))
         _running.discard(self)
 
+    def _grow(self) -> bool:
+        """Add a thread if the caller waits though all are fetching. Return whether more may follow.
+
+        The wait for an epoch's first block says nothing, since no number of threads avoids it.
+        """
+        pace = self._pace
+        if not self._flowing or self._ended or pace.threads == pace.most_threads:
+            return False
+        if sum(slot.begun and not slot.done for slot in self._slots) == pace.threads:
+            pace.threads += 1
+            self.start()
+        return True
+
     def _fetch(self, stretch: Stretch) -> Fetched:
-        start, idle = perf_counter(), idle_seconds()
+        start, own, idle = perf_counter(), thread_time(), idle_seconds()
         fetched = self._fetcher.fetch(stretch)
-        size = min(self._fetcher.delivery.block_bytes, _MOST_BYTES // (len(self._threads) + 2))
+        threads = self._pace.threads
+        size = min(self._fetcher.delivery.block_bytes, _MOST_BYTES // (threads + 2))
         # A server's delay is paid once for a block, so it calls for larger blocks, not smaller.
         seconds = perf_counter() - start - (idle_seconds() - idle) * 15 / 16
+        # So does waiting for the GIL, which the other threads may hold for their share of the time.
+        seconds = max(seconds / max(threads, 1), thread_time() - own)
         self._pace.learn(fetched, seconds, size)
         return fetched
 
@@ -143,6 +167,7 @@ class Prefetcher:
                 slot.error = error
             self._ended = stretch is None
         if stretch is not None:
+            slot.begun = True
             slot.fetched = self._fetch(stretch)
         with self._guard:
             slot.done = True
@@ -152,7 +177,7 @@ class Prefetcher:
 
     def _allowance(self) -> int:
         """Return how many steps may be fetched now."""
-        blocks = len(self._threads) + 2
+        blocks = self._pace.threads + 2
         if self._limit is None:
             return self._pace.steps if len(self._slots) < blocks else 0
         steps = min(self._pace.steps, max(self._limit // blocks, 1))
