@@ -194,6 +194,27 @@ def test_changing_one_batch_in_place_leaves_the_backward_of_others_alone(tmp_pat
     assert weight.grad == 1600
 
 
+def test_so_does_changing_one_of_many_batches_of_several_widths(tmp_path, device):
+    documents = [[1] * (row % 9 + 1) for row in range(400)]
+    spec = chain(write_megatron(tmp_path / "ids", documents), BATCH)
+    weight = torch.ones((), device=device, requires_grad=True)
+    loader = feedline.load(on(device, spec, resident="all"))
+    sum((batch["input_ids"].mul_(2) * weight).sum() for batch in loader).backward()
+    assert weight.grad == 2 * sum(map(len, documents))
+
+
+@pytest.mark.parametrize("options", [{}, {"resident": "all"}], ids=str)
+def test_images_that_are_not_in_batches_are_normalized(tmp_path, device, options):
+    spec = chain(arrays(tmp_path, image=np.arange(480, dtype=np.uint8).reshape(40, 3, 2, 2)))
+    normalize = {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3]}
+    given = [
+        each["image"] for each in feedline.load(on(device, spec, normalize=normalize, **options))
+    ]
+    mean, std = torch.tensor(list(normalize.values()))[..., None, None]
+    expected = [(each["image"] / 255 - mean) / std for each in feedline.load(spec)]
+    assert torch.allclose(torch.stack(given).cpu(), torch.stack(expected), atol=1e-5)
+
+
 def test_torchs_default_device_does_not_move_the_staging_memory(tmp_path, device):
     spec = chain(arrays(tmp_path, x=np.arange(8)), BATCH, runner={"workers": 0})
     with torch.device("meta"):

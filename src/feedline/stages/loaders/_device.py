@@ -16,6 +16,7 @@ import torch
 from feedline.batching.delivery import Block, Delivery, Slab
 from feedline.contract import Stage
 from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, CONSTANT, DTYPES, RAMP, Spans
+from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.stages.loaders._nested import Names, mapped, moves_itself
 
@@ -25,6 +26,12 @@ _STREAMS = 4
 _LOCAL_RANKS = (
     *("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
     *("MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
+)
+
+
+# Compiled models ask this way too. The public way takes a third of the time of a small batch.
+_current_handle = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream
 )
 
 
@@ -54,6 +61,14 @@ def upload(
     # Torch reuses pinned memory only once the copies from it have finished.
     staged = torch.empty(count, dtype=WORDS[size], device="cpu", pin_memory=device.type == "cuda")
     fill(staged.data_ptr())
+    return staged.to(device, non_blocking=True)
+
+
+def uploaded(array: Array, device: torch.device) -> torch.Tensor:
+    """Torch's own copy to pinned memory would start a pool of threads for each worker."""
+    kind = getattr(torch, array.dtype.name)
+    staged = torch.empty(array.shape, dtype=kind, device="cpu", pin_memory=device.type == "cuda")
+    staged.numpy()[...] = array
     return staged.to(device, non_blocking=True)
 
 
@@ -131,9 +146,8 @@ class DeviceDelivery(Delivery):
 
     def receive(self, batch: Any) -> Any:
         batch, sent = batch
-        stream = torch.cuda.current_stream(self._device) if self._streams else None
-        # By handle, since torch answers False to `stream != None`.
-        if stream is not None and stream.cuda_stream != sent.stream:
+        if self._streams and _current_handle(self._device.index) != sent.stream:
+            stream = torch.cuda.current_stream(self._device)
             sent.stream = stream.cuda_stream
             for tensor in sent.tensors:
                 tensor.record_stream(stream)
@@ -167,21 +181,23 @@ class DeviceDelivery(Delivery):
         )
         return words.view(getattr(torch, dtype)) if crossing == dtype else widened(words, crossing)
 
-    def _split(self, name: str, flat: torch.Tensor, slab: Slab, sent: _Sent) -> list[Any]:
+    def _split(self, name: str, flat: Any, slab: Slab, sent: _Sent) -> list[Any]:
+        """Cut with few calls, since each one gives up the GIL and must win it back.
+
+        Plain views would share a version, so that changing one would fail another's backward.
+        """
         shapes = slab.shapes
-        if (shapes == shapes[0]).all():
-            wholes = [flat.view(len(shapes), *shapes[0].tolist())]
-        else:
-            parts = flat.split(shapes.prod(axis=1).tolist())  # type: ignore[no-untyped-call]
-            wholes = [
-                part.view(1, *shape) for part, shape in zip(parts, shapes.tolist(), strict=True)
-            ]
-        if self._normalize and name == self._normalize.field:
-            sent.tensors += (wholes := [self._normalized(each) for each in wholes])
-        else:
-            sent.tensors.append(flat)
-        # As plain views they would share a version, and changing one would fail another's backward.
-        return [batch.data for whole in wholes for batch in whole.unbind()]
+        finish = self._normalized if self._normalize and name == self._normalize.field else None
+        # Images that are not in batches have channels first, and so cannot be joined on that axis.
+        if shapes.shape[1] > (3 if finish else 0) and (shapes[:, 1:] == shapes[0, 1:]).all():
+            whole = flat.view(int(shapes[:, 0].sum()), *shapes[0, 1:].tolist())
+            sent.tensors.append(whole := finish(whole) if finish else whole)
+            return list(whole.unsafe_split_with_sizes(shapes[:, 0].tolist()))
+        parts = flat.unsafe_split_with_sizes(shapes.prod(axis=1).tolist())
+        batches = [part.resize_(shape) for part, shape in zip(parts, shapes.tolist(), strict=True)]
+        batches = list(map(finish, batches)) if finish else batches
+        sent.tensors += batches if finish else [flat]
+        return batches
 
     def _normalized(self, images: torch.Tensor) -> torch.Tensor:
         options = self._normalize
@@ -192,8 +208,8 @@ class DeviceDelivery(Delivery):
                 f'to_device cannot normalize "{options.field}": it takes uint8 images with '
                 f"{len(options.mean)} channels first, not {images.dtype} {list(images.shape)}"
             )
-        mean, std = torch.tensor([options.mean, options.std], device="cpu")[..., None, None]
-        shift, scale = self._on_device(torch.stack([-mean / std, 1 / (255 * std)]))
+        mean, std = np.array([options.mean, options.std], np.float32)[..., None, None]
+        shift, scale = uploaded(np.stack([-mean / std, 1 / (255 * std)]), self._device)
         # Straight into the result's type, with no copy in float32.
         result = torch.empty_like(images, dtype=getattr(torch, options.dtype))
         return torch.addcmul(shift, images, scale, out=result)

@@ -29,7 +29,7 @@ from feedline.data.columns import (
 from feedline.data.fields import Field
 from feedline.data.offsets import Ints, Mask
 from feedline.errors import DataError
-from feedline.stages.loaders._device import WORDS, upload, widened
+from feedline.stages.loaders._device import WORDS, upload, uploaded, widened
 from feedline.stages.loaders._runs import Runs
 from feedline.stages.loaders._shards import Shards, file_keys
 from feedline.util.threads import new_lock
@@ -141,7 +141,7 @@ class _Mirror:
         if even and not padded:
             # Rows of one width: every place in the mirror starts a row of this view.
             rows = self._for_use(int(codes[0])).unfold(0, int(counts[0]), 1)
-            words = rows[self._sent(starts)].view(-1)
+            words = rows[uploaded(starts, self._device)].view(-1)
             words = words if DTYPES[codes[0]] == dtype else widened(words, DTYPES[codes[0]])
         else:
             table = np.stack(
@@ -153,9 +153,8 @@ class _Mirror:
     def _by_element(self, table: Ints, dtype: str) -> torch.Tensor:
         total, ends = int(table[1].sum()), offsets.from_sizes(table[1])
         steps = table[2] != CONSTANT
-        bases, stops, codes = self._sent(
-            np.stack([table[0] - ends[:-1] * steps, ends[1:], table[2]])
-        )
+        lines = np.stack([table[0] - ends[:-1] * steps, ends[1:], table[2]])
+        bases, stops, codes = uploaded(lines, self._device)
         codes, size = codes.to(torch.int8), CARRIERS[dtype].itemsize
         stores = {
             code: self._for_use(code) for code in np.unique(table[2]).tolist() if code < CONSTANT
@@ -173,11 +172,6 @@ class _Mirror:
                 values = torch.where(stored, widened(words[values * stored], DTYPES[code]), values)
             result[start : start + step] = values
         return result
-
-    def _sent(self, array: Ints) -> torch.Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        on_gpu = self._device.type == "cuda"
-        return tensor.pin_memory().to(self._device, non_blocking=True) if on_gpu else tensor
 
     def _for_use(self, code: int) -> torch.Tensor:
         """A mirror may be dropped while this thread's stream still has to read it."""
