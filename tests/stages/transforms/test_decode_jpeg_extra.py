@@ -65,3 +65,20 @@ def test_damaged_files_fare_the_same(both_ways):
     fast, plain = zip(*map(both_ways, damaged), strict=True)
     assert {type(each) for each in plain} == {list, str}
     assert fast == plain
+
+
+@pytest.mark.parametrize("size", [(9, 300), (130, 171), (257, 90)])
+def test_random_crops_are_the_same_for_bare_tagged_and_irregular_files(both_ways, size):
+    (turned := Image.Exif())[0x0112] = 6
+    bare = jpeg(size)
+    for data in bare, jpeg(size, exif=turned), bare[:-2], bare[:-40] + b"\xff\xd9":
+        for side in 4, 11, 30:
+            fast, plain = both_ways(data, random_resized_crop=side, flip=0.5)
+            assert isinstance(plain, list)
+            assert fast == plain
+
+
+def test_a_bare_file_with_too_many_pixels_is_refused_the_same(both_ways):
+    fast, plain = both_ways(jpeg((20, 20)), max_pixels=399)
+    assert "max_pixels" in plain
+    assert fast == plain

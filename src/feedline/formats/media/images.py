@@ -16,7 +16,7 @@ from PIL import Image, UnidentifiedImageError
 from feedline.data.offsets import Array
 from feedline.errors import DataError
 from feedline.formats.media.geometry import TURNS, Cut, Recipe, Size
-from feedline.formats.media.metadata import without_metadata
+from feedline.formats.media.metadata import bare_jpeg_size, without_metadata
 
 try:
     import simplejpeg
@@ -44,16 +44,26 @@ class Picture(NamedTuple):
 
 def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Picture:
     """Decode a file's bytes, or take pixels."""
+    resized = partial(scaled, channels=recipe.channels)
+    # Pillow reads a header in Python, which is half of the time for which an image holds the GIL.
+    size = bare_jpeg_size(value) if simplejpeg and recipe.channels == 3 else None
+    if size and 0 < size[0] * size[1] <= min(recipe.max_pixels, _MOST_COMPARED):
+        state, cut = rng and rng.bit_generator.state, recipe.cut(size, rng)
+        least = _least(cut) or size
+        step = 1 << min(size[0] // least[0], size[1] // least[1], 8).bit_length() - 1
+        if (pixels := _quickly(value, -(-size[0] // step), -(-size[1] // step))) is not None:
+            return Picture(cut.apply(pixels, resized), cut, 1, "")
+        if rng and state:
+            rng.bit_generator.state = state
 
     def picture(image: Image.Image, value: Any) -> Picture:
         recipe.check(image.height, image.width)
         turn = turn_of(image)
         cut = recipe.cut(upright(image, turn), rng)
         # Averaging CMYK before it is converted would darken the picture.
-        if image is not value and image.mode != "CMYK":
-            _draft(image, cut, turn >= 5)
-        pixels = TURNS[turn](_pixels(image, value, recipe.channels))
-        pixels = cut.apply(pixels, partial(scaled, channels=recipe.channels))
+        if image is not value and image.mode != "CMYK" and (least := _least(cut)):
+            image.draft(None, least if turn >= 5 else least[::-1])
+        pixels = cut.apply(TURNS[turn](_pixels(image, value, recipe.channels)), resized)
         return Picture(pixels, cut, turn, _lost(image) if image.mode[0] in "IF" else "")
 
     return using(value, picture)
@@ -148,13 +158,25 @@ def upright(image: Image.Image, turn: int) -> Size:
     return image.size if turn >= 5 else (image.height, image.width)
 
 
-def _draft(image: Image.Image, cut: Cut, sideways: bool) -> None:
-    """Let the JPEG decoder scale down, as far as leaves at least the pixels that are wanted."""
+def _least(cut: Cut) -> Size | None:
+    """Return how far the JPEG decoder may scale down, and leave the pixels that are wanted."""
     whole, box, size = cut.whole, cut.box, cut.size
     used = (box[3] - box[1], box[2] - box[0]) if box else whole
-    if used[0] >= 2 * size[0] and used[1] >= 2 * size[1]:
-        height, width = (-(-whole[at] * size[at] // used[at]) for at in (0, 1))
-        image.draft(None, (height, width) if sideways else (width, height))
+    if used[0] < 2 * size[0] or used[1] < 2 * size[1]:
+        return None
+    return -(-whole[0] * size[0] // used[0]), -(-whole[1] * size[1] // used[1])
+
+
+def _quickly(data: bytes, height: int, width: int) -> Array | None:
+    """Return None for an irregular file. Pillow then decides whether that is damage."""
+    # It picks its scale by the size, and under 8 pixels two scales can give the same size.
+    if simplejpeg and min(height, width) >= 8:
+        pixels = np.empty((height, width, 4), np.uint8)
+        least = {"min_height": height, "min_width": width}
+        with suppress(ValueError):
+            if simplejpeg.decode_jpeg(data, "RGBX", buffer=pixels, **least).shape == pixels.shape:
+                return pixels
+    return None
 
 
 def _pixels(image: Any, value: Any, channels: int) -> Array:
@@ -162,15 +184,9 @@ def _pixels(image: Any, value: Any, channels: int) -> Array:
     plain = image is not value and (image.format, image.mode) == ("JPEG", "RGB")
     if channels == 3 and plain and image.tile:
         # The common case is decoded straight into the array, which spares three copies.
+        if (pixels := _quickly(value, image.height, image.width)) is not None:
+            return pixels
         pixels = np.empty((image.height, image.width, 4), np.uint8)
-        # It picks its scale by the size, and under 8 pixels two scales can give the same size.
-        if simplejpeg and min(image.size) >= 8:
-            least = {"min_height": image.height, "min_width": image.width}
-            # It refuses any irregular file. Pillow then decides whether that is damage.
-            with suppress(ValueError):
-                found: Array = simplejpeg.decode_jpeg(value, "RGBX", buffer=pixels, **least)
-                if found.shape == pixels.shape:
-                    return found
         onto = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
         onto.readonly = 0
         onto.frombytes(value, "jpeg", *image.tile[0][3], *image.decoderconfig)

@@ -1,11 +1,16 @@
-"""Take from a PNG or JPEG file what does not decide its pixels."""
+"""The parts of a PNG or JPEG file that do not decide its pixels."""
 
 from __future__ import annotations
 
+import struct
 import zlib
+from contextlib import suppress
 
 PNG = b"\x89PNG\r\n\x1a\n"
 _MOST_PARTS = 1 << 20
+_SCAN, _FRAMES = 0xFFDA, (0xFFC0, 0xFFC2)
+# JFIF, the two kinds of table, the restart interval and comments.
+_HARMLESS = {0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE}
 
 
 def without_metadata(data: bytes) -> bytes:
@@ -13,6 +18,24 @@ def without_metadata(data: bytes) -> bytes:
     if data.startswith(PNG):
         return _png(data)
     return _jpeg(data) if data.startswith(b"\xff\xd8") else data
+
+
+def bare_jpeg_size(data: object) -> tuple[int, int] | None:
+    """Return the height and width of a colour JPEG file that has no tag to turn it."""
+    if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8"):
+        return None
+    at, size = 2, None
+    with suppress(struct.error):
+        for _ in range(16):
+            mark, length, bits, height, width, channels = struct.unpack_from(">HHBHHB", data, at)
+            if mark == _SCAN:
+                return size
+            if mark in _FRAMES and (bits, channels) == (8, 3):
+                size = height, width
+            elif mark not in _HARMLESS:
+                break
+            at += 2 + length
+    return None
 
 
 def _png(data: bytes) -> bytes:
