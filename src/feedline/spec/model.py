@@ -47,7 +47,7 @@ class RunnerOptions(Options):
     """How batches are fetched. On valid data, none of this changes the plan."""
 
     workers: Natural | None = Field(
-        None, description="Fetching threads; 0 fetches inline. Default: from this rank's CPUs."
+        None, description="Fetching threads; 0 fetches inline. Default: as many as are needed."
     )
     prefetch: Count | None = Field(
         None,
