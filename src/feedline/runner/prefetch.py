@@ -18,6 +18,7 @@ from feedline.util.turns import idle_seconds
 
 # A hand-over costs up to a millisecond, so quick batches travel many at a time.
 _BLOCK_SECONDS = 0.03
+_LEAST_PAUSE, _MOST_PAUSE = 0.002, 0.005
 _MOST_STEPS = 4096
 _MOST_BYTES = 256 << 20
 
@@ -156,8 +157,12 @@ class Prefetcher:
         stretch = None
         with self._planning:
             with self._guard:
+                start = perf_counter()
                 while not (self.stopped or self._ended or (steps := self._allowance())):
                     self._room.wait()
+                # The caller's GPU is idle until it has queued its step, for which it needs the GIL.
+                if not self.stopped and (spare := (perf_counter() - start) / 4) > _LEAST_PAUSE:
+                    self._room.wait(min(spare, _MOST_PAUSE))
                 if self.stopped or self._ended:
                     return False
                 self._slots.append(slot := _Slot(steps))
