@@ -103,8 +103,6 @@ class _Sent:
 
 
 class DeviceDelivery(Delivery):
-    block_bytes = 16 << 20
-
     def __init__(self, stage: Stage, device: torch.device, resident: Any) -> None:
         super().__init__()
         self._stage, self._device, self._resident = stage, device, resident
