@@ -318,3 +318,28 @@ def _interleave(addresses: Ints, picks: Ints, refs: Ints) -> None:
         addresses[picks[i]] = address + 32
         for word in range(4):
             refs[i, word] = _words(address)[word]
+
+
+@kernel("b1(i8[:, :], i8, i8[::1], i8[::1], i8[::1], i8[::1], i8[:, ::1])")
+def locate(
+    pieces: Ints, inner: int, firsts: Ints, starts: Ints, counts: Ints, shifts: Ints, out: Ints
+) -> bool:
+    """Find pieces among runs of memory. Write a line of their runs, and one of their places.
+
+    `firsts` has the offsets of each stored type's runs. A piece that reads no memory gets -1 and
+    keeps its address. Return False if one lies in no run.
+    """
+    for i in range(len(pieces)):
+        address, count, code = pieces[i, 0], pieces[i, 1] * inner, pieces[i, 2]
+        run, place = -1, address
+        if count > 0 and code < len(firsts) - 1:
+            first, runs = firsts[code], firsts[code + 1] - firsts[code]
+            if not runs:
+                return False
+            run = first + _part_of(starts.ctypes.data + 8 * first, runs, address)
+            within = address - starts[run]
+            place = within >> shifts[run]
+            if within < 0 or place << shifts[run] != within or place + count > counts[run]:
+                return False
+        out[0, i], out[1, i] = run, place
+    return True

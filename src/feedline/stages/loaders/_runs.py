@@ -56,7 +56,7 @@ class Runs:
 
         A piece that reads no memory has run -1, and its address for a place.
         """
-        from feedline.kernels.runs import locate
+        from feedline.kernels.memory import locate
 
         found = np.empty((2, len(spans.pieces)), np.int64)
         firsts = np.searchsorted(self.codes, np.arange(CONSTANT + 1))
