@@ -44,17 +44,8 @@ class Picture(NamedTuple):
 
 def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Picture:
     """Decode a file's bytes, or take pixels."""
-    resized = partial(scaled, channels=recipe.channels)
-    # Pillow reads a header in Python, which is half of the time for which an image holds the GIL.
-    size = bare_jpeg_size(value) if simplejpeg and recipe.channels == 3 else None
-    if size and 0 < size[0] * size[1] <= min(recipe.max_pixels, _MOST_COMPARED):
-        state, cut = rng and rng.bit_generator.state, recipe.cut(size, rng)
-        least = _least(cut) or size
-        step = 1 << min(size[0] // least[0], size[1] // least[1], 8).bit_length() - 1
-        if (pixels := _quickly(value, -(-size[0] // step), -(-size[1] // step))) is not None:
-            return Picture(cut.apply(pixels, resized), cut, 1, "")
-        if rng and state:
-            rng.bit_generator.state = state
+    if found := _bare_jpeg(value, recipe, rng):
+        return found
 
     def picture(image: Image.Image, value: Any) -> Picture:
         recipe.check(image.height, image.width)
@@ -63,10 +54,27 @@ def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Pictu
         # Averaging CMYK before it is converted would darken the picture.
         if image is not value and image.mode != "CMYK" and (least := _least(cut)):
             image.draft(None, least if turn >= 5 else least[::-1])
-        pixels = cut.apply(TURNS[turn](_pixels(image, value, recipe.channels)), resized)
+        pixels = TURNS[turn](_pixels(image, value, recipe.channels))
+        pixels = cut.apply(pixels, partial(scaled, channels=recipe.channels))
         return Picture(pixels, cut, turn, _lost(image) if image.mode[0] in "IF" else "")
 
     return using(value, picture)
+
+
+def _bare_jpeg(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Picture | None:
+    """Go round Pillow, which holds the GIL to read a header. With None, `rng` is as it was."""
+    size = bare_jpeg_size(value) if simplejpeg and recipe.channels == 3 else None
+    if not size or not 0 < size[0] * size[1] <= min(recipe.max_pixels, _MOST_COMPARED):
+        return None
+    state, cut = rng and rng.bit_generator.state, recipe.cut(size, rng)
+    least = _least(cut) or size
+    # The decoder scales down by 2, 4 or 8.
+    step = 1 << min(size[0] // least[0], size[1] // least[1], 8).bit_length() - 1
+    if (pixels := _quickly(value, -(-size[0] // step), -(-size[1] // step))) is not None:
+        return Picture(cut.apply(pixels, partial(scaled, channels=3)), cut, 1, "")
+    if rng and state:
+        rng.bit_generator.state = state
+    return None
 
 
 def using(value: Any, use: Callable[[Image.Image, Any], T]) -> T:
