@@ -5,14 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from support.helpers import chain, corpus, origin, run, through_json
+from support.helpers import chain, corpus, origin, run, threads, through_json
 
 import feedline
 from feedline.data.columns import Spans
@@ -238,10 +237,6 @@ def test_an_error_on_a_thread_reaches_the_caller_in_its_place(workers):
         seen.extend(loader)
     assert len(seen) == loader.state_dict()["position"] == 388
     assert not threads()
-
-
-def threads():
-    return [each for each in threading.enumerate() if each.name.startswith("feedline-fetch")]
 
 
 def test_no_thread_outlives_a_break_a_close_or_a_dropped_loader():

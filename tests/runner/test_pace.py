@@ -1,11 +1,10 @@
 """How many threads fetch, and how many batches each takes at a time, on sixteen processors."""
 
 import os
-import threading
 import time
 
 import pytest
-from support.helpers import chain, plain, run, table
+from support.helpers import chain, plain, run, table, threads
 
 import feedline
 from feedline.util import cpus
@@ -23,7 +22,7 @@ class Delayed(feedline.Transform):
         return ()
 
     def compute(self, table, chunk):
-        CALLS.append(threading.current_thread().name)
+        CALLS.append(len(chunk))
         time.sleep(self.config.each_call + self.config.each_row * len(table["x"]))
         return {}
 
@@ -35,10 +34,6 @@ def processors(monkeypatch):
     CALLS.clear()
 
 
-def threads():
-    return sum(each.name.startswith("feedline-fetch") for each in threading.enumerate())
-
-
 def delayed(folder, rows, runner=None, **delays):
     source = {**table(folder, "rows", x=list(range(rows))), "shuffle": True}
     stage = {"type": "_delayed", **delays}
@@ -48,11 +43,11 @@ def delayed(folder, rows, runner=None, **delays):
 def test_a_loop_that_waits_gets_a_thread_for_each_processor_and_keeps_them(tmp_path):
     expected = run(delayed(tmp_path, 200, {"workers": 0}))
     with feedline.load(delayed(tmp_path, 200, each_row=0.06)) as loader:
-        seen = [(plain(batch), threads()) for batch in loader]
+        seen = [(plain(batch), len(threads())) for batch in loader]
         assert [batch for batch, _ in seen] == expected
         assert (seen[0][1], max(count for _, count in seen)) == (2, 16)
         next(held := iter(loader))
-        assert threads() == 16
+        assert len(threads()) == 16
         held.close()
 
 
@@ -63,7 +58,7 @@ def test_a_loop_that_never_waits_keeps_two_threads_unless_it_asks_for_more(tmp_p
             for _ in range(4):
                 next(batches)
                 time.sleep(0.1)
-            assert threads() == expected
+            assert len(threads()) == expected
 
 
 def test_blocks_grow_though_many_threads_make_each_one_wait(tmp_path):

@@ -4,6 +4,7 @@ import json
 import struct
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,11 @@ def run(spec, *args, **options):
     """Return one epoch of a spec, as plain values."""
     with feedline.load(spec, *args, **options) as loader:
         return [plain(batch) for batch in loader]
+
+
+def threads():
+    """The fetching threads that are alive."""
+    return [each for each in threading.enumerate() if each.name.startswith("feedline-fetch")]
 
 
 def through_json(state):

@@ -14,7 +14,6 @@ import feedline
 from feedline.batching.delivery import Delivery
 from feedline.runner import prefetch
 from feedline.stages.loaders import _resident
-from feedline.stages.loaders._device import DeviceDelivery
 
 FILE = 400 * (8 * 4 + 8)  # The matrix, and its last column as labels.
 
@@ -112,8 +111,7 @@ def enlarged(samples):
 def test_a_block_is_sized_by_its_finished_batches(tmp_path, monkeypatch, way):
     monkeypatch.setitem(sys.modules, "budgets", sys.modules[__name__])
     budget, blocks, learn = 8 * 4 * 4096 * 4, [], prefetch.Pace.learn
-    for each in (Delivery, DeviceDelivery):
-        monkeypatch.setattr(each, "block_bytes", budget)
+    monkeypatch.setattr(Delivery, "block_bytes", budget)
 
     def noted(self, fetched, seconds, size):
         blocks.append(len(fetched.batches))
