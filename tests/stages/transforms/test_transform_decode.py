@@ -86,6 +86,22 @@ def test_resize_and_centre_crop_match_pillow(tmp_path):
     assert torch.equal(found[:, 2:62], pixels(noise)) and not found[:, :2].any()
 
 
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (2, 3), (8, 8), (17, 5), (33, 70)])
+def test_resizing_gives_the_very_bytes_that_torch_gives(tmp_path, size):
+    rng, values = np.random.default_rng(size), []
+    for at in range(96):
+        shape = *rng.integers(1, rng.choice([4, 20, 120]), 2), 3
+        # Weights that add up to over one must not make white wrap round to black.
+        noise = rng.integers(255 * (at % 5 == 0), 256, shape, np.uint8)
+        (exif := Image.Exif())[0x0112] = at % 8 + 1
+        values.append(saved(Image.fromarray(noise), exif=exif))
+    found = feedline.load(chain(tar(tmp_path, "png", *values), decode("png", resize=list(size))))
+    for sample, value in zip(found, values, strict=True):
+        given = pixels(ImageOps.exif_transpose(Image.open(io.BytesIO(value))))[None]
+        wanted = torch.nn.functional.interpolate(given, size, mode="bilinear", antialias=True)
+        assert torch.equal(sample["png"], wanted[0])
+
+
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}])
 def test_a_jpeg_decodes_exactly_as_in_pillow(tmp_path, options):
     data = saved(photo(101, 67), "JPEG", **options)

@@ -228,26 +228,14 @@ def _lost(image: Image.Image) -> str:
     return f"{low:g} to {high:g}" if dim or 2 * gone > np.count_nonzero(values) else ""
 
 
-@cache
-def _torch() -> Any:
-    """Return torch where its uint8 resize is vectorised. That one uses only the calling thread."""
-    import torch
-
-    return torch if torch.backends.cpu.get_cpu_capability().startswith("AVX") else None
-
-
 def scaled(pixels: Array, size: Size, channels: int) -> Array:
     """Resize with bilinear antialiasing."""
     if pixels.shape[:2] == size:
         return pixels[..., :channels]
-    if pixels.shape[2] == 4:
-        # Copied a pixel at a time, not a byte.
-        pixels = np.ascontiguousarray(pixels.view(np.uint32)).view(np.uint8)
-    if channels == 3 and (torch := _torch()):
-        given = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-        out = torch.nn.functional.interpolate(given, size, mode="bilinear", antialias=True)
-        return out.numpy()[0, :3].transpose(1, 2, 0)  # type: ignore[no-any-return]
-    mode = "RGBX" if channels == 3 else _MODES[channels]
-    image = Image.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
+    if channels == 3:
+        from feedline.kernels.resizing import resize
+
+        return resize(pixels, *size).transpose(1, 2, 0)
+    image = Image.frombytes(_MODES[channels], pixels.shape[1::-1], pixels.tobytes())
     image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(*size, -1)[..., :channels]
+    return np.asarray(image).reshape(*size, -1)
