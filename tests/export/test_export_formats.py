@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from support.exporting import checksums, doubting, export, files, manifest, write_tokenizer
 from support.helpers import chain, corpus, run, table, write_megatron
+from support.transforming import functions
 
 LENGTHS = np.random.default_rng(0).integers(1, 30, 230).tolist()
 
@@ -238,3 +239,94 @@ def test_a_warning_that_comes_while_writing_is_shown_once(tmp_path, monkeypatch,
     monkeypatch.setattr("feedline.export.local._ROWS_FOR_PROCESSES", 1 if apart else 1000)
     done = export(tmp_path, doubting(tmp_path), "parquet", "--rows-per-file", 50)
     assert done.stderr.count("has a doubt") == 1
+
+
+def made(folder, rows):
+    """Return a spec whose samples are the value of an expression."""
+    module = functions(folder, f"import datetime, numpy as np, torch\nrows = lambda: {rows}")
+    return chain({"type": "python", "target": f"{module.__name__}:rows"})
+
+
+def stored(folder, **columns):
+    pq.write_table(pa.table(columns), folder / "in.parquet")
+    return chain({"type": "parquet", "path": str(folder / "in.parquet")})
+
+
+def members(folder):
+    with tarfile.open(folder / "out" / "s0-00000.tar") as tar:
+        return [tar.extractfile(member).read() for member in tar]
+
+
+def test_parquet_keeps_times_that_python_cannot_hold_among_those_that_it_can(tmp_path):
+    columns = {
+        "fine": pa.array([1000, 1001, None, 2000], pa.timestamp("ns")),
+        "finer": pa.array([1, 2, 3, 4], pa.timestamp("ns")),
+        "far": pa.array([0, 2**50, 1, None], pa.timestamp("ms")),
+        "day": pa.array([0, 3_000_000, 1, 2], pa.date32()),
+        "span": pa.array([1000, 1001, 0, 1], pa.duration("ns")),
+    }
+    export(tmp_path, stored(tmp_path, **columns), "parquet")
+    written, original = pq.read_table(tmp_path / "out" / "s0-00000.parquet"), pa.table(columns)
+    assert all(map(pa.types.is_temporal, written.schema.types))
+    assert written.cast(original.schema).equals(original)
+
+
+def test_webdataset_writes_every_time_as_text(tmp_path):
+    export(tmp_path, stored(tmp_path, at=pa.array([1000, 1001], pa.timestamp("ns"))), "webdataset")
+    start = "1970-01-01T00:00:00.000001"
+    assert list(map(json.loads, members(tmp_path))) == [start, f"{start}001"]
+
+
+def test_webdataset_takes_what_a_model_returns(tmp_path):
+    tensors = "torch.tensor([[1.5, 2]]).bfloat16(), torch.ones(1, requires_grad=True)"
+    values = f"{tensors}, bytearray(b'x'), {{'a': np.arange(2), 'b': np.float32(0.5)}}"
+    export(tmp_path, made(tmp_path, f"[({values})]"), "webdataset")
+    half, tracked, blob, nested = members(tmp_path)
+    assert [np.load(io.BytesIO(each)).tolist() for each in (half, tracked)] == [[[1.5, 2]], [1]]
+    assert (blob, json.loads(nested)) == (b"x", {"a": [0, 1], "b": 0.5})
+
+
+def test_parquet_widens_bfloat16_and_gives_all_row_groups_the_last_rows_types(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("feedline.export.writers.parquet._ROW_GROUP", 100)
+    monkeypatch.setattr("feedline.export.writers.parquet.Parquet.most_rows", 8)
+    rows = "[(n if n < 49 else 0.5, torch.tensor([n / 2]).bfloat16()) for n in range(50)]"
+    export(tmp_path, made(tmp_path, rows), "parquet")
+    file = pq.ParquetFile(tmp_path / "out" / "s0-00000.parquet")
+    assert file.num_row_groups > 2
+    expected = {"item0": [*range(49), 0.5], "item1": [[n / 2] for n in range(50)]}
+    assert file.read().to_pydict() == expected
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "told"),
+    [
+        ("parquet", "[datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)]", "one type"),
+        ("parquet", "[datetime.datetime(2020, 1, 1), 5]", "one type"),
+        ("webdataset", "[np.timedelta64(1, 'ns')]", "no form for timedelta64. Turn it into"),
+        ("webdataset", "[{'a': None}]", "cannot hold an empty sample"),
+        ("webdataset", "[{'a/b': 1}]", "cannot be a file's extension"),
+        ("webdataset", "[{'a': 1, 'A': 2}]", "only in case"),
+        ("megatron", "[{'input_ids': [0.5]}]", "must be a sequence of integers"),
+    ],
+)
+def test_a_value_that_the_format_would_change_is_an_error(tmp_path, format, rows, told):
+    assert told in export(tmp_path, made(tmp_path, rows), format, code=1).stderr
+
+
+@pytest.mark.parametrize("together", [1, 8])
+@pytest.mark.parametrize(
+    ("rows", "told"),
+    [
+        ("(np.ones((2, 2)), 1),", "must be a row of numbers"),
+        ("([1], 1), ([1, 2], 1)", "from 1 to 2 values"),
+        ("([0.5], 2**53 + 1),", "no type holds"),
+        ("([2**53 + 1], 1), ([1], 0.5)", "no type holds"),
+        ("([1], 1, 'a'), ([1], 1, [2])", "text or a whole number"),
+    ],
+)
+def test_rows_that_make_no_matrix_are_an_error(tmp_path, monkeypatch, together, rows, told):
+    monkeypatch.setattr("feedline.export.worker._PROBE", together)
+    spec = made(tmp_path, f"[dict(zip(['features', 'label', 'group'], row)) for row in ({rows})]")
+    assert told in export(tmp_path, spec, "tensor_shards", code=1).stderr

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from support.exporting import checksums, export, files, manifest
 from support.helpers import chain, run
+from support.transforming import functions
 
 BOTH = "--output", "train", "--output", "test"
 SIZES = [(40, 20), (18, 54), (9, 9)]
@@ -146,3 +147,36 @@ def test_batches_can_be_exported_again_at_another_size(tmp_path):
     batch = loaded(tmp_path / "small" / "s0_batch_000")
     assert batch["labels"] == [0, 1, 1, 2]
     assert [min(pixels(image).shape[:2]) for image in batch["images"]] == [4] * 4
+
+
+def of_pixels(folder, image):
+    source = f"""
+        import numpy as np, torch
+        from PIL import Image
+        RGB = np.arange(0, 240, 2, dtype="u1").reshape(5, 8, 3)
+        rows = lambda: [dict(image={image}, label=0)]
+    """
+    module = functions(folder, source)
+    return chain({"type": "python", "target": f"{module.__name__}:rows"}), module.RGB
+
+
+@pytest.mark.parametrize(
+    ("image", "part"),
+    [
+        ("torch.tensor(RGB).permute(2, 0, 1)", np.s_[:]),
+        ("RGB[None, ..., 0]", np.s_[..., :1]),
+        ("RGB", np.s_[:]),
+        ("Image.fromarray(RGB[:3])", np.s_[:3]),
+    ],
+)
+def test_pixels_are_taken_as_decode_takes_them(tmp_path, image, part):
+    spec, whole = of_pixels(tmp_path, image)
+    export(tmp_path, spec, "paddle", "--image-size", len(whole[part]))
+    (written,) = loaded(tmp_path / "out" / "s0_batch_000")["images"]
+    assert np.abs(pixels(written) - whole[part]).max() < 6
+
+
+@pytest.mark.parametrize("image", ["RGB / 255", "RGB.T[:, :0]", "[[1], [1, 2]]", "'a.png'"])
+def test_what_is_no_image_is_an_error(tmp_path, image):
+    spec, _ = of_pixels(tmp_path, image)
+    assert "or pixels of uint8" in export(tmp_path, spec, "paddle", code=1).stderr

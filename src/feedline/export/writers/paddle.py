@@ -147,22 +147,19 @@ def _difference(one: str, ours: dict[str, int], other: str, theirs: dict[str, in
 
 
 def _resized(value: Any, side: int) -> Image.Image:
-    image: Image.Image
-    if isinstance(value, bytes):
-        try:
-            image = opened(value)
-            # A JPEG decodes at a fraction of its size for a fraction of the cost.
-            image.draft("RGB", (2 * side, 2 * side))
-            image = converted(ImageOps.exif_transpose(image), "RGB")
-        except Exception as error:
+    try:
+        image = opened(value)
+        # A JPEG decodes at a fraction of its size for a fraction of the cost.
+        image.draft("RGB", (2 * side, 2 * side))
+        image = converted(ImageOps.exif_transpose(image), "RGB")
+        width, height = (round(each * side / min(image.size)) for each in image.size)
+    except Exception as error:
+        if isinstance(value, bytes | Image.Image):
             raise DataError(f"the image cannot be decoded: {type(error).__name__}") from None
-    else:
-        pixels = np.asarray(value)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or len(pixels) not in (1, 3):
-            fault = DataError if value is None else Unfit
-            raise fault("an image must be the bytes of a file, or uint8 with channels first")
-        image = Image.fromarray(np.broadcast_to(pixels.transpose(1, 2, 0), (*pixels.shape[1:], 3)))
-    width, height = (round(each * side / min(image.size)) for each in image.size)
+        fault = DataError if value is None else Unfit
+        raise fault(
+            "an image must be the bytes of a file, or pixels of uint8. Add a decode stage."
+        ) from None
     if max(width, height) > _LONGEST_JPEG_SIDE:
         raise DataError(f"the image would be {width} by {height} pixels, too long for a JPEG")
     image = image.resize((width, height), Image.Resampling.BICUBIC)

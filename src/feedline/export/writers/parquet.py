@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import itertools
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +22,7 @@ from feedline.data.offsets import Ints
 from feedline.data.values import numeric
 
 _ROW_GROUP = 32 << 20
+_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 _HELP = "Give it one type with a map stage, or leave it out."
 
 
@@ -74,7 +77,7 @@ def _arrow(column: Column) -> Any:
     if not isinstance(column, Spans):
         shaped = all(getattr(value, "ndim", 0) for value in column)
         if (spans := numeric(column) if shaped else None) is None:
-            return pa.array([each.tolist() if hasattr(each, "tolist") else each for each in column])
+            return _inferred(list(map(_plain, column)))
         column = spans
     if column.field.dtype == "bfloat16":
         column = column.cast("float32")
@@ -87,3 +90,17 @@ def _arrow(column: Column) -> Any:
     if bounds[-1] >= 2**31:
         return pa.LargeListArray.from_arrays(bounds, values)
     return pa.ListArray.from_arrays(bounds.astype(np.int32), values)
+
+
+def _plain(value: Any) -> Any:
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    # A time that Python cannot hold would become a bare count.
+    return value if type(plain) is int and isinstance(value, _TIMES) else plain
+
+
+def _inferred(values: list[Any]) -> Any:
+    if not any(issubclass(kind, _TIMES) for kind in set(map(type, values))):
+        return pa.array(values)
+    # In one array, Arrow would force every time into the unit of the first.
+    runs = [pa.table({"value": list(run)}) for _, run in itertools.groupby(values, type)]
+    return pa.concat_tables(runs, promote_options="permissive")["value"].combine_chunks()

@@ -82,13 +82,16 @@ class TensorShards(Writer):
                 f'in the group "{part.group}", features has from {min(widths)} to {max(widths)} '
                 "values, not one width"
             )
+        matrix = np.concatenate(arrays)
+        if not all(_holds(matrix.dtype, array) for array in arrays):
+            raise Unfit(f'in the group "{part.group}", no type holds all features and labels')
         if len(self.settings.outputs) > 1:
             (folder := folder / stem(part.output)).mkdir()
-        name = f"{part.group}_{part.first}-{part.first + sum(map(len, arrays)) - 1}.pt"
+        name = f"{part.group}_{part.first}-{part.first + len(matrix) - 1}.pt"
         # Given a path, torch would put the file's name inside it, and hide why a write failed.
         with (folder / name).open("wb") as out:
             try:
-                torch.save(torch.from_numpy(np.concatenate(arrays)), out)
+                torch.save(torch.from_numpy(matrix), out)
             except RuntimeError as error:
                 raise error.__context__ or error from None
         return {"group": part.group}

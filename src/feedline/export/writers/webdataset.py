@@ -17,6 +17,7 @@ from feedline.contract import register
 from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table, to_list
 from feedline.data.offsets import Ints
+from feedline.data.values import numeric
 from feedline.formats.archives.webdataset import KEY
 
 _RENUMBER = f"Leave {KEY} out, with `fields` on the source, and the samples are numbered instead."
@@ -95,17 +96,26 @@ def _content(name: str, value: Any) -> bytes:
         if isinstance(value, str):
             return value.encode()
         if getattr(value, "ndim", 0):
+            # NumPy takes no tensor that has a gradient, or is of bfloat16.
+            if not isinstance(value, np.ndarray) and (spans := numeric([value])) is not None:
+                (value,) = to_list(spans)
             np.save(out := io.BytesIO(), np.asarray(value), allow_pickle=False)
             return out.getvalue()
         if type(value) is int:
             return b"%d" % value
         return json.dumps(value, ensure_ascii=False, default=_listed).encode()
     except (TypeError, ValueError) as error:
-        raise Unfit(f'field "{name}" cannot be written to a tar: {error}') from None
+        raise Unfit(
+            f'field "{name}" cannot be written to a tar: {error}. Turn it into text, bytes or '
+            "numbers with a map stage, or leave it out."
+        ) from None
 
 
 def _listed(value: Any) -> Any:
-    if hasattr(value, "tolist"):
+    # As a Python value, a time in nanoseconds would be a bare count.
+    if isinstance(value, np.datetime64) and type(value.item()) is int:
+        return str(value)
+    if hasattr(value, "tolist") and not isinstance(value, np.timedelta64):
         return value.tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()
