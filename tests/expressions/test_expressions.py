@@ -297,6 +297,7 @@ def test_only_named_fields_are_read_and_nested_values_only_once(tmp_path):
         ("meta.year > 2000", {"year": "2020"}, "`meta.year > 2000` compares text and a whole"),
         ("meta.year > 2000", "old", "holds text where it should hold the key 'year'"),
         ("meta.year * 4 > 0", {"year": 2**62}, "`meta.year \\* 4` is too large"),
+        ("round(meta.year, -1) > 0", {"year": 2**63 - 1}, "is too large"),
         ("hash(meta.year) < 1", {"year": 1.5}, "is a number, which hash does not take"),
     ],
 )
@@ -335,6 +336,10 @@ def test_a_test_guards_what_follows_it(tmp_path):
         ("__import__('os')", "__import__", "is not a function"),
         ("[n for n in ids]", "[n for n in ids]", "is not allowed"),
         ("(lambda: 1)", "lambda: 1", "is not allowed"),
+        ("n is 3", "n is 3", "use == for values"),
+        ("abs(n, 1) > 1", "abs(n, 1)", "write it like abs("),
+        ("(n + 1).a", "(n + 1).a", "not a field"),
+        ("round(score, 16) > 1", "16", "from -15 to 15"),
         ("ids[n] > 1", "n", "a whole number, or a key"),
     ],
 )
@@ -375,3 +380,21 @@ def test_a_key_that_no_sample_has_is_warned_of(tmp_path):
 
 def test_derive_keeps_the_contract():
     check_stage("derive")
+
+
+@pytest.mark.parametrize("digits", [2, 0, -1, -3])
+def test_rounding_to_digits_is_pythons(tmp_path, digits):
+    whole = [15, 25, -15, -26, 1500, 2**62 + 123, -1_700_000_000_123_456_789, None]
+    real = [0.125, 0.375, -2.5, 15.0, 1234.567, 1e308, math.inf, None]
+    rows = [{"n": n, "x": x} for n, x in zip(whole, real, strict=True)]
+    for name, values in ("n", whole), ("x", real):
+        found = derived(written(tmp_path, rows, "parquet"), f"round({name}, {digits})")
+        assert found == [strict(round)(value, digits) for value in values]
+
+
+def test_a_map_is_looked_into_by_key_and_a_negative_power_is_a_fraction(tmp_path):
+    tags = pa.array([[("a", 1), ("b", 2)], [], None], pa.map_(pa.string(), pa.int64()))
+    pq.write_table(pa.table({"tags": tags, "n": [2, -1, 0]}), tmp_path / "a.parquet")
+    source = {"type": "parquet", "path": str(tmp_path / "a.parquet")}
+    assert derived(source, "tags.b") == [2, None, None]
+    assert derived(source, "2 ** n") == [4, 0.5, 1]

@@ -220,7 +220,12 @@ class _Group:
             return rounded.astype(np.int64), finite
         data, defined = [_as(kind, each).data for each in args], None
         if op == "round":
-            return np.round(first.astype(np.int64), node.value or 0), None
+            # NumPy would go through floats, which lack the last digits of large numbers.
+            step = 10 ** -min(node.value or 0, 0)
+            whole, rest = data[0] // step, data[0] % step
+            whole = whole + (2 * rest + whole % 2 > step)
+            _check_fits(node, whole.astype(float) * step, live)
+            return np.where(live, whole * step, 0).astype(np.int64), None
         if op in ("/", "//", "%") and not data[1].all():
             defined = data[1] != 0
             data[1], live = np.where(defined, data[1], 1), live & defined
