@@ -1,6 +1,7 @@
 """Labels stay labels and move with their image; a field may hold several values, or none."""
 
 import io
+import pickle
 import struct
 import tarfile
 import zlib
@@ -279,3 +280,29 @@ def test_mds_lists_of_images_are_lists_of_files(tmp_path, encoding):
 def test_options_for_masks_and_lists_that_cannot_work_are_refused(tmp_path, options, message):
     with pytest.raises(feedline.SpecError, match=message):
         run(chain(tar(tmp_path, "jpg", b""), {"type": "decode", **options}))
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (1, 2, 5), (2, 5, 1)])
+@pytest.mark.parametrize("dtype", ["i8", "f4"])
+def test_a_mask_that_is_an_array_is_those_labels_and_can_be_measured(tmp_path, shape, dtype):
+    labels = np.arange(10).reshape(2, 5) * 100
+    np.savez(tmp_path / "a.npz", mask=labels.reshape(1, *shape).astype(dtype))
+    stages = {"type": "measure", "field": "mask"}, decode("mask", **{"as": "mask"})
+    found = run(chain({"type": "arrays", "path": str(tmp_path / "a.npz")}, *stages))
+    assert found == [{"mask": labels.tolist(), "height": 2, "width": 5}]
+
+
+@pytest.mark.parametrize(
+    ("value", "told"),
+    [
+        (np.eye(6, dtype=int)[None, [5] * 5].repeat(2, 0), "a stack of masks"),
+        (np.full((2, 2), 0.5), "holds fractions"),
+        (np.ones((1, 1, 2, 2)), r"shape \(1, 1, 2, 2\) is not a mask"),
+        ([[1], [1, 2]], "rows differ in length"),
+    ],
+)
+def test_an_array_that_is_not_one_mask_is_refused(tmp_path, value, told):
+    (tmp_path / "batch").write_bytes(pickle.dumps({"mask": [value]}))
+    source = {"type": "pickle_batches", "path": str(tmp_path / "batch")}
+    with pytest.raises(feedline.DataError, match=told):
+        run(chain(source, decode("mask", **{"as": "mask"})))

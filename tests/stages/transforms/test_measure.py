@@ -251,3 +251,15 @@ def test_a_source_that_is_read_in_order_is_refused(tmp_path):
     module = functions(tmp_path, "def rows(): yield {'jpg': b''}")
     with pytest.raises(feedline.SpecError, match="needs-rows"):
         run(chain({"type": "python", "target": f"{module.__name__}:rows"}, measure("jpg")))
+
+
+def test_what_is_decoded_already_is_measured(tmp_path):
+    np.savez(
+        tmp_path / "a.npz", first=np.zeros((1, 3, 5, 7), "u1"), last=np.zeros((1, 5, 7, 3), "u1")
+    )
+    for name in "first", "last":
+        (found,) = run(chain({"type": "arrays", "path": str(tmp_path / "a.npz")}, measure(name)))
+        assert (found["height"], found["width"]) == (5, 7)
+    stereo = {"array": [[0.5] * 6] * 2, "sampling_rate": 4}
+    (found,) = run(chain(jsonl(tmp_path / "a.jsonl", [{"audio": stereo}]), measure("audio")))
+    assert found["duration"] == 1.5

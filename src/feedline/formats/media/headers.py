@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
+from PIL import Image
+
 from feedline.errors import DataError
-from feedline.formats.media import images
+from feedline.formats.media import images, masks
 
 
 class Facts(NamedTuple):
@@ -34,13 +36,15 @@ def read(stream: IO[bytes], kind: str | None) -> Facts:
     raise DataError(f"it is no image, video or audio that can be read: {causes}", transient=passing)
 
 
-def of_value(value: Any) -> Facts:
+def of_value(value: Any, kind: str | None) -> Facts:
     """Measure what is decoded already: pixels, or `{array, sampling_rate}`."""
     if isinstance(value, dict) and "array" in value:
         from feedline.formats.media import audio
 
         sound = audio.from_array(value, audio.Wanted(mono=False))
         return Facts(len(sound.samples) / sound.rate)
+    if kind == "mask" and not isinstance(value, Image.Image):
+        return Facts(0.0, *masks.from_array(value).shape[:2])
     return Facts(0.0, *images.using(value, lambda image, _: image.size[::-1]))
 
 

@@ -38,6 +38,24 @@ def beside(value: Any, recipe: Recipe, picture: images.Picture) -> Array:
     return np.asarray(picture.cut.apply(labels, _nearest, PAD)[0])
 
 
+def from_array(value: Any) -> Array:
+    """Return a mask that is decoded already, with any channels last."""
+    try:
+        labels = np.asarray(value)
+    except ValueError:
+        raise DataError("its rows differ in length, so it is not a mask") from None
+    if labels.dtype.kind not in "biuf" or labels.ndim not in (2, 3) or not labels.size:
+        raise DataError(f"an array of {labels.dtype} and shape {labels.shape} is not a mask")
+    if labels.ndim == 3 and len(labels) in (1, 3, 4):
+        return labels.transpose(1, 2, 0)
+    if labels.ndim == 3 and labels.shape[2] > 4:
+        raise DataError(
+            f"an array of shape {labels.shape} is a stack of masks. Give them as a list, or make "
+            "one mask of class numbers."
+        )
+    return labels
+
+
 def _fits(labels: Array, whole: Size) -> bool:
     """Whether the sides are in the image's proportion, to within a pixel."""
     height, width = labels.shape[:2]
@@ -66,14 +84,8 @@ def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int]:
         # Alpha is no label.
         return labels[..., 0] if image.mode in ("LA", "PA") else labels, turn
 
-    if isinstance(value, bytes | Image.Image):
-        labels, turn = images.using(value, stored)
-    else:
-        labels, turn = np.asarray(value), 1
-        if labels.ndim == 3 and len(labels) in (1, 3, 4):
-            labels = labels.transpose(1, 2, 0)
-    if labels.dtype.kind not in "biuf" or labels.ndim not in (2, 3) or not labels.size:
-        raise DataError(f"an array of {labels.dtype} and shape {labels.shape} is not a mask")
+    is_image = isinstance(value, bytes | Image.Image)
+    labels, turn = images.using(value, stored) if is_image else (from_array(value), 1)
     if labels.dtype.kind == "f" and not ((labels == np.rint(labels)) & (abs(labels) < 2**53)).all():
         raise DataError("it holds fractions, and a mask is made of integers")
     labels = labels.reshape(*labels.shape[:2], -1)

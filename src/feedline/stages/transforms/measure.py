@@ -96,7 +96,7 @@ class Measure(Cache):
 
         def facts(value: Any) -> headers.Facts:
             if not is_encoded(value):
-                return headers.of_value(value)
+                return headers.of_value(value, self._kind)
             with streamed(value, 1 << 15) as stream:
                 return headers.read(stream, self._kind)
 
