@@ -177,3 +177,12 @@ def test_parquet_from_a_server_without_ranges_is_right_and_warned_of(web, caplog
     web.ranges = False
     assert Streamed("parquet", f"{web.url}/a.parquet").column("x") == values.tolist()
     assert "ignores range requests" in caplog.text
+
+
+@pytest.mark.parametrize("nulls", [0, 1])
+def test_a_later_file_whose_vectors_have_other_sizes_has_bad_rows(tmp_path, nulls):
+    first = parquet(tmp_path / "a", {"x": pa.array([[1, 2]], pa.list_(pa.int64(), 2))})
+    later = parquet(tmp_path / "b", {"x": [[3], [4, 5], [6, 7, 8], *[None] * nulls]})
+    stream = Streamed("parquet", [first, later])
+    assert stream.column("x") == [[1, 2], [4, 5]]
+    assert list(stream.bad()) == [0, 2, *[3] * nulls]

@@ -10,7 +10,9 @@ import pytest
 import torch
 from support.tables import batch, refusal, rows, write
 
+import feedline
 from feedline.formats.tables import columnar
+from feedline.stages.sources._tables import TableSource
 
 COLUMNS = {
     "n": pa.array([1, 2, 3], pa.int16()),
@@ -161,3 +163,34 @@ def test_a_file_that_is_cut_short_or_of_another_format_is_refused(tmp_path, writ
     assert f"type: {kind}" in refusal("jsonl", path)
     for at, data in enumerate([path.read_bytes()[:-30], b"", b'{"a": 1}\n']):
         assert "cannot be read as" in refusal(kind, write(tmp_path / str(at), data))
+
+
+def test_text_that_lies_under_a_null_is_not_given_to_the_next_row(tmp_path):
+    buffers = [b"\5", np.array([0, 1, 4, 6], np.int32), b"aXXXbc"]
+    text = pa.Array.from_buffers(pa.string(), 3, list(map(pa.py_buffer, buffers)))
+    for compression in None, "lz4":
+        path = stream(
+            tmp_path / f"{compression}", pa.table({"t": text}), 3, compression=compression
+        )
+        assert batch("arrow", path)["t"] == ["a", None, "bc"]
+
+
+def test_a_large_batch_of_durations_keeps_its_nanoseconds(tmp_path):
+    spans = pa.array(range(995, 1005), pa.duration("ns"))
+    found = batch("arrow", stream(tmp_path / "a.arrow", pa.table({"span": spans}), 10))["span"]
+    assert list(map(np.timedelta64, found)) == [np.timedelta64(n, "ns") for n in range(995, 1005)]
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow stream"])
+def test_an_index_from_before_tensors_were_turned_is_told_of(tmp_path, monkeypatch, writer):
+    turned = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 2, 3)).transpose(0, 2, 1))
+    WRITERS[writer](tmp_path / "a", pa.table({"x": turned}))
+    kind, scan = writer.split()[0], TableSource.scan
+
+    def as_released(self, unit, out):
+        scan(self, unit, out)
+        del out.meta["doubts"]
+
+    monkeypatch.setattr(TableSource, "scan", as_released)
+    with pytest.warns(feedline.FeedlineWarning, match='stale-index.*wrong values of "x"'):
+        rows(kind, tmp_path / "a")

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.helpers import json_lines
-from support.tables import mds_shard, rows, stage, write
+from support.tables import SKIP, mds_shard, refusal, rows, stage, write
 
 from feedline.storage.files import File
 from feedline.testing import check_stage
@@ -190,3 +190,48 @@ def test_a_parquet_file_larger_than_memory_is_read(tmp_path):
         for _ in range(8):
             writer.write_table(group)
     assert outcomes(tmp_path, [stage("parquet", tmp_path / "a.parquet")]) == [8000]
+
+
+LONG = "x" * 100
+OVER = {
+    "text": ("text", f"1\n{LONG}\n{LONG}\r\n2\n{LONG}", 2),
+    "first line": ("text", f"{LONG}\n1\n2\n", 1),
+    "jsonl": ("jsonl", f'{{"text": "1"}}\n{{"text": "{LONG}"}}\n{{"text": "2"}}\n', 2),
+    "csv": ("csv", f"text,b\n1,u\n9,{LONG}\n2,v\n9,{LONG}", 3),
+    "first row": ("csv", f"text,b\n9,{LONG}\n1,u\n2,v\n", 2),
+    "open quote": ("csv", 'text,b\n9,"u\n' + "\n" * 100 + "1,u\n2,v\n", 2),
+}
+
+
+@pytest.fixture
+def short_records(monkeypatch):
+    monkeypatch.setattr("feedline.formats.lines.MOST_RECORD", 40)
+    monkeypatch.setattr("feedline.formats.compressed.CHUNK", 16)
+    monkeypatch.setattr("feedline.formats.streamed.csv.SAMPLE_BYTES", 16)
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True, "block_bytes": 8}])
+@pytest.mark.parametrize("case", OVER)
+def test_a_record_over_the_limit_costs_no_other_row(tmp_path, short_records, case, options):
+    kind, text, line = OVER[case]
+    path = write(tmp_path / "a", text)
+    assert [str(row["text"]) for row in rows(kind, path, SKIP, **options)] == ["1", "2"]
+    where = "" if options else f"line {line}"
+    assert f"{where}: the record is over" in refusal(kind, path, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "options", "told"),
+    [
+        ("csv", f"{LONG},b\n1,2\n", {}, "line 1: the record is over"),
+        ("csv", f"{LONG},b\n1,2\n", {"stream": True}, "line 1: the record is over"),
+        ("text", "a\n" * 21, {"sample_by": "file"}, "Try sample_by: line"),
+        ("jsonl", f'[{{"a": 1}},\n{{"a": "{LONG}"}}]', {}, "line 2: the record is over"),
+        ("jsonl", '[{"a": 1}\n{"a": 2}]', {}, "line 2: not valid JSON: expected , or ]"),
+        ("jsonl", '[{"a": 1},\n{"a": 2}]\n[]', {}, "line 3: not valid JSON: more follows"),
+    ],
+)
+def test_a_fault_that_hides_the_later_rows_is_named(
+    tmp_path, short_records, kind, text, options, told
+):
+    assert told in refusal(kind, write(tmp_path / "a", text), **options)

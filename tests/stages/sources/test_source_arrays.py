@@ -292,3 +292,9 @@ def test_mutated_files_are_read_or_refused(tmp_path, name):
     else:
         WRITERS[name](tmp_path / name, {"x": X[:2], "y": Y[:2]})
     survives("arrays", tmp_path, tmp_path / name, (tmp_path / name).read_bytes())
+
+
+def test_a_compressed_array_that_is_unpacked_to_disk_reads_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.formats.arrays.tensors.PART_BYTES", 64)
+    np.savez_compressed(tmp_path / "a.npz", x=np.asfortranarray(X), y=Y)
+    assert read("arrays", tmp_path / "a.npz") == rows(x=X, y=Y)

@@ -201,3 +201,14 @@ def test_the_public_sample_gives_its_known_answers(samples):
         for label, name in enumerate(["cat", "dog"])
         for at in (1, 2, 3)
     ]
+
+
+def test_a_list_of_numbers_may_have_its_classes_named(tmp_path):
+    (listed := tree(tmp_path) / "list.txt").write_text("dog/1.jpeg 1\ncat/2.jpg 0\n")
+    assert pairs(listed, classes=["cat", "dog"]) == [("dog/1.jpeg", 1), ("cat/2.jpg", 0)]
+    assert 'class "1", which is not in' in refusal("image_folder", listed, classes=["cat"])
+
+
+def test_images_can_be_filtered_by_the_size_of_their_files(tmp_path):
+    found = read("image_folder", tree(tmp_path), {"type": "filter", "field": "image", "max": 9})
+    assert found == [{"image": b"cat/2.jpg", "label": 0}]

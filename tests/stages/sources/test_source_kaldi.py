@@ -284,3 +284,22 @@ def test_the_public_samples_give_their_known_answers(samples):
     rows = read("kaldi", samples / "kaldi/funasr")
     assert len(rows) == 4 and rows[0]["audio"].endswith("/BAC009S0764W0121.wav")
     assert (rows[0]["key"], rows[0]["text"]) == ("BAC009S0764W0121", "甚至出现交易几乎停滞的情况")
+
+
+def test_a_file_beside_sounds_in_an_archive_comes_as_bytes_too(tmp_path):
+    ark = archive([sound(8)])
+    scp = ark["feats.scp"] + "v b.wav\n"
+    folder(tmp_path, {"feats.ark": ark["feats.ark"], "b.wav": sound(80), "wav.scp": scp})
+    found = read("kaldi", tmp_path, fields=["audio", "duration"])
+    assert found == [{"audio": sound(n), "duration": n / 8000} for n in (8, 80)]
+
+
+def test_without_segments_a_recordings_duration_is_its_utterances(tmp_path):
+    folder(tmp_path, {"wav.scp": LISTS["wav.scp"], "reco2dur": "b 2\na 1.5\n"})
+    assert [row["duration"] for row in read("kaldi", tmp_path)] == [1.5, 2]
+
+
+def test_a_sound_that_cannot_be_measured_is_named(tmp_path):
+    folder(tmp_path, {"a.wav": sound(8), "b.wav": b"junk", "wav.scp": "a a.wav\nb b.wav\n"})
+    told = refusal("kaldi", tmp_path, fields=["key", "duration"])
+    assert "row 1" in told and '"audio" is damaged' in told

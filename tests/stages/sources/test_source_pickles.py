@@ -217,3 +217,26 @@ def test_the_public_samples_give_their_known_answers(samples):
     (meta,) = read("pickle_batches", samples / "tokens/shakespeare_char/meta.pkl")
     assert list(meta) == ["vocab_size", "itos", "stoi"]
     assert meta["vocab_size"] == len(meta["stoi"]) == 65
+
+
+def test_python_2s_text_protocol_is_read_unless_its_line_ends_were_changed(tmp_path):
+    data = b"(dS'images'\n(lS'\\xff\\n\\''\naS\"it's\"\nasS'labels'\n(lI1\naL2L\nas."
+    (path := tmp_path / "batch").write_bytes(data)
+    expected = [{"images": b"\xff\n'", "labels": 1}, {"images": b"it's", "labels": 2}]
+    assert read("pickle_batches", path) == expected
+    path.write_bytes(data.replace(b"\n", b"\r\n"))
+    assert "Were line ends changed?" in refusal("pickle_batches", path)
+
+
+@pytest.mark.parametrize(
+    ("value", "told"),
+    [
+        ({1, 2}, "builtins.set"),
+        (frozenset({1, 2}), "builtins.set"),
+        ([b"x", 1], "holds bytes among"),
+    ],
+)
+def test_a_column_that_is_not_read_can_be_left_out(tmp_path, value, told):
+    path = dumped(tmp_path / "batch", {"odd": value, "n": [1, 2]})
+    assert told in refusal("pickle_batches", path)
+    assert read("pickle_batches", path, fields=["n"]) == [{"n": 1}, {"n": 2}]

@@ -285,3 +285,17 @@ def test_validation_runs_no_code_and_a_module_beside_the_spec_is_found(tmp_path)
     assert cli("validate", tmp_path / "spec.yaml").returncode == 0
     assert not (tmp_path / "beside_the_spec.py.ran").exists()
     assert run(tmp_path / "spec.yaml") == [{"a": 1}]
+
+
+def test_a_value_with_no_length_and_a_target_that_fails_are_named(source):
+    buckets = {"type": "bucketize", "length_field": "x", "budget": 4}
+    with pytest.raises(feedline.DataError, match='row 1: field "x" must be a sequence'):
+        run(chain(source(lambda: [{"x": [1]}, {"x": None}]), buckets))
+    with pytest.raises(feedline.DataError, match=r"user_data:\w+ raised ZeroDivisionError"):
+        run(chain(source(lambda: 1 / 0)))
+
+
+def test_a_rename_is_checked_against_the_fields_that_a_sample_turns_out_to_have(source):
+    for fields, told in ({"txt": "a"}, 'no field "txt"'), ({"text": "label"}, "would overwrite"):
+        with pytest.raises(feedline.DataError, match=told):
+            run(chain(source(generate), {"type": "rename", "fields": fields}))

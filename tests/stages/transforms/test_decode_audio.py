@@ -13,7 +13,7 @@ import soundfile
 from support.damage import mutations
 from support.helpers import chain, run
 from support.media import decode, one, recorded, tar, wav, written
-from support.transforming import jsonl
+from support.transforming import functions, jsonl
 
 import feedline
 
@@ -229,6 +229,7 @@ def test_an_array_with_its_rate_is_those_samples(tmp_path):
     [
         ({"array": [0.5]}, "sampling_rate must be"),
         ({"array": [9000, -3], "sampling_rate": 8}, "integers of unknown scale"),
+        ({"array": [[0.5], [0.5, 1]], "sampling_rate": 8}, "several of equal length"),
         ({"array": ["a"], "sampling_rate": 8}, "must hold numbers"),
     ],
 )
@@ -292,3 +293,12 @@ def test_segments_that_fields_leave_uncut_are_told_of(tmp_path, nemo, kept, lost
     with pytest.warns(feedline.FeedlineWarning, match=f"(?s)uncut-segments.*add {lost} to"):
         assert len(levels(chain(source, decode("audio")))[0]) == size
     assert len(levels(chain(source, decode("audio", **{lost: None})))[0]) == size
+
+
+@pytest.mark.parametrize("bits", [16, 32])
+def test_an_array_of_pcm_integers_is_scaled_by_their_type(tmp_path, bits):
+    array = f"np.array([-2, 1], 'int{bits}') << {bits - 2}"
+    sample = f"dict(audio=dict(array={array}, sampling_rate=8))"
+    module = functions(tmp_path, f"import numpy as np\nrows = lambda: [{sample}]")
+    source = {"type": "python", "target": f"{module.__name__}:rows"}
+    assert run(chain(source, decode("audio"), root=str(tmp_path)))[0]["audio"] == [-1, 0.5]

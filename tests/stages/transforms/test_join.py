@@ -159,3 +159,16 @@ def test_a_filtered_list_downloads_only_its_rows_of_remote_shards(tmp_path, web)
     assert [row["jpg"] for row in run(spec)] == [content["000000003"], content["000000030"]]
     assert indexes == {path: path.stat().st_ino for path in cache_folder().glob("indexes*/*/*")}
     assert web.sent < 12_000_000 / 4
+
+
+def test_tokens_are_counted_on_the_side_that_has_them(tmp_path):
+    left = lines(tmp_path, "left", [{"name": n} for n in (3, 1, 7, 2)])
+    right = lines(tmp_path, "right", [{"id": n, "input_ids": [n] * n} for n in range(1, 5)])
+    spec = joined(
+        left, right, {"type": "batch", "size": 2}, missing="drop", key="n", other_key="id"
+    )
+    spec["stages"]["named"] = {"type": "rename", "input": "left", "fields": {"name": "n"}}
+    spec["stages"]["s0"]["input"] = "named"
+    with feedline.load(spec) as loader:
+        assert [plain(each["input_ids"]) for each in loader] == [[[3, 3, 3], [1, 0, 0]], [[2, 2]]]
+        assert (loader.stats()["tokens"], loader.stats()["dropped/tokens"]) == (6, 0)

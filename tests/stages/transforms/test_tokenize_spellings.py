@@ -2,9 +2,11 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from support.chatting import assistant, chat_spec, read, says, told, user
-from support.helpers import chain, table
+from support.chatting import assistant, call, chat_spec, read, says, template, told, user
+from support.helpers import chain, run, table
 
 QA = [user(), assistant()]
 SYSTEM = says("system", "s")
@@ -124,3 +126,33 @@ def test_shifting_labels_of_another_length_is_told_of(tmp_path, labels, odd):
     stages = {"type": "batch", "size": 2}, {"type": "collate", "labels": "shift"}
     warned = told(chain(source, *stages))[1]
     assert ["unaligned-labels" in each and "row 1 of" in each for each in warned] == [True] * odd
+
+
+CALL = call("f", {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("calls", "text"), [(CALL, '[f{"a": 1}]'), (json.dumps(CALL), '[f{"a": 1}]'), ("[]", "")]
+)
+def test_tool_calls_may_be_one_call_or_none(tmp_path, calls, text):
+    # As many do, it writes a mark for the key alone.
+    source = template().replace("{% for c", "{{ '!' if m.tool_calls == [] }}{% for c")
+    row = {"messages": [user(), assistant(tool_calls=calls)]}
+    assert read(run(chat_spec(tmp_path, [row], source)))[0][1] == f"a{text}</s>"
+
+
+@pytest.mark.parametrize("arguments", [{"a": "x", "b": None}, {}])
+def test_arguments_in_an_arrow_map_are_an_object(tmp_path, arguments):
+    text = pa.string()
+    function = pa.struct({"name": text, "arguments": pa.map_(text, text)})
+    calls = pa.list_(pa.struct({"type": text, "function": function}))
+    kind = pa.list_(pa.struct({"role": text, "content": text, "tool_calls": calls}))
+    messages = [user(), assistant(tool_calls=[call("f", list(arguments.items()))])]
+    pq.write_table(pa.table({"messages": pa.array([messages], kind)}), tmp_path / "a.parquet")
+    spec = chat_spec(tmp_path, {"type": "parquet", "path": str(tmp_path / "a.parquet")}, template())
+    assert read(run(spec))[0][1] == f"a[f{json.dumps(arguments)}]</s>"
+
+
+def test_a_system_message_may_come_in_parts(tmp_path):
+    parts = says("system", [{"type": "text", "text": "s"}])
+    assert tokens(tmp_path, {"messages": [parts, *QA]})[0][0].startswith("system:s</s>user:")

@@ -298,3 +298,15 @@ def test_a_killed_build_is_resumed_and_ranks_build_each_part_once(tmp_path):
     assert 1024 <= len(calls) == len(set(calls)) < rows
     found = torch.cat([each["input_ids"] for each in feedline.load(spec)])
     assert found.tolist() == list(range(rows))
+
+
+def test_numpys_times_are_not_stored_as_bare_counts(tmp_path):
+    source = """
+        import numpy as np
+        TIMES = {"at": np.datetime64(1001, "ns"), "span": np.timedelta64(-5, "ns")}
+        def timed(sample):
+            return TIMES
+    """
+    code = functions(tmp_path, source)
+    found = next(iter(feedline.load(chain(counting(tmp_path), mapping(code, "timed"), CACHE))))
+    assert repr(found) == repr(code.TIMES)

@@ -332,3 +332,35 @@ def alive(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     return False
+
+
+@pytest.mark.parametrize(
+    ("edit", "same"),
+    [
+        ("pass", True),
+        ("meta['grid'] = meta['grid'].tolist()", True),
+        ("meta['grid'] = meta['grid'][:1]", False),
+        ("meta['pair'][0].append(1)", False),
+        ("meta['more'] = 1", False),
+    ],
+)
+def test_a_change_deep_inside_a_field_that_is_not_in_writes_is_seen(tmp_path, edit, same):
+    source = f"""
+        import numpy as np
+        class Rows:
+            __len__ = lambda self: 1
+            def __getitem__(self, row):
+                return dict(meta=dict(grid=np.full(2, np.nan), pair=([], 0)))
+        def edit(sample):
+            meta = sample["meta"]
+            {edit}
+            return dict(total=1)
+    """
+    code = functions(tmp_path, source)
+    rows = {"type": "python", "target": f"{code.__name__}:Rows"}
+    spec = chain(rows, mapping(code, "edit", writes=["total"]))
+    if same:
+        assert run(spec)[0]["total"] == 1
+    else:
+        with pytest.raises(feedline.DataError, match='changed "meta"'):
+            run(spec)

@@ -20,6 +20,7 @@ MOST_STEPS = 10_000_000
 
 _OPCODES = {ord(each.code): each for each in pickletools.opcodes}
 _LINE = re.compile(rb"[^\n]*\n")
+_QUOTED = re.compile(rb"""(['"])(.*)\1\n""")
 _SIZED = {
     "SHORT_BINSTRING": 1,
     "BINSTRING": 4,
@@ -131,7 +132,9 @@ class _Parser:
             data = self._take(int.from_bytes(self._take(_SIZED[name]), "little"))
             stack.append(Bytes(data, self.at - len(data), "STRING" in name))
         elif name == "STRING":
-            stack.append(Bytes(codecs.escape_decode(self.readline()[1:-2])[0], None, True))
+            if not (quoted := _QUOTED.fullmatch(self.readline())):
+                raise ValueError("a string does not end in its quote. Were line ends changed?")
+            stack.append(Bytes(codecs.escape_decode(quoted[2])[0], None, True))
         else:
             argument = opcode.arg and opcode.arg.reader(self)  # type: ignore[arg-type]
             if name in _LITERAL:

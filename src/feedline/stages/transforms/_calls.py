@@ -72,7 +72,7 @@ def _listed(name: str, values: Any, count: int) -> list[Any]:
 
 def _copy(value: Any) -> Any:
     """Copy whatever `_same` can see a change in."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_copy(each) for each in value]
     if isinstance(value, dict):
         return {key: _copy(each) for key, each in value.items()}

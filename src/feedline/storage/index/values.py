@@ -63,6 +63,8 @@ def _packed(value: Any) -> bytes:
 
 
 def _tagged(value: Any, blobs: bytearray) -> Any:
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return {"time": [int(value.astype(np.int64)), value.dtype.name]}
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -95,6 +97,8 @@ def _revived(value: Any, blobs: memoryview) -> Any:
     parts: Sequence[Any] = _revived(inner, blobs)
     if tag == "bytes":
         return bytes(blobs[parts[0] : parts[1]])
+    if tag == "time":
+        return np.int64(parts[0]).astype(parts[1])
     if tag == "array":
         return np.frombuffer(parts[0], parts[1]).reshape(parts[2]).copy()
     if tag == "tensor":

@@ -53,7 +53,7 @@ class Spelling:
             calls = parsed(without_nulls(calls) if padded else calls) or []
             if not isinstance(calls, list | tuple):
                 calls = [calls]
-            message["tool_calls"] = [self._call(parsed(each)) for each in calls]
+            message["tool_calls"] = [self._call(parsed(each), padded) for each in calls]
             # A template that tests for the key would write an empty call in place of the content.
             if not calls:
                 del message["tool_calls"]
@@ -96,11 +96,13 @@ class Spelling:
         text = self._template.attempt([{**_ASKED, "content": PROBE}, _ANSWERED])
         return text is not None and PROBE not in text and self._writes("user", True)
 
-    def _call(self, call: Any) -> Any:
+    def _call(self, call: Any, padded: bool) -> Any:
         inner = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(inner, dict):
             raise DataError('a tool call must be an object with a "name" and "arguments"')
         arguments = inner.get("arguments", {})
+        if padded and arguments == []:
+            arguments = {}  # An empty Arrow map.
         own = inner is not call, isinstance(arguments, str)
         wrapped, as_text = min(self.calls, key=lambda way: (way[0] != own[0], way[1] != own[1]))
         if as_text and not own[1]:
