@@ -229,6 +229,7 @@ def test_an_array_with_its_rate_is_those_samples(tmp_path):
     [
         ({"array": [0.5]}, "sampling_rate must be"),
         ({"array": [9000, -3], "sampling_rate": 8}, "integers of unknown scale"),
+        ({"array": [-(2**63), 0], "sampling_rate": 8}, "integers of unknown scale"),
         ({"array": [[0.5], [0.5, 1]], "sampling_rate": 8}, "several of equal length"),
         ({"array": ["a"], "sampling_rate": 8}, "must hold numbers"),
     ],

@@ -297,6 +297,7 @@ def test_a_mask_that_is_an_array_is_those_labels_and_can_be_measured(tmp_path, s
     [
         (np.eye(6, dtype=int)[None, [5] * 5].repeat(2, 0), "a stack of masks"),
         (np.full((2, 2), 0.5), "holds fractions"),
+        (np.full((2, 2), 2**63, np.uint64), "a mask is int64"),
         (np.ones((1, 1, 2, 2)), r"shape \(1, 1, 2, 2\) is not a mask"),
         ([[1], [1, 2]], "rows differ in length"),
     ],

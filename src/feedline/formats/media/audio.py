@@ -204,7 +204,7 @@ def _floats(value: Mapping[str, Any]) -> Array:
         )
     if samples.dtype in (np.int16, np.int32):
         samples = samples / -np.iinfo(samples.dtype).min
-    elif samples.dtype.kind == "i" and np.abs(samples).max(initial=0) > 1:
+    elif samples.dtype.kind == "i" and ((samples < -1) | (samples > 1)).any():
         raise DataError("its array holds integers of unknown scale. Store floats from -1 to 1.")
     # Libraries differ on which axis is time. It is the longer.
     if samples.ndim == 2 and (len(samples) < samples.shape[1] or not samples.shape[1]):

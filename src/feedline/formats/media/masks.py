@@ -88,6 +88,8 @@ def _labels(value: Any, recipe: Recipe, channels: int) -> tuple[Array, int]:
     labels, turn = images.using(value, stored) if is_image else (from_array(value), 1)
     if labels.dtype.kind == "f" and not ((labels == np.rint(labels)) & (abs(labels) < 2**53)).all():
         raise DataError("it holds fractions, and a mask is made of integers")
+    if labels.dtype == np.uint64 and labels.max() >= 2**63:
+        raise DataError("it holds labels of 2**63 or more, and a mask is int64. Number them anew.")
     labels = labels.reshape(*labels.shape[:2], -1)
     if labels.shape[2] < channels:
         raise DataError(f"it has {labels.shape[2]} of the {channels} channels that are asked for")
