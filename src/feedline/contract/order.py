@@ -13,7 +13,7 @@ from feedline.contract.stage import Stage
 from feedline.contract.upstream import lookups
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.widths import mixes_widths
-from feedline.errors import SpecError
+from feedline.errors import SpecError, StateError
 from feedline.plan.order import State
 from feedline.plan.planner import begin
 from feedline.plan.reader import Reader
@@ -56,6 +56,13 @@ class StageOrder:
         return without(self.stage, chunk, sources)
 
     def tokens(self, chunk: Chunk, own: bool) -> int:
+        try:
+            return self._tokens(chunk, own)
+        except StateError:
+            # This is only a figure, so a removed source that cannot tell it stops no resume.
+            return self._tokens(chunk.select(np.isin(chunk.source, self.stage.source_ids)), own)
+
+    def _tokens(self, chunk: Chunk, own: bool) -> int:
         if own:
             return int(lookups(self.stage).tokens(chunk).sum()) if len(chunk) else 0
         lengths = chunk.refs[:, LENGTH]

@@ -72,8 +72,11 @@ class _RemovedSource(Source):
         return self._stores["source"].unit_of(rows)
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
+        if names is None:
+            # An index may hold only some fields, and a function must see the sample that it saw.
+            raise _needed(self)
         try:
-            return {name: self._column(name).read(rows) for name in names or ()}
+            return {name: self._column(name).read(rows) for name in names}
         except IndexError:
             raise _needed(self) from None
 
