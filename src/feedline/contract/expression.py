@@ -111,11 +111,7 @@ class Expression:
         return path.length and not path.steps and bool(field.shape or tokens)
 
     def _followed(self, path: Path, values: Array) -> Array:
-        if path.steps or path.length:
-            return texts.picked(values, path)
-        if values.dtype == np.int16 and self.fields[path.field].dtype == "bfloat16":
-            return (values.astype(np.int32) << 16).view(np.float32)
-        return values
+        return texts.picked(values, path) if path.steps or path.length else values
 
     def _may_be_null(self, node: Node) -> bool:
         if node.op == "field":

@@ -14,7 +14,7 @@ from feedline.contract.early import Early, distinct
 from feedline.contract.hooks import Demands
 from feedline.contract.stage import InputConfig
 from feedline.contract.stalls import followed, watched
-from feedline.contract.upstream import Lookups
+from feedline.contract.upstream import Lookups, checked
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.data.columns import Table, unpacked
@@ -169,13 +169,15 @@ class Transform(Lookups, Demands):
                 raise DataError(f'the sample has no field "{lacking[0]}"')
             with watched(self, chunk):
                 made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
-            self._check(made, chunk.row_count)
         except DataError as error:
             raise error.reworded(f"{self}: {error}") from error.__cause__
         except FeedlineError:
             raise
         except Exception as error:
             raise DataError(f"{self} raised {type(error).__name__}: {error}") from error
+        made = checked(self, made, chunk.row_count)
+        if ANY not in self._written and chunk.row_count:
+            self._check(made)
         return made
 
     def _read(self, chunk: Chunk, names: Collection[str] | None, passed: list[str] | None) -> Table:
@@ -200,15 +202,11 @@ class Transform(Lookups, Demands):
         order = names if names is not None or ANY in self.stream.fields else self.stream.fields
         return made if order is None else {name: made[name] for name in order if name in made}
 
-    def _check(self, made: Table, rows: int) -> None:
-        if ANY not in self._written and rows:
-            if lacking := self._written.keys() - made.keys():
-                raise DataError(f'"{min(lacking)}" is listed in writes, but was not returned')
-            if extra := made.keys() - self._written.keys():
-                raise DataError(f'"{min(extra)}" was returned, but is not listed in writes')
-        for name, column in made.items():
-            if len(column) != rows:
-                raise DataError(f'"{name}" has {len(column)} values for {rows} samples')
+    def _check(self, made: Table) -> None:
+        if lacking := self._written.keys() - made.keys():
+            raise DataError(f'{self}: "{min(lacking)}" is listed in writes, but was not returned')
+        if extra := made.keys() - self._written.keys():
+            raise DataError(f'{self}: "{min(extra)}" was returned, but is not listed in writes')
 
     def _writes(self, name: str) -> bool:
         return name in self._written or ANY in self._written

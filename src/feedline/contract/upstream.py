@@ -71,6 +71,8 @@ def checked(stage: Node, table: Any, rows: int) -> Table:
         raise DataError(f"{stage} must give a dict of lists, but gave a {type(table).__name__}")
     found: Table = {}
     for name, column in table.items():
+        if not isinstance(name, str):
+            raise DataError(f"{stage} must name its fields with text, but one is {name!r}")
         if not isinstance(column, Spans | list):
             if isinstance(column, str | bytes | Mapping) or not np.iterable(column):
                 raise DataError(f'{stage} must give a list for each field, but "{name}" is not one')

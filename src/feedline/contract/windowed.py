@@ -103,7 +103,13 @@ class Windowed(Stage):
         state["windows"] += 1
         if not len(window):
             return window
-        return self.arrange(step, window, random_key(step.key, state["windows"]), last)
+        key = random_key(step.key, state["windows"])
+        items: Chunk | None = self.arrange(step, window, key, last)
+        if items is None and not last:
+            # The planner would take that for the end, and the rest of the input would be lost.
+            help = "return the window's items, or feedline.Chunk.empty() if it gives none"
+            raise self.fault("bad-plugin", "returned None from arrange", help)
+        return items
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
         old, new = before.config, self.config
@@ -141,5 +147,8 @@ class Windowed(Stage):
                 ) from None
             found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
         else:
+            field = self.inputs[0].stream.fields.get(name)
+            if field and field.dtype == "bfloat16" and keys.dtype == np.float32:
+                keys = keys.view(np.int32)  # Saved states have these in the order of their bits.
             found = np.unique(keys, return_inverse=True)[1].astype(np.int64, copy=False)
         return chunk, found, np.bincount(found)

@@ -144,7 +144,8 @@ def keys_of(column: Column) -> Array:
     """Return one value for each row, to compare or group by."""
     if isinstance(column := unpacked(column), Spans):
         if not column.field.shape:
-            return column.flat()
+            # Or bfloat16 would be compared by its bits.
+            return (column.cast("float32") if column.field.dtype == "bfloat16" else column).flat()
         column = column.tolist()
     keys = np.empty(len(column), object)
     for at, value in enumerate(column):

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support.helpers import chain, corpus, origin, run, table
+from support.transforming import functions, mapping
 
 import feedline
 
@@ -152,3 +153,36 @@ def test_a_fraction_of_an_endless_input_is_refused(stage):
     spec = chain({"type": "jsonl", "path": "rows"}, {"type": "repeat"})
     spec["stages"]["part"] = stage
     assert [each.code for each in feedline.validate(spec)] == ["endless-input"]
+
+
+@pytest.fixture
+def halves(tmp_path):
+    """Rows with the numbers -2.5 to 2.5, stored as bfloat16."""
+    code = "import torch\ndef f(row): return {'x': torch.tensor(row['id'] - 2.5).bfloat16()}"
+    made = mapping(functions(tmp_path, code), "f", writes=["x"])
+    stages = labelled(tmp_path, [6]), made, {"type": "cache"}
+    return lambda last: [each["id"] for each in run(chain(*stages, last, root=str(tmp_path)))]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        {"field": "x", "min": -1, "max": 1},
+        {"field": "x", "values": [-0.5, 0.5]},
+        {"where": "abs(x) < 1"},
+    ],
+    ids=str,
+)
+def test_filter_compares_bfloat16_by_its_value(halves, test):
+    assert halves({"type": "filter", **test}) == [2, 3]
+
+
+def test_classes_of_bfloat16_keep_the_order_that_saved_states_have(halves):
+    assert halves({"type": "stratify", "key": "x"}) == [2, 1, 0, 3, 4, 5]
+
+
+def test_filter_refuses_a_value_of_a_type_that_it_can_never_find(tmp_path):
+    with pytest.raises(feedline.SpecError, match="can never find '1' in \"label\""):
+        run(
+            chain(labelled(tmp_path, [1, 1]), {"type": "filter", "field": "label", "values": ["1"]})
+        )
