@@ -185,3 +185,23 @@ def test_the_length_of_a_path_or_of_a_struct_is_told_of(tmp_path, stage):
         assert any(re.search(what, str(each.message)) for each in caught)
     with warnings.catch_warnings(action="error"):
         assert run(chain(path, stage))
+
+
+@pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
+@pytest.mark.parametrize(
+    ("options", "writes", "last", "message"),
+    [
+        ({}, "input_ids", {"mask": "completion_mask"}, "no longer shows which labels to hide"),
+        ({"method": "best_fit", "align": 2}, "input_ids", {}, "cannot be aligned"),
+        ({"boundaries": "rows"}, "labels", {}, "documents are lost"),
+    ],
+)
+def test_a_map_may_not_move_packed_tokens_from_what_marks_them(
+    tmp_path, options, writes, last, message
+):
+    code = functions(tmp_path, f"def f(row): return {{'{writes}': row['input_ids'][1:]}}")
+    rows = [{"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}] * 2
+    stages = jsonl(tmp_path / "rows.jsonl", rows), {"type": "pack", "length": 4, **options}
+    stages += mapping(code, "f", writes=[writes]), {"type": "collate", "labels": "copy", **last}
+    with pytest.raises(feedline.DataError, match=message):
+        run(chain(*stages, root=str(tmp_path)))

@@ -383,3 +383,24 @@ def test_every_token_keeps_its_own_masks_and_label(rows, seed):
                 delivered = stored if kind != "pack" or "aligned" in str(stages) else []
                 for name in set(delivered) - {"labels"}:
                     assert found[prefix + name][at] == [facts[token][name] for token in ids]
+
+
+def test_a_stored_mask_hides_labels_only_in_the_rows_where_it_is_per_token(rows):
+    other = {"input_ids": [1, 2, 3, 4], "attention_mask": [0, 1]}
+    [given] = run(chain(rows([PADDED[0], other, PADDED[1]]), batch(3), collate(labels="copy")))
+    assert given["labels"] == [[5, 6, -100, -100], [1, 2, 3, 4], [7, 8, 9, -100]]
+
+
+def test_a_mask_of_fractions_hides_only_its_zeros_through_pack(rows):
+    source = rows([{"input_ids": [1, 2, 3], "weights": [0.0, 0.5, 1.0]}])
+    [given] = run(chain(source, pack(3), collate(labels="copy", mask="weights")))
+    assert given["labels"] == [-100, 2, 3]
+
+
+def test_labels_are_cut_with_the_decoders_ids(rows):
+    ids = [1, 2, 3, 4, 5, 6]
+    source = rows([dict.fromkeys(["input_ids", "decoder_input_ids", "labels"], ids)])
+    for field, labels in [("input_ids", ids), ("decoder_input_ids", ids[:4])]:
+        aligned = {"aligned": []} if field == "input_ids" else {}
+        [given] = run(chain(source, {**CUT, "length_field": field, **aligned}))
+        assert (given[field], given["labels"]) == ([ids[:4]], [labels])

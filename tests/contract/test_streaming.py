@@ -344,3 +344,32 @@ def test_a_filter_that_keeps_nothing_of_a_repeated_stream_is_an_error(tmp_path):
     source = {"type": "jsonl", "path": str(tmp_path / "*.jsonl"), "stream": True}
     with pytest.raises(feedline.SpecError, match=r"took 1\d\d,\d\d\d items in a row"):
         run(chain(source, REPEAT, {"type": "filter", "where": "text == 'none'"}, BATCH))
+
+
+def test_a_document_that_is_held_back_must_still_be_in_its_block(tmp_path):
+    source, _ = stream(tmp_path, "data", files(8, length=10), ".jsonl", 1)
+    spec = chain(source, {"type": "shuffle", "window": 4}, {**PACK, "length": 32})
+    held = plain(next(iter(loader := feedline.load(spec))))["input_ids"][-1]
+    state, path = through_json(loader.state_dict()), tmp_path / "data" / "000.jsonl"
+    path.write_text(path.read_text().replace(str(held + 1), "9" * 9))
+    with pytest.raises(feedline.FeedlineError, match=r"000\.jsonl has its old size, but other"):
+        (resumed := feedline.load(spec)).load_state_dict(state)
+        list(resumed)
+
+
+def test_a_stream_may_move_from_the_hub_to_a_copy_but_not_to_other_fields(hub, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json_lines({"n": n} for n in range(6)))
+    first = hub.publish(tmp_path)
+    source = {"type": "jsonl", "path": "hf://datasets/acme/corpus/*.jsonl", "stream": True}
+    list(islice(loader := feedline.load(chain(source)), 2))
+    state = through_json(loader.state_dict())
+    (copied := feedline.load(chain({**source, "path": str(tmp_path)}))).load_state_dict(state)
+    assert [each["n"] for each in copied] == [2, 3, 4, 5]
+    (tmp_path / "a.jsonl").write_text(json_lines({"m": n} for n in range(3)))
+    hub.publish(tmp_path)
+    with pytest.raises(feedline.StateError, match=f"other fields now.*@{first}"):
+        (refused := feedline.load(chain(source))).load_state_dict(state)
+    assert [each["m"] for each in refused] == [0, 1, 2]
+    pinned = feedline.load(chain({**source, "path": f"hf://datasets/acme/corpus@{first}/*.jsonl"}))
+    pinned.load_state_dict(state)
+    assert [each["n"] for each in pinned] == [2, 3, 4, 5]

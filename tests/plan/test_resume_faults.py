@@ -75,6 +75,21 @@ class Chooses(feedline.Mixer):
         return np.array([self.config.pick])
 
 
+@feedline.register("_sized")
+class Sized(feedline.Windowed):
+    class Config(feedline.Windowed.Config):
+        size: int
+
+    window = 12
+    editable = regroup = frozenset({"size"})
+
+    def describe(self):
+        return replace(super().describe(), level="batches", size=None)
+
+    def arrange(self, step, window, key, last):
+        return window.batched(np.append(np.arange(0, len(window), self.config.size), len(window)))
+
+
 def state_after(spec, steps):
     with feedline.load(spec) as loader:
         list(islice(loader, steps))
@@ -193,3 +208,31 @@ def test_a_process_forked_while_a_thread_plans_gets_the_next_batches(tmp_path):
     RELEASE.set()
     process.kill()
     assert not results.empty() and results.get() == len(list(batches)) == 4
+
+
+def test_an_edit_of_a_plugin_groups_the_rest_of_its_window_again(tmp_path):
+    rows = table(tmp_path, "rows", text=["a"] * 18)
+    before, after = (chain(rows, {"type": "_sized", "size": size}) for size in (2, 5))
+    loader = resumed(after, state_after(before, 2), allow_changes=True)
+    expected = [[4, 5, 6, 7, 8], [9, 10, 11], [12, 13, 14, 15, 16], [17]]
+    for at in range(len(expected)):
+        state = through_json(loader.state_dict())
+        assert [plain(each["id"]) for each in resumed(after, state)] == expected[at:]
+        loader = resumed(after, state)
+        next(iter(loader))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (["stages.inner.type=concat"], r'"inner" \(type round_robin\) is now of type concat'),
+        (["stages.inner.inputs=[a]", "stages.top.inputs=[inner,b,c]"], 'moved from under "inner"'),
+    ],
+)
+def test_a_stage_cannot_change_its_type_or_its_place(tmp_path, edit, message):
+    stages = {name: corpus(tmp_path, at, [1] * 5) for at, name in enumerate("abc")}
+    stages["inner"] = {"type": "round_robin", "inputs": ["a", "b"]}
+    stages["top"] = {"type": "round_robin", "inputs": ["inner", "c"], "on_exhausted": "stop"}
+    state = state_after({"stages": stages}, 3)
+    with pytest.raises(feedline.StateError, match=message):
+        feedline.load({"stages": stages}, edit).load_state_dict(state, allow_changes=True)

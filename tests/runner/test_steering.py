@@ -155,3 +155,20 @@ def test_a_renamed_mixer_says_that_it_loses_its_weights(tmp_path):
         pytest.warns(feedline.FeedlineWarning, match="weights-reset"),
     ):
         loader.load_state_dict(state, allow_changes=True)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ({"type": "batch", "size": 2}, "whether the output ever ends"),
+        ({"type": "shuffle"}, "not fit"),
+    ],
+)
+def test_weights_cannot_make_a_mix_endless(tmp_path, last, message):
+    stages = {name: corpus(tmp_path, at, [1] * 5) for at, name in enumerate("ab")}
+    stages["ever"] = {"type": "repeat", "input": "b"}
+    stages["mix"] = {"type": "blend", "weights": {"a": 1, "ever": 0}, "on_exhausted": "continue"}
+    loader = feedline.load(spec := {"stages": {**stages, "last": {**last, "input": "mix"}}})
+    with pytest.raises(ValueError, match=message):
+        loader.set_weights("mix", {"a": 1, "ever": 1})
+    assert some(loader, 9) == run(spec)

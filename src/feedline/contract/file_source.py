@@ -24,7 +24,7 @@ from feedline.data.columns import Table
 from feedline.data.directory import Located
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
-from feedline.errors import DataError
+from feedline.errors import DataError, StateError
 from feedline.plan.order import State
 from feedline.plan.snapshots import Snapshot
 from feedline.plan.step import Generator, Step
@@ -135,7 +135,10 @@ class FileSource(BlockSource):
             try:
                 self._list()
                 if self.fields != before["fields"]:
-                    raise changed(self, self._units[0])
+                    raise StateError(
+                        f"{self} has other fields now than in the commit that the run was reading. "
+                        f"Write that commit in its path, as OWNER/NAME@{min(saved.values())}."
+                    )
             except BaseException:
                 vars(self).update(before)
                 raise

@@ -279,3 +279,31 @@ def test_a_sample_too_long_is_no_error_in_an_input_of_weight_zero(tmp_path):
     assert len(run({"stages": stages})) == 2
     with pytest.raises(feedline.DataError, match="length 99"):
         feedline.load({"stages": stages}, ["stages.mix.weights.long=1e-6"])
+
+
+NONE = {"type": "filter", "field": "input_ids", "min": 9}
+AGAIN = {"type": "round_robin", "on_exhausted": "repeat"}
+
+
+@pytest.mark.parametrize(
+    ("before", "mixer", "message"),
+    [
+        (NONE, AGAIN, 'mixes "c", which is empty'),
+        (NONE, {"temperature": 1}, 'mixes "c", which is empty'),
+        ({"type": "batch", "size": 2}, {}, 'the samples of "a" with the batches of "c"'),
+        ({"type": "shuffle"}, {**AGAIN, "max_passes": {"cc": 1}}, '(?s)not mix.*you mean "c"'),
+    ],
+)
+def test_inputs_that_cannot_be_mixed_are_named(tmp_path, before, mixer, message):
+    spec = mixing(tmp_path, {"a": [1] * 5, "b": [1] * 5}, inputs=["a", "c"], **mixer)
+    spec["stages"]["c"] = {**before, "input": "b"}
+    with pytest.raises(feedline.SpecError, match=message):
+        list(islice(feedline.load(spec), 5))
+
+
+def test_packed_rows_are_weighed_by_their_tokens(tmp_path):
+    spec = mixing(tmp_path, {"a": [3] * 8, "b": [3] * 8}, weights={"p": 1, "q": 1}, unit="tokens")
+    for name, source, length in [("p", "a", 2), ("q", "b", 6)]:
+        spec["stages"][name] = {"type": "pack", "input": source, "length": length}
+    widths = [len(each["input_ids"]) for each in run(spec)]
+    assert [sorted(widths[at : at + 4]) for at in range(0, 16, 4)] == [[2, 2, 2, 6]] * 4

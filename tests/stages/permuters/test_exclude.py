@@ -202,3 +202,8 @@ def test_a_list_can_be_added_to_a_run_that_had_none(tmp_path, listed):
     spec["stages"]["s1"]["input"] = "kept"
     (loader := feedline.load(spec)).load_state_dict(state, allow_changes=True)
     assert sorted(first + ids(loader)) == [*range(10), *range(15, 30)]
+
+
+def test_listed_fractions_are_found_among_stored_floats(tmp_path, listed):
+    rows = table(tmp_path, "rows", x=[0.1, 0.2, 3.0])
+    assert ids(run(chain(rows, listed(0.1, 3, field="x"), BATCH))) == [1]

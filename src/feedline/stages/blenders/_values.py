@@ -35,7 +35,7 @@ def text_of(value: Any) -> str:
     if value is None or isinstance(value, bool | np.bool_):
         return json.dumps(value if value is None else bool(value))
     if not isinstance(value, str | int | float | np.number):
-        raise DataError(f"it needs its key to be text or a number, and not {value!r:.60}")
+        raise DataError(f"blend_by needs its key to be text or a number, and not {value!r:.60}")
     return str(value)
 
 
