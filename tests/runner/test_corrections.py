@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from support.chatting import SIMPLE, assistant, chat_spec, told, user
 from support.helpers import chain, plain
 from support.media import decode, tar, wav, written
@@ -99,4 +100,19 @@ def test_an_old_state_is_refused_if_the_length_of_a_recording_was_corrected(tmp_
         assert resumed(spec, old) == rest
     else:
         with pytest.raises(feedline.StateError, match=r"row 6 of .*part of some recordings"):
+            resumed(spec, old)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_old_state_is_refused_only_if_a_filter_compared_bfloat16(tmp_path, dtype):
+    torch.save({"score": torch.arange(-4, 8).to(dtype)}, path := tmp_path / "a.pt")
+    spec = chain(
+        {"type": "arrays", "path": str(path)}, {"type": "filter", "field": "score", "min": 3}
+    )
+    new, old, rest = stopped(spec)
+    assert resumed(spec, new) == rest == [{"score": 6}, {"score": 7}]
+    if dtype == torch.float16:
+        assert resumed(spec, old) == rest
+    else:
+        with pytest.raises(feedline.StateError, match="compared the bits of bfloat16"):
             resumed(spec, old)

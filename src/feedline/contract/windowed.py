@@ -68,6 +68,7 @@ class Windowed(Stage):
         """Return a window's items, using `key` for any randomness.
 
         Unless it is the `last`, items may be put in `step.state["carry"]` for the next window.
+        To give nothing, return `Chunk.empty()`.
         """
         raise NotImplementedError
 

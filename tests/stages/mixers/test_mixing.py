@@ -307,3 +307,10 @@ def test_packed_rows_are_weighed_by_their_tokens(tmp_path):
         spec["stages"][name] = {"type": "pack", "input": source, "length": length}
     widths = [len(each["input_ids"]) for each in run(spec)]
     assert [sorted(widths[at : at + 4]) for at in range(0, 16, 4)] == [[2, 2, 2, 6]] * 4
+
+
+def test_concat_names_a_misspelt_input_of_max_passes():
+    stages = {name: {"type": "jsonl", "path": name} for name in ("web", "code")}
+    options = {"on_exhausted": "repeat", "max_passes": {"wbe": 2, "code": 1}}
+    stages["all"] = {"type": "concat", "inputs": ["web", "code"], **options}
+    assert [each.code for each in feedline.validate({"stages": stages})] == ["unknown-input"]

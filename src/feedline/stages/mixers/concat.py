@@ -27,12 +27,14 @@ class Concat(Mixer):
             return "continue" if rule == "stop" else rule
 
     def describe(self) -> Stream:
+        # First, since a misspelt name in max_passes would look like an endless input.
+        stream = super().describe()
         for at, stage in enumerate(self.inputs[:-1]):
             if stage.stream.endless or self.passes(at) == math.inf:
                 message = f'never gets past "{stage.name}", which is endless'
                 help = "put a take stage after it, set max_passes, or use a mixer that alternates"
                 raise self.fault("endless-input", message, help, "inputs", at)
-        return super().describe()
+        return stream
 
     def choose(self, step: Step, turns: int) -> Ints:
         return np.full(turns, step.state["active"].argmax())

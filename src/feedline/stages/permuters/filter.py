@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from feedline.contract import (
 )
 from feedline.contract.bad_samples import sifted, skip_or_raise
 from feedline.contract.expression import Expression
+from feedline.contract.hooks import CorrectedOrder
 from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported, need_key
 from feedline.contract.sieving import sieve
@@ -34,7 +35,7 @@ _DIGEST = "a list with the digest "
 
 
 @register("filter")
-class Filter(Lookups, Stage):
+class Filter(Lookups, CorrectedOrder):
     """Keep the items that pass a test, and count the rest as dropped.
 
     Bounds, values, `where` and `exclude` read only the fields that they name. A function reads
@@ -131,6 +132,15 @@ class Filter(Lookups, Stage):
         if not found.get("exclude", _DIGEST).startswith(_DIGEST):
             found["exclude"] = _DIGEST + self._listed.digest
         return found
+
+    def corrections(self) -> Mapping[int, str]:
+        name = None if self.config.exclude else self.config.field
+        field = find(self.inputs[0].stream.fields, name) if name else None
+        halves = field and field.is_number and field.dtype == "bfloat16"
+        return {1: "it compared the bits of bfloat16, and not the numbers"} if halves else {}
+
+    def touched(self, held: Sequence[Chunk], asked: Collection[str]) -> str | None:
+        return f'"{self.config.field}"'
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.config.exclude is None:
