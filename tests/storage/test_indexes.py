@@ -301,6 +301,25 @@ def test_folders_globs_and_braces_give_each_file_once_in_natural_order(tmp_path,
     assert names_at(f"{tmp_path}/{pattern}") == expected.split()
 
 
+@pytest.mark.parametrize("pattern", ["", "*.tar", "**", "**/*.tar", "2.tar", "{1,2}.tar"])
+@pytest.mark.parametrize(
+    ("target", "said"), [("gone", "is a link to nothing"), ("2.tar", "cannot")]
+)
+def test_a_broken_link_is_never_passed_over(tmp_path, pattern, target, said):
+    named(tmp_path, "1.tar")
+    (tmp_path / "2.tar").symlink_to(target)
+    with pytest.raises(feedline.DataError, match=rf"/2\.tar {said}"):
+        names_at(f"{tmp_path}/{pattern}")
+
+
+def test_a_file_that_is_deleted_before_it_is_read_is_named(tmp_path):
+    write_shards(tmp_path, 1, 3, 10)
+    with feedline.load(tars(tmp_path)) as loader:
+        (tmp_path / "shard-0.tar").unlink()
+        with pytest.raises(feedline.DataError, match=r"shard-0\.tar cannot be read: No such file"):
+            list(loader)
+
+
 def test_a_list_keeps_the_order_written(tmp_path):
     named(tmp_path, "1.tar", "2.tar")
     assert names_at([tmp_path / "2.tar", tmp_path]) == ["2.tar", "1.tar", "2.tar"]

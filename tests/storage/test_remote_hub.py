@@ -122,6 +122,28 @@ def test_a_listing_also_tells_what_is_not_beside_the_files(hub, tmp_path):
     assert not hub.requests
 
 
+def test_a_deep_listing_also_finds_the_other_file_of_a_pair(hub, tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    local = corpus(tmp_path / "a/b", 1, [2, 3])
+    hub.publish(tmp_path)
+    assert run(chain({**local, "path": f"{REPO}/**/*.idx"})) == run(chain(local))
+    assert all("recursive=True" in each.query for each in hub.asked("tree"))
+
+
+def test_offline_the_hub_is_asked_nothing(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(feedline.DataError, match="HF_HUB_OFFLINE is set"):
+        names(REPO)
+    assert not hub.requests
+
+
+def test_the_proxy_of_the_environment_is_used(hub, web, monkeypatch):
+    monkeypatch.setenv("http_proxy", web.url), monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(feedline.DataError, match="is not on the Hub"):
+        names(REPO)
+    assert web.requests[0].path.startswith(f"{hub.url}/api/") and not hub.requests
+
+
 def test_several_ranks_are_told_the_commit_to_write(hub, tmp_path):
     commit = hub.publish(write(tmp_path))
     with pytest.warns(feedline.FeedlineWarning, match=f"(?s)unpinned.*{REPO}@{commit}"):
@@ -179,10 +201,21 @@ def test_a_rate_limit_is_waited_out(hub, tmp_path):
     assert names(REPO, storage_options={"retries": 1}) == NAMES
 
 
-def test_a_listing_that_breaks_off_is_an_error_and_is_not_kept(hub, tmp_path):
+@pytest.mark.parametrize(
+    ("where", "reply", "said"),
+    [
+        ("cursor", 404, "was interrupted"),
+        ("cursor", (200, {"Link": '<?cursor=3>; rel="next"'}, b"[]"), "was interrupted"),
+        ("/revision/", (200, {}, b"<html>Sign in"), "not JSON. Check HF_ENDPOINT"),
+        ("/revision/", (200, {}, b"{}"), "names no commit"),
+        ("/tree/", (200, {}, b"<html>Sign in"), "not JSON. Check HF_ENDPOINT"),
+        ("/tree/", (200, {}, b'{"error": "busy"}'), "no list of files"),
+    ],
+)
+def test_a_listing_that_goes_wrong_is_an_error_and_is_not_kept(hub, tmp_path, where, reply, said):
     hub.publish(write(tmp_path))
-    hub.fault = lambda request: 404 if "cursor" in request.query else None
-    with pytest.raises(feedline.DataError, match="was interrupted"):
+    hub.fault = lambda request: reply if where in request.path + request.query else None
+    with pytest.raises(feedline.DataError, match=said):
         names(REPO)
     hub.fault = lambda request: None
     assert names(REPO) == NAMES

@@ -23,6 +23,7 @@ import feedline
 from feedline.contract import downloads
 from feedline.storage.paths import Finder
 from feedline.storage.remote import volley
+from feedline.storage.remote.cache import SEGMENT
 
 NO_ROOM = {"cache_limit": 1}
 IDS = np.random.default_rng(0).integers(50_000, size=3001, dtype=np.uint16)
@@ -157,6 +158,26 @@ def test_scattered_documents_stay_in_a_cache_that_has_room_for_their_bytes(web):
 
     assert (file.ranges(starts, sizes) == first).all() and first.sum() == 7000
     assert not web.gets
+
+
+def test_an_open_file_seeks_back_and_forth_over_its_segments(web):
+    data = np.random.default_rng(0).bytes(2 * SEGMENT + 99)
+    (web.folder / "a.bin").write_bytes(data)
+    with Finder({}, 0).file(f"{web.url}/a.bin").open() as stream:
+        for at in 2 * SEGMENT + 50, 5, SEGMENT - 40, 0, len(data):
+            stream.seek(at)
+            assert stream.read(80) == data[at : at + 80]
+
+
+def test_connections_that_the_server_closed_while_idle_are_replaced(web):
+    (web.folder / "a.bin").write_bytes(data := np.random.default_rng(0).bytes(1 << 20))
+    finder, starts = Finder({}, 0), np.arange(32) << 15
+    file = finder.file(f"{web.url}/a.bin")
+    for shift in range(3):
+        found = file.ranges(starts + shift, np.full(32, 9))
+        assert found.tobytes() == b"".join(data[at : at + 9] for at in starts + shift)
+        web.hang_up()
+    finder.close()
 
 
 def far_and_near(web, documents=200):

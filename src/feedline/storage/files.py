@@ -128,6 +128,12 @@ def unreadable(file: object, error: OSError) -> DataError:
     return DataError(f"{file} cannot be read: {error.strerror}", transient=True)
 
 
+def refuse_dead_link(path: str) -> None:
+    """Passing over one would lose its data without a word, as when a disk is not mounted."""
+    if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114 (Path's can raise)
+        raise DataError(f"{path} is a link to nothing. Fix or remove it.")
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
@@ -160,7 +166,11 @@ class FileSystem:
 
     def matches(self, pattern: str) -> Sequence[File | str]:
         """As `glob`, but give the file itself where the listing tells all about it."""
-        return self.glob(pattern)
+        found = [self.file(path) or path for path in self.glob(pattern)]
+        for each in found:
+            if isinstance(each, str):
+                refuse_dead_link(each)
+        return found
 
     def expect(self, paths: Sequence[str]) -> None:
         """Hear of paths that will be asked for, to look them up together where each is slow."""
@@ -180,9 +190,9 @@ class FileSystem:
         for entry in entries:
             if is_hidden(entry.name):
                 continue
-            if entry.is_dir():
-                yield from self._walk(entry.path, (*above, real))
-            elif file := self.file(entry.path):
+            if file := self.file(entry.path):
                 yield file
-            elif entry.is_symlink():
-                raise DataError(f"{entry.path} is a link to nothing. Fix or remove it.")
+            elif entry.is_dir():
+                yield from self._walk(entry.path, (*above, real))
+            else:
+                refuse_dead_link(entry.path)

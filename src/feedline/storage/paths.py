@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import DataError, suggest
-from feedline.storage.files import File, FileSystem
+from feedline.storage.files import File, FileSystem, refuse_dead_link
 from feedline.storage.leftovers import without_leftovers
 from feedline.storage.urls import SCHEME, Url, is_commit, public, with_suffix
 from feedline.util.garbage import uncollected
@@ -228,6 +228,8 @@ def _missing(system: FileSystem, path: str, implied: str) -> str:
     )
     if SCHEME.match(path):
         return message
+    for each in path, path + implied:
+        refuse_dead_link(each)
     parent, _, name = path.rpartition("/")
     if not system.is_folder(parent):
         return f"{message}. Relative paths start at `root`, by default the spec's folder."

@@ -134,7 +134,11 @@ class Hub(Http):
 
     def _json(self, address: str) -> tuple[Any, str]:
         response, data = self._ask("GET", Url.parse(address))
-        found = json.loads(self._whole(self._reply(response, data)))
+        body = self._whole(self._reply(response, data))
+        try:
+            found = json.loads(body)
+        except ValueError:
+            raise DataError("the reply is not JSON. Check HF_ENDPOINT, and any proxy.") from None
         link = re.search(r'<([^>]*)>\s*;\s*rel="?next', response.headers.get("Link", ""))
         return found, urljoin(address, link[1]) if link else ""
 
