@@ -8,22 +8,28 @@ from contextlib import suppress
 from pathlib import Path
 
 _MOST_WORKERS = 16
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def usable_cpus() -> int:
     """Count the processors of the affinity mask, within any container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return _within_quota(count or 1)
+
+
+def _within_quota(count: int) -> int:
     with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count or 1, math.ceil(int(quota) / int(period)))
-    return max(count or 1, 1)
+        quota, period = _QUOTA.read_text().split()
+        return min(count, math.ceil(int(quota) / int(period)))
+    return count
 
 
 def cpus_for_rank() -> int:
     """Share the processors among the ranks on this machine."""
     for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
         if (ranks := os.environ.get(name, "")).isdigit() and int(ranks):
-            return max(min(usable_cpus(), (os.cpu_count() or 1) // int(ranks)), 1)
+            # An affinity mask may be this rank's own, but a quota is that of all the ranks.
+            return max(min(usable_cpus(), _within_quota(os.cpu_count() or 1) // int(ranks)), 1)
     return usable_cpus()
 
 
