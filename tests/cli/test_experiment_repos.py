@@ -89,6 +89,8 @@ def test_multirun_checks_each_run_and_names_what_the_bad_ones_share(tree, comman
     assert done.out.endswith("note: with size=zero\n\nChecked 1 spec and 6 choices: 1 error.\n")
     assert codes(findings(tree, "seed=interval(0,1)", "-m")) == ["sweep-override"]
     assert codes(findings(tree, "seed=range(0,1000000000)", "-m")) == ["too-large"]
+    assert codes(findings(tree, "seed=1,2", "size=two", "root=a{", "-m")) == ["bad-override"]
+    assert codes(findings("gone.yaml", "seed=1,2", "-m", "--all-choices")) == ["missing-file"]
     assert codes(findings(tree, "seed=1,2")) == ["sweep-override"]
 
 
@@ -224,6 +226,21 @@ def test_the_world_size_is_the_flags_or_else_that_of_expect(write, findings, com
             done = command(name, "spec.yaml", *flags, "--format", "json")
             assert json.loads(done.out)["world_size"] == size
             assert ("uneven-lanes" in done.err) == (size == 3)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "broken"),
+    [({"sources": {"a": {"samples": {"max": 1}}}}, "x"), ({"batches": {"max": 1}}, "xy")],
+)
+def test_with_no_default_output_expect_is_about_those_that_read_its_sources(
+    write, command, tmp_path, bounds, broken
+):
+    stages = {"a": corpus(tmp_path, 0, [2] * 4), "b": corpus(tmp_path, 1, [2] * 4)}
+    stages |= {name: {"type": "batch", "input": own, "size": 2} for name, own in ("xa", "yb")}
+    spec = write({"stages": stages, "expect": bounds})
+    for name in "xy":
+        figures = json.loads(command("plan", spec, "--output", name, "--format", "json").out)
+        assert bool(figures["expect"] and figures["expect"]["broken"]) == (name in broken)
 
 
 def test_the_plans_page_names_its_run_and_shows_every_source(write, command, tmp_path):

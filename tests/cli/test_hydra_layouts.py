@@ -64,6 +64,19 @@ def composed(*overrides):
             "model/llama/7b",
             ["model=llama/7b"],
         ),
+        *(
+            (
+                {**files, f"{group}/a": GLOBAL + "lr: 2", f"{group}/b": GLOBAL + "size: 0"},
+                f"{group}/b",
+                [f"{key}=[a,b]"],
+            )
+            for files, group, key in [
+                ({"speed/slow": GLOBAL + "defaults: [{/fix: [a]}]"}, "fix", "fix"),
+                ({"speed/slow": "defaults: [{/fix@_global_: [a]}]"}, "fix", "fix@_global_"),
+                ({"speed/slow": "defaults: [{/fix: [a]}]"}, "fix", "fix@speed.fix"),
+                ({"speed/slow": GLOBAL + "defaults: [{fix: [a]}]"}, "speed/fix", "speed/fix@fix"),
+            ]
+        ),
     ],
 )
 def test_a_choice_that_hydra_composes_into_a_bad_spec_is_found(check, files, broken, choices):
@@ -76,6 +89,7 @@ def test_a_choice_that_hydra_composes_into_a_bad_spec_is_found(check, files, bro
     [
         {"config": MAIN.replace("2", "???"), "eval": "defaults: [config, _self_]\nsize: 4"},
         {"data/part": "stages: {batches: {size: 1}}", "data/all": "defaults: [web, part]"},
+        {"exp/a": GLOBAL + "data: {stages: {batches: {size: 1}}}\ndefaults: [{/speed@b: slow}]"},
         {"data/notes/licence": "name: ODC-By"},
         {
             "speed/fast": GLOBAL + "lr: 2",
@@ -86,6 +100,17 @@ def test_a_choice_that_hydra_composes_into_a_bad_spec_is_found(check, files, bro
 )
 def test_parts_that_other_files_complete_are_no_fault(check, files):
     assert check(files) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        GLOBAL + "defaults: [/config, _self_]\nsize: 0",
+        GLOBAL + "defaults: [{/speed: slow}]\nsize: 0\ndata:" + DATA.replace("\n", "\n  "),
+    ],
+)
+def test_a_config_with_a_header_that_stands_alone_is_checked_by_itself(check, text):
+    assert check({"exp/whole": text}) == [("bad-value", "exp/whole", [])]
 
 
 def test_overlays_in_a_linked_folder_are_checked(check, write):

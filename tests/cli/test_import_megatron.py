@@ -105,10 +105,11 @@ def test_the_older_count_rounds_once(run, tmp_path):
     assert asked("old6.yaml", "--older-count") == [185, 93, 31]
 
 
-def test_a_file_of_paths_gives_the_same_spec(run, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_of_paths_gives_the_same_spec(run, tmp_path, encoding):
     words = list(map(str, run["data_path"]))
     lines = "".join(f"{w}\t{p} \r\n" for w, p in zip(words[::2], words[1::2], strict=True))
-    (tmp_path / "paths").write_bytes(lines.encode("utf-8-sig"))
+    (tmp_path / "paths").write_bytes(lines.encode(encoding))
     listed = imported(
         tmp_path / "a", **run | {"data_path": None}, data_args_path=tmp_path / "paths"
     )
@@ -121,8 +122,9 @@ def test_a_file_of_paths_gives_the_same_spec(run, tmp_path):
     assert stages(typed)["corpus0_valid"]["gpt"]["rows"] == counts(typed)["valid"] == 72
 
 
-def test_any_prefix_works_from_any_folder(tmp_path, monkeypatch):
-    names = ["en/web", "fr/web", "1 [a], ${b}: #{c,d}", "en/web"]
+@pytest.mark.parametrize("second", ["fr/web", "old/en/web"])
+def test_any_prefix_works_from_any_folder(tmp_path, monkeypatch, second):
+    names = ["en/web", second, "1 [a], ${b}: #{c,d}", "en/web"]
     for at, name in enumerate(names[:3]):
         # Megatron's own cache.
         (tmp_path / name / "cache").mkdir(parents=True)
@@ -188,12 +190,29 @@ def test_a_far_state_plans_no_row(run, tmp_path, monkeypatch):
         (["--consumed-samples", 3, "--state", "s.json"], {}, "multiple of the batch size, 2"),
         (["--consumed-samples", 402, "--state", "s.json"], {}, "past the end"),
         (["--consumed-samples", 2], {}, "give both"),
+        (["--consumed-samples", 2, "--state", "run.yaml"], {}, "must be different files"),
+        (["--consumed-samples", 2, "--state", "s.json"], {"split": "0,1"}, "this run has none"),
+        (["--consumed-samples", 2, "--state", "corpus0.idx/s.json"], {}, "cannot write corpus0"),
+        ([], {"split": "0,1", "eval_iters": 0}, "give no split any rows"),
+        ([], {"split": "0,1,999", "eval_iters": 1, "data_path": ["empty"]}, "no split has any"),
+        ([], {"data_path": None, "data_args_path": "empty.bin"}, "empty.bin names no data"),
+        (
+            [],
+            {"data_path": None, "split": None, "per_split_data_args_path": "empty.bin"},
+            "empty.bin must be JSON with a list of paths",
+        ),
+        (
+            [],
+            {"train_iters": None, "train_samples": 99, "rampup_batch_size": [2, 4, 50]},
+            "a rise that leads from it to --global-batch-size",
+        ),
     ],
 )
 def test_bad_arguments_are_named_and_nothing_is_written(
     own, changes, message, run, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    write_megatron("empty", [[]])
     before = set(tmp_path.iterdir())
     done = importing("run.yaml", *own, **run | changes)
     assert done.returncode

@@ -1,9 +1,13 @@
 import io
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
 import sysconfig
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +17,7 @@ from support.helpers import chain, corpus, numbered, run, write_megatron
 from support.shards import tar_bytes
 
 import feedline
+from feedline.cli import main
 from feedline.formats.tokens.megatron import PairWriter
 
 
@@ -72,6 +77,28 @@ def test_run_reports_on_stdout_and_shows_progress_on_stderr(tmp_path):
     assert {"padding 25.00%", "dropped 2 samples, 6 tokens", "tokens 24"} <= set(lines)
     assert "s0 8 24 100.00% 0.80 step 1" in lines
     assert "tokens/s" in done.stdout and done.stderr.startswith("step ")
+
+
+def test_on_a_terminal_run_draws_a_bar_and_clears_it(tmp_path, monkeypatch):
+    spec = saved(tmp_path, chain(corpus(tmp_path, 1, [2, 4] * 4), {"type": "batch", "size": 2}))
+    (screen, terminal), drawn = pty.openpty(), bytearray()
+
+    def watch():
+        with os.fdopen(screen, "rb", 0) as shown, suppress(OSError):
+            while more := shown.read(4096):
+                drawn.extend(more)
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setenv("TERM", "xterm"), patch.setenv("COLUMNS", "100")
+        patch.setattr(sys, "stderr", stream)
+        patch.setattr(sys, "stdout", out := io.StringIO())
+        patch.setattr(sys, "argv", ["feedline", "run", str(spec), "--format", "json"])
+        with pytest.raises(SystemExit, match="0"):
+            main()
+    watcher.join(60)
+    assert b"step 4 of 4, 8 samples, 24 tokens" in drawn and drawn.endswith(b"\x1b[2K")
+    assert json.loads(out.getvalue())["steps"] == 4
 
 
 def test_an_endless_run_says_so_and_prints_its_summary_on_ctrl_c(tmp_path):

@@ -93,6 +93,9 @@ def test_against_lists_just_what_an_edit_changes(tmp_path, spec):
     lines = [" ".join(line.split()) for line in invoke("plan", path, *flags).stdout.splitlines()]
     assert "sources.web.share 75.00% 50.00% -25.00%" in lines
     assert "sources.code share 25.00% - removed" in lines
+    assert invoke("plan", path, *flags, "--html", page := tmp_path / "plan.html").returncode == 0
+    assert "-25.00%" in page.read_text("utf-8").partition("Against the earlier plan")[2]
+    assert "cannot write" in invoke("plan", path, *flags, "--html", page / "below").stderr
 
 
 @pytest.mark.parametrize("flag", ["--against", "--state"])

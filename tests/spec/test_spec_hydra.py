@@ -38,6 +38,12 @@ TREE = {
     "runner/big": "workers: 16\nprefetch: 4",
     "tuning/code": "# @package _global_\nvars: {size: 2}",
     "patch/fast": "# @package _global_\ndefaults: [{override /runner: big}]\nseed: 5",
+    "patch/over": """\
+        # @package _global_
+        defaults: [{/runner@vars.both: [big, local]}]
+        seed: ???
+        output: {a: 1}
+        """,
     "experiment/small": """\
         # @package _global_
         defaults: [/train, _self_, {override /data: code}]
@@ -65,6 +71,7 @@ def configs(write, tmp_path):
         ("train", ["runner={workers: 3}", "hydra.run.dir=x"]),
         ("train", ["format@stages.source=csv", "stages.source.path=x"]),
         ("train", ["+patch=fast"]),
+        ("train", ["+patch=over"]),
         ("common", ["+runner=big"]),
         ("experiment/small", []),
         ("experiment/small", ["data=web"]),
@@ -126,6 +133,9 @@ def test_a_folder_called_output_does_not_capture_the_override(write):
         ("- x", [], "defaults-cycle", "configs/x.yaml:2:3", "remove"),
         ("- data: web", ["+data=code"], "bad-defaults", 'override "+data=code"', "once"),
         ("- {a: b, c: d}", [], "bad-defaults", "configs/x.yaml:2:3", "_self_"),
+        ("- overide data: web", [], "bad-defaults", "configs/x.yaml:2:3", "override data"),
+        ("- data: {a: b}", [], "bad-defaults", "configs/x.yaml:2:9", "data: web"),
+        ("- runner@a: big", ["runner=local"], "unused-group", 'override "runner=local"', "@a?"),
         ("  data: web", [], "bad-defaults", "configs/x.yaml:2:3", "_self_"),
     ],
 )
@@ -166,13 +176,17 @@ def test_whole_specs_are_told_from_other_yaml(configs, write, tmp_path):
     write("defaults: {run: {shell: bash}}\njobs: {}", "workflow.yaml")
     write("a: {{ template }}", "chart.yaml")
     write("", "empty.yaml")
+    write("stage: prod", "deploy.yaml")
+    write("stages: {a: {type: batch, input: source}}", "wired_to_nothing.yaml")
+    write("stages: {a: {type: text, path: '???'}}", "unfilled.yaml")
     whole = {
         write("stages: {a: {type: batch, input: typo}}", "plain.yaml"),
         write("stagse: {a: {type: text}}", "misspelt.yaml"),
         write("stages:\n\ta: {type: text}", "broken.yaml"),
         write("defaults: [gone]", "lost.yaml"),
         write("stages: {a: {type: text}}", "base.yaml"),
-        write("defaults: [base]", "child.yaml"),
+        write("defaults: [base, wired_to_nothing, unfilled]", "child.yaml"),
+        write("stages:", "unfinished.yaml"),
         *(f"configs/{name}.yaml" for name in TREE if name.startswith(("train", "experiment"))),
     }
     files = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.yaml")}

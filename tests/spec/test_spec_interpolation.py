@@ -1,6 +1,8 @@
 import pytest
 import yaml
+from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 from feedline.spec.read import read
 
@@ -14,6 +16,7 @@ def resolvers(monkeypatch):
         "t.sibling": lambda key, *, _parent_: _parent_[key],
         "t.pair": lambda a: {"k": [a, a]},
         "t.field": lambda mapping: mapping.x,
+        "t.node": lambda key, *, _root_: _root_.vars._get_node(key),
     }
     for name, resolver in own.items():
         OmegaConf.register_new_resolver(name, resolver)
@@ -35,6 +38,7 @@ def resolvers(monkeypatch):
         "${oc.dict.values:vars.map}", "${oc.create:{a: ${vars.n}}}", "${t.times:${vars.n},2}",
         "${oc.env:SPEC_UNSET, s3://b/c}/x", "${oc.env:SPEC_SET,a}", "${oc.env:SPEC_UNSET,NULL}",
         "${t.sibling:near}", "${t.pair:1}", "${t.field:${vars.map}}", "${t.times:'a${vars.n}',2}",
+        r"${oc.decode:'\${vars.map}'}", "${oc.decode:null}", "${t.node:n}",
     ],
 )  # fmt: skip
 def test_interpolation_agrees_with_omegaconf(write, resolvers, text):
@@ -43,6 +47,16 @@ def test_interpolation_agrees_with_omegaconf(write, resolvers, text):
     document = read(write(yaml.safe_dump(data)))
     assert document.diagnostics == ()
     assert document.data == OmegaConf.to_container(OmegaConf.create(data), resolve=True)
+
+
+def test_hydras_resolvers_answer_alike_outside_its_programs(monkeypatch):
+    ours = {name: each for name, each in BaseContainer._resolvers.items() if name.startswith("oc.")}
+    monkeypatch.setattr(BaseContainer, "_resolvers", ours)
+    data = {level: f"${{python_version:{level}}}" for level in ("", "major", "minor", "micro")}
+    data["now"] = "${now:at %Y}"
+    found = read(data).data
+    setup_globals()
+    assert found == OmegaConf.to_container(OmegaConf.create(data), resolve=True)
 
 
 def test_a_reference_is_located_where_its_value_was_written(write):
@@ -65,6 +79,10 @@ def test_every_unresolvable_value_keeps_its_text_and_is_reported(write, resolver
         "g": "${t.times:1}",
         "h": "${oc.env:SPEC_UNSET}",
         "i": ["${i}"],
+        "j": "${..vars.name}",
+        "k": "${oc.dict.keys:vars.name}",
+        "l": "${hydra:job.name}",
+        "m": "a${i}",
         "vars": {"name": 1},
     }
     document = read(write(yaml.safe_dump(data)))
@@ -79,6 +97,10 @@ def test_every_unresolvable_value_keeps_its_text_and_is_reported(write, resolver
         ("g", "resolver-failed"),
         ("h", "unset-variable"),
         ("i", "interpolation-cycle"),
+        ("j", "unknown-reference"),
+        ("k", "bad-interpolation"),
+        ("l", "resolver-failed"),
+        ("m", "interpolation-cycle"),
     ]
     assert all(d.location and d.help for d in document.diagnostics)
     assert 'did you mean "name"' in document.diagnostics[0].help

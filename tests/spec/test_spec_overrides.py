@@ -1,7 +1,9 @@
 import copy
+import enum
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from omegaconf import OmegaConf
@@ -54,6 +56,13 @@ def spec(request, write):
             {"blocks": 8, "other": 5},
         ),
         (["stages.web.shuffle.blocks=8"], "vars/shuffle/blocks", 2),
+        (
+            ["+vars.w=${stages.mix.weights}", "vars.w.web=3"],
+            "vars/w",
+            {"web": 3, "code.v2": 2},
+        ),
+        (["output=${vars.dir}", "output={a: 1}"], "output", {"a": 1}),
+        (["output=null", "output.a.b=1"], "output", {"a": {"b": 1}}),
     ],
 )
 def test_overrides_edit_a_copy(spec, overrides, path, expected):
@@ -67,6 +76,7 @@ def test_overrides_edit_a_copy(spec, overrides, path, expected):
 BAD = {
     "stages.wbe.path=x": ("unknown-override", 'did you mean "web"'),
     "stages={wbe: {path: x}}": ("unknown-override", 'did you mean "web"'),
+    "each={corpus: [a]}": ("unknown-override", "+each"),
     "vars.dri=x": ("unknown-override", 'did you mean "dir"'),
     "stages.mix.weights.wbe=1": ("unknown-override", 'did you mean "web"'),
     "stages.mix={weights: {wbe: 1}}": ("unknown-override", 'did you mean "web"'),
@@ -146,7 +156,19 @@ def test_a_sub_node_resolves_against_its_parent(tmp_path, monkeypatch):
     assert read(edited).data == {"seed": 9, "a": 4, "b": 9}
 
 
-def test_a_structured_config_keeps_its_conversions(monkeypatch):
+def test_a_dict_may_hold_what_programs_have_at_hand(faults):
+    Kind = enum.Enum("Kind", {"text": "txt", "second": 2})
+    listed = OmegaConf.create({"n": 1, "all": ["${n}", {"m": "${n}"}]}).all
+    given = [*Kind, np.int64(3), np.float32(0.5), np.bool_(True), Path("a"), (1,), listed]
+    expected = ["txt", "second", 3, 0.5, True, "a", [1], [1, {"m": 1}]]
+    assert repr(read({"vars": given}).data["vars"]) == repr(expected)
+    assert [found.code for found in faults({"vars": {1: 1, "1": 2}})] == ["duplicate-key"]
+    for _ in range(30):
+        given = [given, given]
+    assert [found.code for found in faults({"vars": given})] == ["too-large"]
+
+
+def test_a_structured_config_keeps_its_conversions(monkeypatch, faults):
     @dataclass
     class Config:
         seed: int = "${oc.env:SPEC_SEED}"
@@ -155,6 +177,9 @@ def test_a_structured_config_keeps_its_conversions(monkeypatch):
 
     monkeypatch.setenv("SPEC_SEED", "7")
     assert read(OmegaConf.structured(Config)).data == {"seed": 7, "root": "data", "plugins": ["a"]}
+    monkeypatch.setenv("SPEC_SEED", "seven")
+    [found] = faults(OmegaConf.structured(Config))
+    assert (found.code, found.path) == ("bad-interpolation", ("seed",))
 
 
 def test_a_key_that_omegaconf_made_a_boolean_is_reported(faults):

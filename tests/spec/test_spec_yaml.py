@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from feedline.errors import Location, SpecError
 from feedline.spec.read import read
@@ -20,6 +21,19 @@ def test_values_mean_what_was_typed_in_files_and_overrides(write, text, expected
     data = read(write(f"a: {text}\n"), [f"b={text}", f"c=[{text}]", f"d={{k: {text}}}"]).data
     for value in (data["a"], data["b"], data["c"][0], data["d"]["k"]):
         assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: [!!float 3, !!float 1_0, !!float .5, !!int '3', !!bool true, !!null '', !!str 3]",
+        "&k a: 1\nb: *k",
+        "a: &k x\n*k : 2",
+    ],
+)
+def test_standard_tags_and_anchored_keys_mean_what_they_do_in_pyyaml(write, text):
+    document = read(write(text))
+    assert (repr(document.data), document.diagnostics) == (repr(yaml.safe_load(text)), ())
 
 
 def test_keys_are_always_text(write):
@@ -92,11 +106,13 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
         (b"a: 1\nb: \x01\n", "yaml-syntax", 2, "delete"),
         (b"a: !!python/object/apply:os.mkdir [made]\n", "unsupported-tag", 1, "plain data"),
         (b"a: !!int 010\n", "unsupported-tag", 1, "remove the tag"),
+        (b"!!int 1: a\n", "unsupported-tag", 1, "remove the tag"),
         (b"a: *.bin\n", "yaml-syntax", 1, "quotes"),
         (b"a: &x [*x]\n", "unknown-anchor", 1, "define it first"),
         (b"a: {<<: 1}\n", "bad-merge", 1, "ANCHOR"),
         (b"[a]: 1\n", "bad-key", 1, "quotes"),
         pytest.param(b"a: " + b"[" * 100_000, "too-deep", 1, "flatten", id="nesting"),
+        pytest.param(b"a: " + b"[" * 70 + b"]" * 70, "too-deep", 1, "flatten", id="closed"),
         pytest.param(ALIASES.encode(), "too-large", 18, "aliases", id="aliases"),
     ],
 )

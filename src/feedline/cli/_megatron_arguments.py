@@ -17,6 +17,7 @@ from typing import NoReturn
 import numpy as np
 
 from feedline.errors import FeedlineError
+from feedline.util.text import decoded
 
 SPLITS = ("train", "valid", "test")
 
@@ -266,6 +267,6 @@ def _normalised(weights: list[float], what: str) -> list[float]:
 
 def _text(path: str) -> str:
     try:
-        return Path(path).read_text("utf-8-sig")
+        return decoded(Path(path).read_bytes())
     except (OSError, UnicodeError) as error:
         raise _fault(f"{path} cannot be read: {error}") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
@@ -150,22 +149,14 @@ class _Search:
     def _composed(self, chosen: Choices) -> tuple[Choices, dict[str, str | list[str] | None]]:
         """Give each group at `???` its first option. Return the choices of all groups too."""
         try:
-            configs, known = self.tree.configs([*self.given, *map(parse, chosen)], [])
+            configs, groups = self.tree.configs([*self.given, *map(parse, chosen)], [])
         except Unchosen as fault:
             whole, _ = self._options(fault.group)
             first = [f"{fault.group}={quoted(each)}" for each in whole[:1]]
             return self._composed((*chosen, *first)) if {*first} - {*chosen} else (chosen, {})
         except Fault:
             return chosen, {}
-        groups = dict(known)
-        for name, _ in configs:
-            if name not in self.loaded:
-                self.loaded.add(name)
-                # Hydra keeps no record of a group from which several files are chosen.
-                for entry in self.tree.entries(name):
-                    if isinstance(entry.options, list) and entry.package is None:
-                        path = posixpath.join(posixpath.dirname(name), entry.name)
-                        groups[path.lstrip("/")] = entry.options
+        self.loaded.update(name for name, _ in configs)
         return chosen, groups
 
 

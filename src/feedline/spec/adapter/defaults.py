@@ -16,7 +16,7 @@ from typing import Any
 
 from hydra import version
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
-from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
+from hydra.core.default_element import ConfigDefault, DefaultsTreeNode, GroupDefault, InputDefault
 from hydra.core.override_parser import types
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
@@ -58,7 +58,23 @@ def expand(
         faults += fatal[:-1]
         raise fatal[-1]
     configs = [(str(item.config_path), item.package or "") for item in found.defaults]
-    return configs, found.overrides.known_choices
+    with _LOCK, _version_kept():
+        lists = dict(_lists(tree, found.defaults_tree, found.overrides.override_choices))
+    return configs, {**found.overrides.known_choices, **lists}
+
+
+def _lists(tree: Any, node: Any, overridden: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """Hydra keeps no record of a group from which several files are chosen."""
+    for entry in tree.entries(node.node.get_config_path()):
+        if entry.is_group and not entry.override:
+            default = _default(entry)
+            default.update_parent(node.node.get_group_path(), node.node.get_final_package())
+            key = default.get_override_key()
+            if isinstance(options := overridden.get(key, entry.options), list):
+                yield key, options
+    for child in node.children or ():
+        if isinstance(child, DefaultsTreeNode):
+            yield from _lists(tree, child, overridden)
 
 
 def _expand(repository: Any, choices: list[Override]) -> DefaultsList:

@@ -65,7 +65,7 @@ class Interpolation:
     def call(self, name: str, args: tuple[Any, ...], texts: tuple[str, ...], path: KeyPath) -> Any:
         resolver: Any = OmegaConf._get_resolver(name)
         stand_in = hydra_run() is None if name == "hydra" else resolver is None
-        if stand_in and len(args) == 1 and (known := self._without_hydra(name, str(args[0]))):
+        if stand_in and len(args) <= 1 and (known := self._without_hydra(name, *map(str, args))):
             return known
         if resolver is None:
             help = suggest(name, BaseContainer._resolvers, "Resolvers")
@@ -91,21 +91,21 @@ class Interpolation:
             message = f'the resolver "{name}" failed with {reason}'
             raise Fault("resolver-failed", message, "check its arguments") from error
 
-    def _without_hydra(self, name: str, argument: str) -> str | None:
+    def _without_hydra(self, name: str, argument: str = "") -> str | None:
         """Answer for the resolvers that a Hydra program registers, and that its configs use."""
         if name == "now":
             return self.context.now.strftime(argument)
         if name == "python_version":
-            parts = {"major": 1, "minor": 2, "micro": 3}.get(argument, 0)
+            parts = {"major": 1, "": 2, "minor": 2, "micro": 3}.get(argument, 0)
             return ".".join(map(str, sys.version_info[:parts]))
         if name != "hydra":
             return None
         known = {f"runtime.choices.{group}": v for group, v in self.context.choices.items()}
         known["runtime.cwd"] = str(self.context.launch)
-        if not known.get(argument):
+        if not (found := known.get(argument)) or isinstance(found, list):
             message = f"${{hydra:{argument}}} has no value outside a @hydra.main program"
             raise Fault("resolver-failed", message, suggest(argument, known, "Known here"))
-        return str(known[argument])
+        return str(found)
 
     @cached_property
     def _cache(self) -> Any:
