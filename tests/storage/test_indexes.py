@@ -312,6 +312,29 @@ def test_a_broken_link_is_never_passed_over(tmp_path, pattern, target, said):
         names_at(f"{tmp_path}/{pattern}")
 
 
+def test_a_broken_link_of_another_kind_does_not_stop_a_glob(tmp_path):
+    named(tmp_path, "1.tar")
+    (tmp_path / "notes.md").symlink_to("gone")
+    assert names_at(f"{tmp_path}/*") == ["1.tar"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "whole", "link"),
+    [
+        ("image_folder", "*/*.png", "cat/1.png", "cat/2.png"),
+        ("image_folder", ".", "cat/1.png", "dog"),
+        ("kaldi", ".", "wav.scp", "segments"),
+        ("megatron", "part-?", "part-1.idx", "part-2.idx"),
+    ],
+)
+def test_no_source_passes_over_a_broken_link(tmp_path, kind, path, whole, link):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / whole).write_text("one one.wav\n")
+    (tmp_path / link).symlink_to("gone")
+    with pytest.raises(feedline.DataError, match=f"{link} is a link to nothing"):
+        feedline.load(chain({"type": kind, "path": f"{tmp_path}/{path}"}))
+
+
 def test_a_file_that_is_deleted_before_it_is_read_is_named(tmp_path):
     write_shards(tmp_path, 1, 3, 10)
     with feedline.load(tars(tmp_path)) as loader:

@@ -6,10 +6,10 @@ import glob
 import hashlib
 import os
 import stat
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import BinaryIO
 
 import numpy as np
@@ -134,6 +134,14 @@ def refuse_dead_link(path: str) -> None:
         raise DataError(f"{path} is a link to nothing. Fix or remove it.")
 
 
+def refuse_dead_matches(empty: Sequence[str], taken: Iterable[str]) -> None:
+    """Of a glob's matches that gave nothing, refuse links named like folders or the files taken."""
+    suffixes = {PurePath(path).suffix for path in taken} if empty else ()
+    for path in empty:
+        if not suffixes or PurePath(path).suffix in (*suffixes, ""):
+            refuse_dead_link(path)
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
@@ -166,11 +174,7 @@ class FileSystem:
 
     def matches(self, pattern: str) -> Sequence[File | str]:
         """As `glob`, but give the file itself where the listing tells all about it."""
-        found = [self.file(path) or path for path in self.glob(pattern)]
-        for each in found:
-            if isinstance(each, str):
-                refuse_dead_link(each)
-        return found
+        return self.glob(pattern)
 
     def expect(self, paths: Sequence[str]) -> None:
         """Hear of paths that will be asked for, to look them up together where each is slow."""

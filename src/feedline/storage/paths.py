@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import DataError, suggest
-from feedline.storage.files import File, FileSystem, refuse_dead_link
+from feedline.storage.files import File, FileSystem, refuse_dead_link, refuse_dead_matches
 from feedline.storage.leftovers import without_leftovers
 from feedline.storage.urls import SCHEME, Url, is_commit, public, with_suffix
 from feedline.util.garbage import uncollected
@@ -19,6 +19,8 @@ from feedline.util.garbage import uncollected
 MOST_PATHS = 2_000_000
 UNFINISHED = ".feedline-unfinished"
 """The folder that an export keeps beside its files until it has written them all."""
+
+Wanted = Callable[[File], bool]
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NUMBERS = re.compile(r"([0-9]{1,100})")
@@ -137,9 +139,7 @@ class Finder:
             system.expect([url for url in urls if self.system(url) is system])
 
     @uncollected()
-    def find(
-        self, pattern: str, folder: Path, wanted: Callable[[File], bool], implied: str = ""
-    ) -> list[File]:
+    def find(self, pattern: str, folder: Path, wanted: Wanted, implied: str = "") -> list[File]:
         """Return the files that a pattern names, in natural order.
 
         Of a folder, only the `wanted` files count. `implied` is a suffix that may be left out.
@@ -159,17 +159,7 @@ class Finder:
             path = self.absolute(each, folder)
             system = self.system(path)
             if is_glob(each):
-                files = []
-                for at in system.matches(self.absolute(each, glob.escape(str(folder)))):
-                    files += self._at(system, at, wanted, "") if isinstance(at, str) else [at]
-                if implied and not each.endswith("*"):
-                    longer = self.absolute(with_suffix(each, implied), glob.escape(str(folder)))
-                    more = (
-                        system.file(at) if isinstance(at, str) else at
-                        for at in system.matches(longer)
-                    )
-                    files += filter(None, more)
-                files = [file for file in files if wanted(file)] or files
+                files = self._matching(system, each, folder, wanted, implied)
             else:
                 files = self._at(system, path, wanted, implied)
             if not files:
@@ -177,10 +167,25 @@ class Finder:
             found.update(dict.fromkeys(files))
         return _finished(system, without_leftovers(list(found), whole))
 
-    @staticmethod
-    def _at(
-        system: FileSystem, path: str, wanted: Callable[[File], bool], implied: str
+    def _matching(
+        self, system: FileSystem, pattern: str, folder: Path, wanted: Wanted, implied: str
     ) -> list[File]:
+        files, empty, top = list[File](), list[str](), glob.escape(str(folder))
+        for at in system.matches(self.absolute(pattern, top)):
+            files += (own := self._at(system, at, wanted, "") if isinstance(at, str) else [at])
+            empty += [] if own else [str(at)]
+        if implied and not pattern.endswith("*"):
+            for at in system.matches(self.absolute(with_suffix(pattern, implied), top)):
+                if file := system.file(at) if isinstance(at, str) else at:
+                    files.append(file)
+                else:
+                    empty.append(str(at))
+        files = [file for file in files if wanted(file)] or files
+        refuse_dead_matches(empty, (file.path for file in files))
+        return files
+
+    @staticmethod
+    def _at(system: FileSystem, path: str, wanted: Wanted, implied: str) -> list[File]:
         try:
             file = system.file(path)
         except DataError:

@@ -14,7 +14,7 @@ from functools import partial
 from feedline.errors import DataError
 from feedline.formats.lists.list_files import Bad, read_entries
 from feedline.storage import cache
-from feedline.storage.files import File, FileSystem, is_hidden
+from feedline.storage.files import File, FileSystem, is_hidden, refuse_dead_link
 from feedline.storage.urls import public
 from feedline.util.keys import digest
 
@@ -93,6 +93,8 @@ def _walk(
                     below.append(name)
                 elif name.lower().endswith(SUFFIXES):
                     yield folder + name
+                elif "." not in name:  # It may stand for the folder of a class.
+                    refuse_dead_link(entry.path)
     except OSError as error:
         raise DataError(f"{root}/{folder} cannot be listed: {error.strerror}") from None
     for name in below:

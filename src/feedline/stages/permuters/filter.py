@@ -12,7 +12,6 @@ from feedline.contract import (
     InputConfig,
     LeftOut,
     Lookups,
-    Stage,
     Step,
     Stream,
     Target,

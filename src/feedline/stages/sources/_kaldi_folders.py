@@ -7,7 +7,7 @@ import re
 
 from feedline.errors import DataError
 from feedline.formats.lists.kaldi_lists import LISTS, role_of
-from feedline.storage.files import File
+from feedline.storage.files import File, refuse_dead_link
 from feedline.storage.index.file import Unit
 from feedline.storage.paths import Finder
 
@@ -26,6 +26,8 @@ def in_folder(finder: Finder, folder: str) -> Unit:
     for name in names:
         if (found := role_of(name)) and (file := finder.file(f"{folder}/{name}")):
             sets.setdefault(found[0], []).append((found[1], file))
+        elif found and not found[0]:
+            refuse_dead_link(f"{folder}/{name}")
     if not sets:
         raise DataError(
             f"the folder {folder} has none of Kaldi's lists, such as wav.scp and text. It "

@@ -15,7 +15,7 @@ from feedline.contract import IndexedSource
 from feedline.data.columns import to_list
 from feedline.errors import DataError
 from feedline.stages.sources._tables import TextConfig
-from feedline.storage.files import File
+from feedline.storage.files import File, refuse_dead_matches
 from feedline.storage.paths import Finder, expand_braces, is_glob, natural
 from feedline.storage.urls import Url, public
 
@@ -58,8 +58,10 @@ class ListSource(IndexedSource):
                 if is_glob(each):
                     escaped = finder.absolute(each, glob.escape(str(folder)))
                     paths = finder.system(whole).glob(escaped)
+                there = at(paths)
+                refuse_dead_matches([path for path in paths if path not in there], there)
                 # Where nothing matches, `find` says why.
-                found |= at(paths) or {f.path: f for f in finder.find(each, folder, self.wants)}
+                found |= there or {f.path: f for f in finder.find(each, folder, self.wants)}
         return [(path, found[path]) for path in sorted(found, key=natural)]
 
     def some_values(self, at: int, name: str) -> list[Any]:
