@@ -6,7 +6,7 @@ import glob
 import hashlib
 import os
 import stat
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -134,10 +134,12 @@ def refuse_dead_link(path: str) -> None:
         raise DataError(f"{path} is a link to nothing. Fix or remove it.")
 
 
-def refuse_dead_matches(empty: Sequence[str], taken: Iterable[str]) -> None:
-    """Of a glob's matches that gave nothing, refuse links named like folders or the files taken."""
-    suffixes = {PurePath(path).suffix for path in taken} if empty else ()
-    for path in empty:
+def refuse_dead_matches(matches: Iterable[File | str], taken: Collection[str]) -> None:
+    """Of a glob's matches, refuse broken links that are named like folders or the files taken."""
+    left = (each for each in matches if isinstance(each, str) and each not in taken)
+    links = list(filter(os.path.islink, left))
+    suffixes = {PurePath(path).suffix for path in taken} if links else ()
+    for path in links:
         if not suffixes or PurePath(path).suffix in (*suffixes, ""):
             refuse_dead_link(path)
 

@@ -170,18 +170,15 @@ class Finder:
     def _matching(
         self, system: FileSystem, pattern: str, folder: Path, wanted: Wanted, implied: str
     ) -> list[File]:
-        files, empty, top = list[File](), list[str](), glob.escape(str(folder))
-        for at in system.matches(self.absolute(pattern, top)):
-            files += (own := self._at(system, at, wanted, "") if isinstance(at, str) else [at])
-            empty += [] if own else [str(at)]
+        files, top = list[File](), glob.escape(str(folder))
+        matches, longer = system.matches(self.absolute(pattern, top)), list[File | str]()
+        for at in matches:
+            files += self._at(system, at, wanted, "") if isinstance(at, str) else [at]
         if implied and not pattern.endswith("*"):
-            for at in system.matches(self.absolute(with_suffix(pattern, implied), top)):
-                if file := system.file(at) if isinstance(at, str) else at:
-                    files.append(file)
-                else:
-                    empty.append(str(at))
+            longer += system.matches(self.absolute(with_suffix(pattern, implied), top))
+            files += filter(None, (system.file(at) if isinstance(at, str) else at for at in longer))
         files = [file for file in files if wanted(file)] or files
-        refuse_dead_matches(empty, (file.path for file in files))
+        refuse_dead_matches([*matches, *longer], {file.path for file in files})
         return files
 
     @staticmethod

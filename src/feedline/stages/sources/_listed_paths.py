@@ -58,8 +58,7 @@ class ListSource(IndexedSource):
                 if is_glob(each):
                     escaped = finder.absolute(each, glob.escape(str(folder)))
                     paths = finder.system(whole).glob(escaped)
-                there = at(paths)
-                refuse_dead_matches([path for path in paths if path not in there], there)
+                refuse_dead_matches(paths, there := at(paths))
                 # Where nothing matches, `find` says why.
                 found |= there or {f.path: f for f in finder.find(each, folder, self.wants)}
         return [(path, found[path]) for path in sorted(found, key=natural)]
