@@ -270,3 +270,30 @@ def test_only_the_adapter_imports_hydra_and_omegaconf():
         if re.search(r"(?m)^\s*(from|import) (hydra|omegaconf)\b", file.read_text())
     }
     assert importers == {"spec/adapter"}
+
+
+def test_containers_inside_a_dict_keep_omegaconfs_meaning(monkeypatch):
+    monkeypatch.setenv("NOTE", "${seed}")
+    config = OmegaConf.create(
+        {"size": 4, "own": {"n": "${size}", "texts": ["\\${seed}", "${oc.env:NOTE}", "???"]}}
+    )
+    spec = {"seed": 1, "vars": {"own": config.own, "seed": "${seed}"}, "stages": {}}
+    assert [each.code for each in read(spec).diagnostics] == ["missing-value"]
+    found = read(spec, ["vars.own.texts.2=given"])
+    assert not found.diagnostics
+    own = {"n": 4, "texts": ["${seed}", "${seed}", "given"]}
+    assert found.data["vars"] == {"own": own, "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "words"),
+    [
+        ("weights: {no: 1}", "bad-key", "the boolean False as a key"),
+        ("a:\n  b: ${nowhere}", "bad-interpolation", 'cannot resolve "a.b"'),
+        ("a: ['${b}']\nb: ???", "bad-interpolation", 'cannot resolve "a[0]"'),
+    ],
+)
+def test_a_fault_of_a_container_inside_a_dict_is_a_finding(text, code, words):
+    [found] = feedline.validate({"vars": OmegaConf.create(text), "stages": {}})
+    assert found.code == code
+    assert words in found.message

@@ -20,6 +20,7 @@ from feedline.spec.source import STORAGE_OPTIONS, Mark, mask
 MAX_DEPTH = 64
 MAX_EXPANSION = 1_000_000
 MISSING = "???"
+_UNSET = object()
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None}
 _WORDS |= {spell(word): value for word, value in _WORDS.items() for spell in (str.title, str.upper)}
@@ -197,24 +198,28 @@ def build(data: Any, at: Mark | None, *, final: bool = False) -> Node:
     """Make a tree of Python data, all of it written at `at`."""
     room = 2 * MAX_EXPANSION
 
-    def visit(value: Any, depth: int) -> Node:
+    def visit(value: Any, depth: int, final: bool) -> Node:
         nonlocal room
         if depth > MAX_DEPTH:
             raise too_deep(at)
-        if isinstance(value, Mapping | list | tuple) and id(value) in seen:
+        if id(value) in seen:
             node = seen[id(value)][1]
             if (room := room - node.size) < 0:
                 raise too_large("shared lists and dicts", at)
             return node
-        if isinstance(value, Mapping):
-            node = Node({str(_scalar(k)): visit(v, depth + 1) for k, v in value.items()}, at)
+        if hasattr(value, "_get_root") and hasattr(value, "_is_interpolation"):
+            # OmegaConf has resolved these, so what looks like an interpolation is only text.
+            node = visit(_items_of(value, at), depth, True)
+        elif isinstance(value, Mapping):
+            items = {str(_scalar(k)): visit(v, depth + 1, final) for k, v in value.items()}
+            node = Node(items, at)
             if len(node.value) < len(value):
                 message = "two keys of a dict are the same once they are read as text"
                 raise Fault("duplicate-key", message, 'keep one of a pair such as 1 and "1"', at)
         elif isinstance(value, list | tuple):
-            node = Node([visit(item, depth + 1) for item in value], at)
-        elif hasattr(value, "_get_root") and hasattr(value, "_is_interpolation"):
-            node = visit(list(value), depth)  # OmegaConf's ListConfig
+            node = Node([visit(item, depth + 1, final) for item in value], at)
+        elif value is _UNSET:
+            node = Node(MISSING, at)
         else:
             node = Node(_scalar(value), at, final=final)
         if node.height:
@@ -223,7 +228,25 @@ def build(data: Any, at: Mark | None, *, final: bool = False) -> Node:
         return node
 
     seen: dict[int, tuple[Any, Node]] = {}
-    return visit(data, 0)
+    return visit(data, 0, final)
+
+
+def _items_of(config: Any, at: Mark | None) -> dict[Any, Any] | list[Any]:
+    """Resolve one level of an OmegaConf container. An override may still fill what is `???`."""
+    keyed, items = isinstance(config, Mapping), {}
+    for key in config if keyed else range(len(config)):
+        if isinstance(key, bool):
+            help = "OmegaConf reads no, yes, on and off as booleans: put quotes around it"
+            raise Fault("bad-key", f"a DictConfig has the boolean {key} as a key", help, at)
+        try:
+            items[key] = config[key]
+        except Exception as error:
+            items[key], kind = _UNSET, type(error).__name__
+            if kind != "MissingMandatoryValue":
+                # OmegaConf's own message quotes the text, which may be a secret.
+                message = f'OmegaConf cannot resolve "{getattr(error, "full_key", key)}": {kind}'
+                raise Fault("bad-interpolation", message, "check what it refers to", at) from None
+    return items if keyed else list(items.values())
 
 
 def _scalar(value: Any) -> Any:
