@@ -400,7 +400,11 @@ def test_a_mask_of_fractions_hides_only_its_zeros_through_pack(rows):
 def test_labels_are_cut_with_the_decoders_ids(rows):
     ids = [1, 2, 3, 4, 5, 6]
     source = rows([dict.fromkeys(["input_ids", "decoder_input_ids", "labels"], ids)])
-    for field, labels in [("input_ids", ids), ("decoder_input_ids", ids[:4])]:
-        aligned = {"aligned": []} if field == "input_ids" else {}
+    for field, aligned, labels in [
+        ("input_ids", {}, ids),
+        ("input_ids", {"aligned": []}, ids),
+        ("input_ids", {"aligned": ["labels"]}, ids[:4]),
+        ("decoder_input_ids", {}, ids[:4]),
+    ]:
         [given] = run(chain(source, {**CUT, "length_field": field, **aligned}))
         assert (given[field], given["labels"]) == ([ids[:4]], [labels])

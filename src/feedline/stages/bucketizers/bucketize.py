@@ -27,6 +27,7 @@ from feedline.data.chunk import LENGTH, WHOLE
 from feedline.data.columns import Table
 from feedline.data.fields import find
 from feedline.data.offsets import Array, Ints
+from feedline.data.per_token import ids_by_field
 from feedline.stages.bucketizers import _lengths
 from feedline.stages.bucketizers._cut_labels import check_cut
 
@@ -170,7 +171,10 @@ class Bucketize(Lookups, Scheduled, Windowed):
         first, *others = self.asks()
         if (caps != WHOLE).any():
             caps = np.where(caps < 0, 2**61, caps)
-            cut = _lengths.matching(self, table, first, self._aligned)
+            # Unless the spec says otherwise, labels beside a decoder's ids are the decoder's.
+            ids = ids_by_field((*self.stream.fields, *table), (first,))
+            own = [n for n in self._aligned if self.config.aligned or ids.get(n, first) == first]
+            cut = _lengths.matching(self, table, first, own)
             cut |= _lengths.matching(self, table, "", others)
             if self.config.too_long == "truncate":
                 check_cut(self, chunk.lowered("samples"), table, caps)
