@@ -28,7 +28,7 @@ from feedline.contract.stage import Stage
 from feedline.contract.stalls import watched
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk
-from feedline.data.columns import CARRIERS, CODES, Spans, Table, bits, take, to_list
+from feedline.data.columns import CARRIERS, CODES, Column, Spans, Table, bits, take, to_list
 from feedline.data.fields import ANY, INTEGERS, TOKENS, Field, find, holds_ids, prefix_of
 from feedline.data.offsets import Ints, Mask
 from feedline.data.per_token import IGNORE, ids_by_field
@@ -78,6 +78,8 @@ class Batcher:
                 found.append(self.batches(own, chunk[at : at + 1]))
             return [batch for (batch,), _ in found], sum(size for _, size in found)
         for name in loose:
+            if self._holds_objects(name, table[name]):
+                continue
             typed: Any = stacked if is_picture(name, layout) else numeric
             table = {**table, name: typed(table[name]) or table[name]}
         if self._packed and chunk.packs is not None and layout.lengths:
@@ -114,13 +116,25 @@ class Batcher:
             return known.kind == "unknown"
         # Nothing declares it, and the keys must not vary: the first samples decide.
         with self._lock:
-            if self._probes is None:
-                self._probes = list(islice(sound_rows(self._output, self._branch), _PROBED))
             if name not in self._varies:
-                seen = [table[name] for table in self._probes if name in table]
+                seen = self._first_values(name)
                 listed = any(isinstance(each, list) and isinstance(each[0], list) for each in seen)
                 self._varies[name] = listed or len({sizes_of(each, name)[0] for each in seen}) > 1
             return self._varies[name]
+
+    def _holds_objects(self, name: str, column: Column) -> bool:
+        """Empty lists would pass for numbers, so the first samples tell what they stand for."""
+        if isinstance(column, Spans) or any(type(each) is not list or each for each in column):
+            return False
+        seen = self._first_values(name) if self._field(name).kind == "unknown" else ()
+        lists = (each for each in seen if isinstance(each, list) and each[0] is not None)
+        return any(numeric(each) is None for each in lists)
+
+    def _first_values(self, name: str) -> list[Column]:
+        with self._lock:
+            if self._probes is None:
+                self._probes = list(islice(sound_rows(self._output, self._branch), _PROBED))
+            return [table[name] for table in self._probes if name in table]
 
 
 def _size(block: Block, table: Table) -> int:

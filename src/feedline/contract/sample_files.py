@@ -13,6 +13,7 @@ import numpy as np
 from feedline.data import samples
 from feedline.data.columns import Spans
 from feedline.data.fields import ANY, Field, Fields
+from feedline.data.values import as_array
 from feedline.errors import DataError, FeedlineError
 from feedline.formats import compressed
 from feedline.formats.streamed.cuts import Cut, Request, digest_of
@@ -125,7 +126,7 @@ def columns_of(rows: Sequence[Sample], fields: Fields, file: str) -> dict[str, A
         except TypeError as error:
             raise DataError(f'{file}: cannot store "{name}", which holds {error}') from None
         if isinstance(column, Spans) and fields.get(name, Field()).kind == "array":
-            column = replace(column, field=fields[name])
+            column = replace(column.cast(fields[name].dtype), field=fields[name])
         found[name] = column
     return found
 
@@ -147,10 +148,10 @@ def _as(field: Field, value: Any) -> Any:
         if not isinstance(value, _TYPES.get(field.kind, object)):
             raise TypeError
         return value
-    given = np.asarray(value)
+    given = as_array(value)
     if given.dtype.kind not in "biuf":
         raise TypeError
-    array = given.astype(field.dtype, copy=False)
+    array = given.astype("float32" if field.dtype == "bfloat16" else field.dtype, copy=False)
     fits = all(size in (None, got) for size, got in zip(field.shape, array.shape, strict=True))
     if not fits or not (array is given or array.dtype.kind == "f" or (array == given).all()):
         raise ValueError

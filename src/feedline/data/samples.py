@@ -9,7 +9,10 @@ import numpy as np
 
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.fields import INTEGERS, holds_ids
+from feedline.data.values import is_tensor
 from feedline.errors import DataError
+
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -19,7 +22,8 @@ def generator(seed: int) -> np.random.Generator:
 def values(name: str, column: Column) -> list[Any]:
     """Return a value for each row, of the type that a batch would hold."""
     if not isinstance(column, Spans):
-        return column
+        # A function may append to a list, which a dataset or another sample holds too.
+        return copied(column)  # type: ignore[no-any-return]
     dtype = column.field.dtype
     if not column.field.shape and dtype in ("float16", "float32"):
         # A Python float would come back as float64.
@@ -27,6 +31,19 @@ def values(name: str, column: Column) -> list[Any]:
     if dtype in ("uint16", "uint32") or (dtype in INTEGERS - {"uint64"} and holds_ids(name)):
         column = column.cast("int64")
     return column.tolist()
+
+
+def copied(value: Any, arrays: bool = False, depth: int = 16) -> Any:
+    """Copy the lists and dicts in a value; and with `arrays`, those and tensors that can change."""
+    if type(value) is list and depth:
+        if _SCALARS.issuperset(map(type, value)):
+            return value.copy()
+        return [copied(each, arrays, depth - 1) for each in value]
+    if type(value) is dict and depth:
+        return {key: copied(each, arrays, depth - 1) for key, each in value.items()}
+    if arrays and type(value) is np.ndarray and value.flags.writeable:
+        return value.copy()
+    return value.clone() if arrays and is_tensor(value) else value
 
 
 def of(table: Table, rows: int) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.columns import ADDRESS, CARRIERS, CODE, CODES, COUNT, Column, Spans, unpacked
-from feedline.data.fields import Field
+from feedline.data.fields import Field, ragged
 from feedline.data.offsets import Array
 from feedline.errors import DataError
 
@@ -20,16 +21,23 @@ _CARRIED = {each for dtype in CARRIERS.values() for each in (dtype, dtype.newbyt
 _SMALL = 1 << 13
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _array(value: Any) -> Array | None:
-    """Return a number, a flat list of numbers, an array or a tensor as an array; else None."""
-    if _is_tensor(value):
+def as_array(value: Any) -> Array:
+    """As `np.asarray`, which takes no tensor that has a gradient, a device or bfloat16."""
+    if is_tensor(value):
         value = value.detach().cpu()
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    return np.asarray(value)
+
+
+def _array(value: Any) -> Array | None:
+    """Return a number, a flat list of numbers, an array or a tensor as an array; else None."""
+    if is_tensor(value):
+        value = as_array(value)
     elif isinstance(value, list | tuple):
         if not value:
             return np.empty(0, np.int64)
@@ -80,11 +88,8 @@ def numeric(values: Sequence[Any]) -> Spans | None:
             pieces[:, COUNT], pieces[:, CODE] = lengths, CODES[dtype.name]
             field = Field("array", dtype.name, (None, *arrays[0].shape[1:]))
             column = Spans(field, pieces, owners=tuple(arrays))
-    if all(_is_tensor(value) and "bfloat16" in str(value.dtype) for value in values):
-        halves = (column.flat().view(np.int32) >> 16).astype(np.int16)
-        narrow = Spans.of(halves, column.lengths)
-        narrow.pieces[:, CODE] = CODES["bfloat16"]
-        column = replace(narrow, field=replace(column.field, dtype="bfloat16"))
+    if all(is_tensor(value) and "bfloat16" in str(value.dtype) for value in values):
+        return column.cast("bfloat16")
     return column
 
 
@@ -113,6 +118,20 @@ def without_nulls(column: Column, field: Field, name: str) -> Spans:
     if not isinstance(spans, Spans) or len(spans.field.shape) != len(field.shape):
         raise DataError(f'field "{name}" holds a null or another value that is not {field}')
     return replace(spans.cast(field.dtype), field=field)
+
+
+def as_declared(values: list[Any], field: Field, name: str) -> Spans:
+    """Return the values of a field as the array that it was declared to be."""
+    spans = numeric(values)
+    if spans is None or len(spans.field.shape) != len(field.shape):
+        with suppress(ValueError, TypeError):  # Lists within lists, of which some may be empty.
+            arrays = [as_array(each) for each in values]
+            spans = numeric([a if a.size else a.reshape(0, *field.shape[1:]) for a in arrays])
+    if spans is not None and spans.field.shape == (ragged(field).shape if field.shape else ()):
+        with suppress(DataError):
+            if field.is_number or field.is_ragged or (spans.lengths == field.shape[0]).all():
+                return replace(spans.cast(field.dtype), field=field)
+    raise DataError(f'"{name}" is declared as {field}, but is {reprlib.repr(values[0])}')
 
 
 def sizes_of(column: Column, name: str) -> Array:

@@ -17,7 +17,7 @@ from feedline.contract import register
 from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table, to_list
 from feedline.data.offsets import Ints
-from feedline.data.values import numeric
+from feedline.data.values import as_array
 from feedline.formats.archives.webdataset import KEY
 
 _RENUMBER = f"Leave {KEY} out, with `fields` on the source, and the samples are numbered instead."
@@ -96,10 +96,7 @@ def _content(name: str, value: Any) -> bytes:
         if isinstance(value, str):
             return value.encode()
         if getattr(value, "ndim", 0):
-            # NumPy takes no tensor that has a gradient, or is of bfloat16.
-            if not isinstance(value, np.ndarray) and (spans := numeric([value])) is not None:
-                (value,) = to_list(spans)
-            np.save(out := io.BytesIO(), np.asarray(value), allow_pickle=False)
+            np.save(out := io.BytesIO(), as_array(value), allow_pickle=False)
             return out.getvalue()
         if type(value) is int:
             return b"%d" % value

@@ -13,6 +13,7 @@ import soundfile
 import soxr
 
 from feedline.data.offsets import Array
+from feedline.data.values import as_array
 from feedline.errors import DataError
 from feedline.formats.media import ffmpeg, flac, framing, mp3, ogg
 from feedline.formats.media.framing import Bytes, Framing
@@ -195,7 +196,7 @@ def _floats(value: Mapping[str, Any]) -> Array:
     if not (isinstance(rate, int | float | np.number) and 0 < rate <= 10**7 and rate == int(rate)):
         raise DataError(f"its sampling_rate must be a whole number above 0, but is {rate!r:.50}")
     try:
-        samples = np.asarray(given)
+        samples = as_array(given)
     except ValueError:
         samples = np.asarray(None)
     if samples.dtype.kind not in "if" or samples.ndim not in (1, 2):

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from feedline.data.offsets import Array
+from feedline.data.values import as_array
 from feedline.errors import DataError
 from feedline.formats.media.geometry import TURNS, Cut, Recipe, Size
 from feedline.formats.media.metadata import bare_jpeg_size, without_metadata
@@ -121,12 +122,12 @@ def opened(value: Any) -> Image.Image:
         return Image.open(io.BytesIO(value), formats=_formats())
     if isinstance(value, Image.Image):
         return value
-    pixels = np.asarray(value)
+    pixels = given = as_array(value)
     if pixels.ndim == 3 and len(pixels) in _MODES:
         pixels = pixels.transpose(1, 2, 0)
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in _MODES:
-        raise DataError(f"an array of {pixels.dtype} and shape {np.shape(value)} is not an image")
+        raise DataError(f"an array of {given.dtype} and shape {given.shape} is not an image")
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

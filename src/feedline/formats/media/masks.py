@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from feedline.data.offsets import Array
+from feedline.data.values import as_array
 from feedline.errors import DataError
 from feedline.formats.media import images
 from feedline.formats.media.geometry import TURNS, Recipe, Size
@@ -41,7 +42,7 @@ def beside(value: Any, recipe: Recipe, picture: images.Picture) -> Array:
 def from_array(value: Any) -> Array:
     """Return a mask that is decoded already, with any channels last."""
     try:
-        labels = np.asarray(value)
+        labels = as_array(value)
     except ValueError:
         raise DataError("its rows differ in length, so it is not a mask") from None
     if labels.dtype.kind not in "biuf" or labels.ndim not in (2, 3) or not labels.size:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -219,9 +219,14 @@ class Filter(Lookups, CorrectedOrder):
         sample = {name: columns.to_list(column)[0] for name, column in table.items()}
         try:
             with watched(self, item):
-                return bool(self._function(sample))
+                if not isinstance(kept := self._function(sample), Coroutine | Generator):
+                    return bool(kept)
         except Exception as error:
             raise DataError(f"{self}: {self.config.fn} raised {error!r}") from error
+        # Either would count as true, whatever the function's answer.
+        kept.close()
+        message = f"got a {type(kept).__name__} from {self.config.fn}"
+        raise self.fault("bad-import", message, "use a plain def that returns True or False", "fn")
 
 
 def _is_in(key: Any, values: list[Any]) -> bool:

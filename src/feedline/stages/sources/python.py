@@ -16,6 +16,7 @@ from feedline.contract.options import imported
 from feedline.data.chunk import HELD
 from feedline.data.columns import Table
 from feedline.data.offsets import Array, Ints
+from feedline.data.samples import copied
 from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
 from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
@@ -33,7 +34,7 @@ class Python(Demands, Source):
     A dict's keys are the fields; a tuple gives `item0`, `item1` and so on, and anything else
     `value`. What has `__len__` and `__getitem__` is read by row, each rank reading only its own.
     An iterable is read in full by every rank, and again on a resume, so it must give the same
-    samples each time that `target` is called.
+    samples each time that `target` is called. Its lists and arrays are copied as they come.
     """
 
     class Config(Source.Config):
@@ -195,7 +196,8 @@ class Python(Demands, Source):
         row = 0
         try:
             for value in data:
-                sample = as_sample(value)
+                # It is held while the iterable goes on, which may fill its buffers again.
+                sample = copied(as_sample(value), arrays=True)
                 if self._keys is None:
                     self._keys = list(sample)
                 yield sample

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import samples
+from feedline.data.values import as_array
 from feedline.errors import DataError
 from feedline.util import imports
 from feedline.util.keys import random_key
@@ -88,7 +89,7 @@ def _same(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(_same, one, other))
     if hasattr(one, "shape") or hasattr(other, "shape"):
         if type(one) is not type(other):
-            one, other = np.asarray(one), np.asarray(other)
+            one, other = as_array(one), as_array(other)
         if one.shape != other.shape:
             return False
     # NaN differs from itself.

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.data.columns import CODES, Column, Spans, unpacked
 from feedline.data.fields import Field, holds_ids
-from feedline.data.values import numeric
+from feedline.data.values import as_array, numeric
 from feedline.storage.index.writer import Encoded
 
 CODEC = "values-1"
@@ -80,9 +80,7 @@ def _tagged(value: Any, blobs: bytearray) -> Any:
         return {"bytes": [len(blobs) - len(value), len(blobs)]}
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        half = value.dtype == torch.bfloat16
-        return {"tensor": [_tagged((value.float() if half else value).numpy(), blobs), half]}
+        return {"tensor": [_tagged(as_array(value), blobs), value.dtype == torch.bfloat16]}
     if isinstance(value, np.ndarray) and value.dtype.name in CODES:
         return {"array": [_tagged(value.tobytes(), blobs), value.dtype.str, value.shape]}
     raise TypeError(f"a value of type {type(value).__name__}")

@@ -1,0 +1,97 @@
+"""A sample is what users' code gave, whatever that code does with its objects afterwards."""
+
+import pytest
+from support.helpers import chain, run, table
+from support.transforming import batch, functions, mapping
+
+import feedline
+
+CODE = """
+import numpy as np, torch
+
+KEPT = [{"chat": [{"tags": ["user"]}]}]
+
+def kept():
+    return KEPT
+
+def once():
+    yield {"chat": [{"tags": ["user"]}]}
+
+def append(sample):
+    sample["chat"][0]["tags"].append("seen")
+    return sample
+
+def append_all(samples):
+    return {"chat": [append({"chat": each})["chat"] for each in samples["chat"]]}
+
+def refilled():
+    ids, array, tensor = [], np.zeros(2, int), torch.zeros(1)
+    for n in range(3):
+        ids[:], array[:], tensor[:] = [n], n, n
+        yield {"ids": ids, "view": array[:1], "inner": {"tensor": tensor}}
+
+def tagged(value):
+    return [{"tags": [value] * (n > 2)} for n in range(4)]
+
+def picture(kind):
+    pixels = torch.ones(3, 4, 5)
+    return [{"image": pixels.bfloat16() if kind == "half" else pixels.requires_grad_()}]
+
+def sound():
+    return [{"audio": {"array": torch.zeros(40).bfloat16(), "sampling_rate": 20}}]
+
+async def later(sample):
+    return False
+
+def yields(sample):
+    yield False
+"""
+SEEN = [{"tags": ["user", "seen"]}]
+
+
+@pytest.fixture
+def code(tmp_path):
+    return functions(tmp_path, CODE)
+
+
+def python(code, name, *args):
+    return {"type": "python", "target": f"{code.__name__}:{name}", "args": list(args)}
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("target", ["kept", "once"])
+def test_a_map_that_appends_in_place_changes_only_its_own_sample(code, target, batched):
+    appends = mapping(code, "append_all" if batched else "append", batched=batched)
+    spec = chain(python(code, target), {"type": "repeat", "copies": 3}, appends)
+    assert run(spec) == [{"chat": SEEN}] * 3
+    assert code.kept() == [{"chat": [{"tags": ["user"]}]}]
+
+
+def test_an_iterable_may_fill_its_buffers_again(code):
+    expected = [{"ids": [n], "view": [n], "inner": {"tensor": [n]}} for n in range(3)]
+    assert run(chain(python(code, "refilled"))) == expected
+
+
+def test_empty_lists_are_typed_as_the_first_samples_are(code):
+    texts = list(feedline.load(chain(python(code, "tagged", "a"), batch(2))))
+    assert texts == [{"tags": [[], []]}, {"tags": [[], ["a"]]}]
+    numbers = feedline.load(chain(python(code, "tagged", 5), batch(2)))
+    assert [each["tags"].shape for each in numbers] == [(2, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("kind", ["half", "gradient"])
+def test_a_tensor_that_numpy_cannot_take_gets_the_usual_error(code, kind):
+    with pytest.raises(feedline.DataError, match=r"shape \(3, 4, 5\) is not an image"):
+        run(chain(python(code, "picture", kind), {"type": "measure", "field": "image"}))
+
+
+def test_a_recording_may_be_a_tensor_of_bfloat16(code):
+    [found] = run(chain(python(code, "sound"), {"type": "measure", "field": "audio"}))
+    assert found["duration"] == 2
+
+
+@pytest.mark.parametrize(("name", "kind"), [("later", "coroutine"), ("yields", "generator")])
+def test_a_filter_that_gives_no_answer_does_not_keep_everything(code, tmp_path, name, kind):
+    keeps = {"type": "filter", "fn": f"{code.__name__}:{name}"}
+    with pytest.raises(feedline.SpecError, match=f"got a {kind} from"):
+        run(chain(table(tmp_path, "rows", n=[1]), keeps, runner={"on_error": "skip"}))
