@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import json
+import sys
 
 import pytest
+import torch
 from support.exporting import export, files, manifest
 from support.helpers import chain, run, table, through_json
 from support.transforming import batch, column, functions
@@ -135,9 +137,41 @@ def test_an_export_is_written_again_when_its_format_changes(tmp_path, name):
         ("(folder / part.name).touch()", "must go through all pieces"),
         ("list(pieces)", "put its files in `folder`"),
         (WRITES.replace("part.name", "'all'"), 'cannot name a file "all"'),
+        (f"return {WRITES}", "must return None, or a dict of JSON values"),
+        (f"return dict(size={WRITES}, folder=folder)", "must return None, or a dict of JSON"),
+        pytest.param(
+            "self.out = open(folder / part.name, 'w'); self.out.write(str(list(pieces)))",
+            "left s0-0000",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs /proc"),
+        ),
     ],
 )
 def test_a_format_that_would_lose_rows_is_an_error(tmp_path, name, body, words):
     functions(tmp_path, WRITER.format(name=name, body=body), name)
     assert words in export(tmp_path, chain(table(tmp_path, "in", n=range(6))), name, code=1).stderr
     assert "manifest.json" not in files(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("finished", "more"), [("None", {}), ("{'all.txt': 'é'}", {"all.txt"})])
+def test_a_format_may_tell_numpy_numbers_and_finish_with_text(tmp_path, name, finished, more):
+    body = (
+        f"return dict(size=np.int64({WRITES}))\n"
+        f"    def finish(self, receipts, prefix): return {finished}"
+    )
+    functions(tmp_path, "import numpy as np" + WRITER.format(name=name, body=body), name)
+    export(tmp_path, chain(table(tmp_path, "in", n=range(6))), name)
+    assert manifest(tmp_path / "out")["parts"][1]["facts"] == {"size": 6}
+    written = {n: path.read_bytes() for n, path in files(tmp_path / "out").items() if "all" in n}
+    assert written == dict.fromkeys(more, "é".encode())
+
+
+@pytest.mark.parametrize("members", [{"keeps": "text"}, {"rows_per_file": 0}])
+def test_a_format_that_could_hold_no_field_or_row_is_refused(name, members):
+    with pytest.raises((TypeError, ValueError), match=f"Own.{min(members)} must be"):
+        feedline.register(name)(type("Own", (feedline.Writer,), members))
+
+
+def test_a_reader_may_declare_bfloat16(source):
+    spec = source([[1.5, -2]], "{'v': row}", "{'v': Field('array', 'bfloat16', (2,))}")
+    [found] = feedline.load(chain(spec))
+    torch.testing.assert_close(found["v"], torch.tensor([1.5, -2]).bfloat16(), rtol=0, atol=0)

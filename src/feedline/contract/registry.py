@@ -105,6 +105,10 @@ def register(name: str) -> Callable[[C], C]:
 
     def decorate(stage: C) -> C:
         if isinstance(stage, type) and issubclass(stage, Writer):
+            if isinstance(stage.keeps, str):
+                raise TypeError(f"{stage.__name__}.keeps must be a tuple: ({stage.keeps!r},)")
+            if not stage.rows_per_file >= 1:
+                raise ValueError(f"{stage.__name__}.rows_per_file must be at least 1")
             writers.add(name, stage)
         elif not (isinstance(stage, type) and issubclass(stage, Stage)):
             bases = "feedline.Stage or feedline.Writer"

@@ -180,7 +180,8 @@ class _Export:
     def _finish(self, ledger: Ledger, done: Done, prefix: str) -> dict[str, Any]:
         order = sorted(done, key=lambda key: (self.settings.outputs.index(key[0]), key[1]))
         receipts, files = [done[key] for key in order], []
-        more = self.form.finish(receipts, prefix)
+        given: dict[str, bytes | str] = {**(self.form.finish(receipts, prefix) or {})}
+        more = {name: it.encode() if isinstance(it, str) else it for name, it in given.items()}
         names = Counter([manifest.NAME, *more, *(f["name"] for r in receipts for f in r.files)])
         if wrong := [name for name in names if names[name] > 1 or _OUTSIDE.search(name)]:
             raise FeedlineError(

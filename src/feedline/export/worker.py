@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,8 +76,8 @@ class Worker:
                     for run in runs or [part]
                     for piece in _Pieces(graph, form, run).all(means, receipt)
                 )
-                receipt.facts = dict(form.write(part, pieces, scratch) or {})
-                receipt.carried = receipt.facts.pop("carried", None)
+                receipt.facts, receipt.carried = _facts(form, form.write(part, pieces, scratch))
+                _check_closed(form, scratch)
                 made = sorted(path for path in scratch.rglob("*") if path.is_file())
                 drawn = receipt.rows + len(receipt.skipped)
                 unread = runs.facts is None if runs else drawn < len(part.rows)
@@ -208,6 +210,31 @@ def _known_by(graph: Graph, settings: Settings) -> tuple[str, str]:
 def check_skipped(graph: Graph, skipped: Sequence[str]) -> None:
     if len(skipped) > (limit := graph.context.runner.max_errors):
         check_allowed(DataError(skipped[limit]), len(skipped), graph.context.runner)
+
+
+def _facts(form: Writer, returned: Any) -> tuple[dict[str, Any], Any]:
+    """Return what `write` told, as a resume would read it back, and what it carries."""
+    try:
+        facts = {**(returned or {})}
+        carried = facts.pop("carried", None)
+        return json.loads(json.dumps(facts, default=lambda each: each.tolist())), carried
+    except (TypeError, AttributeError):
+        raise FeedlineError(
+            f"the {form.type_name} format's `write` returned {returned!r:.80}. It must return "
+            "None, or a dict of JSON values."
+        ) from None
+
+
+def _check_closed(form: Writer, folder: Path) -> None:
+    """An open file may lack its end, and would be published with the checksum of the rest."""
+    folder = folder.resolve()
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if (path := link.readlink()).is_relative_to(folder) and path.is_file():
+                raise FeedlineError(
+                    f"the {form.type_name} format's `write` left {path.name} open. Close every "
+                    "file before it returns."
+                )
 
 
 def _size(table: Table) -> int:
