@@ -1,31 +1,28 @@
 """What a plugin's author is told of each common slip."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.helpers import chain, run, table
+import torch
+from support.helpers import chain, plain, run, table, through_json
+from support.plugins import plugin
 from support.transforming import batch, column
 
 import feedline
+from feedline import Field
 
-_numbers = itertools.count()
 IN_LANES = [batch(2), {"type": "lanes", "count": 2}, {"type": "take", "count": 20}]
 
 
-def plugin(base, **members):
-    name = f"_slip_{next(_numbers)}"
-    feedline.register(name)(type(name, (base,), members))
-    return {"type": name}
+def source(give, rows=6, **members):
+    return plugin(feedline.Source, rows=rows, read_rows=lambda _, at, names: give(at), **members)
 
 
-def source(give, **members):
-    return plugin(feedline.Source, rows=6, read_rows=lambda _, rows, names: give(rows), **members)
-
-
-def transform(give):
-    names = {"reads": lambda _: ["id"], "writes": lambda _: ["n"]}
+def transform(give, fields=("n",)):
+    names = {"reads": lambda _: ["id"], "writes": lambda _: fields}
     return plugin(feedline.Transform, compute=lambda _, got, chunk: give(got["id"]), **names)
 
 
@@ -50,6 +47,123 @@ def test_columns_of_the_wrong_form_are_refused(rows, kind, give, message):
     stages = [source(give)] if kind is source else [rows, transform(give)]
     with pytest.raises(feedline.DataError, match=rf"_slip_\d+\) {message}"):
         run(chain(*stages, batch(3)))
+
+
+def giving(kind, rows, give, **fields):
+    """Return stages of one kind that give `n`, a function of each row's number."""
+    options = {"fields": fields} if fields else {}
+    made = kind(lambda ids: {"n": (give(int(each)) for each in plain(ids))}, **options)
+    return [{**made, "fields": ["n"]}] if kind is source else [rows, made]
+
+
+@pytest.mark.parametrize("kind", [source, transform])
+def test_an_error_on_one_row_names_it_and_can_be_skipped(rows, kind):
+    stages = [*giving(kind, rows, lambda n: 12 // (4 - n)), batch(3)]
+    with pytest.raises(feedline.DataError, match=r"row 4.*raised ZeroDivisionError") as caught:
+        run(chain(*stages))
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert column(run(chain(*stages, runner={"on_error": "skip"})), "n") == [3, 4, 6, 12, 0, -12]
+
+
+def test_a_source_whose_disk_fails_is_not_planned_around(tmp_path):
+    reads = source(lambda rows: {"n": [len((tmp_path / "gone").read_bytes()) for _ in rows]})
+    spec = chain(reads, {"type": "filter", "field": "n", "min": 1}, runner={"on_error": "skip"})
+    with pytest.raises(feedline.DataError, match="read_rows raised FileNotFoundError"):
+        run(spec)
+
+
+@pytest.mark.parametrize("kind", [source, transform])
+@pytest.mark.parametrize(
+    ("field", "give", "expected"),
+    [
+        (Field("array", "float32"), lambda n: n / 2, torch.arange(6) / 2),
+        (Field("array", "int8"), np.int64, torch.arange(6, dtype=torch.int8)),
+        (Field("array", "bfloat16"), float, torch.arange(6).bfloat16()),
+        (Field("array", "bool", (2,)), lambda n: [1, 0], torch.tensor([[True, False]] * 6)),
+        (
+            Field("array", "float16", (None, 2)),
+            lambda n: [[1, 1]] * (n % 2),
+            torch.tensor([[[0, 0]], [[1, 1]]] * 3).half(),
+        ),
+    ],
+    ids=lambda each: str(each) if isinstance(each, Field) else "",
+)
+def test_values_get_the_type_that_was_declared(rows, kind, field, give, expected):
+    [found] = feedline.load(chain(*giving(kind, rows, give, n=field), batch(6)))
+    torch.testing.assert_close(found["n"], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [source, transform])
+@pytest.mark.parametrize(
+    ("field", "good", "bad"),
+    [
+        *((Field("array", "uint8"), 1, bad) for bad in (1.5, 256, -1, None, "1", [1])),
+        *((Field("array", "int64", (2,)), [1, 2], bad) for bad in (1, [1], [[1], [2]])),
+        (Field("array", "int64", (None, 2)), [[1, 2]], [[1, 2, 3]]),
+    ],
+    ids=str,
+)
+def test_a_value_that_is_not_as_declared_is_a_bad_row(rows, kind, field, good, bad):
+    stages = giving(kind, rows, lambda n: bad if n == 4 else good, n=field)
+    words = re.escape(f'"n" is declared as {field}, but is {bad!r}')
+    with pytest.raises(feedline.DataError, match=f"row 4.*{words}"):
+        run(chain(*stages, batch(3)))
+
+
+@pytest.mark.parametrize("kind", [source, transform])
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ("int64", "as 'int64', which is not a Field"),
+        (Field("int64"), "with the unknown kind 'int64'"),
+        (Field("array", np.int32), "with the dtype <class 'numpy.int32'>"),
+        (Field("array", "int64", (-1,)), "with the shape (-1,)"),
+        (Field("array", "int64", [None]), "with the shape [None]"),
+    ],
+)
+def test_a_type_that_means_nothing_is_found_without_data(rows, kind, field, message):
+    [found] = feedline.validate(chain(*giving(kind, rows, int, n=field)))
+    assert found.code == "bad-plugin"
+    assert f'declares "n" {message}' in found.message
+
+
+@pytest.mark.parametrize("method", ["reads", "writes", "removes"])
+def test_text_in_place_of_a_list_of_names_is_refused(rows, method):
+    [found] = feedline.validate(chain(rows, plugin(feedline.Transform, **{method: lambda _: "id"})))
+    assert (found.code, found.help) == ("bad-plugin", "return ['id']")
+
+
+@pytest.mark.parametrize("count", [None, -1, 6.0, "6", [0, 1]])
+def test_a_source_must_say_how_many_rows_it_has(count):
+    late = source(dict, open=lambda stage: setattr(stage, "rows", count))
+    with pytest.raises(feedline.SpecError, match=re.escape(f"has rows = {count!r}")):
+        feedline.load(chain(late))
+
+
+@pytest.mark.parametrize("count", [np.int64(6), property(lambda _: np.int32(6))])
+def test_a_count_of_rows_of_any_integer_type_can_be_saved(count):
+    counted = source(lambda rows: {"n": rows}, count)
+    with feedline.load(chain(counted, batch(2))) as loader:
+        next(iter(loader))
+        loader.load_state_dict(through_json(loader.state_dict()))
+        assert column(map(plain, loader), "n") == [2, 3, 4, 5]
+
+
+def test_a_digest_that_cannot_be_saved_is_named(rows):
+    with pytest.raises(feedline.SpecError, match="from identity that cannot be saved"):
+        feedline.load(chain(source(dict, identity=lambda _: b"\0"))).state_dict()
+    marked = plugin(feedline.Transform, apply=lambda _, sample: sample, fingerprint=lambda _: {1})
+    with pytest.raises(feedline.SpecError, match="from fingerprint that cannot be saved"):
+        feedline.load(chain(rows, marked, {"type": "cache"}))
+
+
+def test_a_source_may_change_its_row_numbers_and_ignore_the_names():
+    def give(rows):
+        rows += 10
+        return {"n": rows, "more": rows}
+
+    spec = chain({**source(give), "fields": ["n"]}, {"type": "filter", "field": "n", "min": 14})
+    assert run(spec) == [{"n": 14}, {"n": 15}]
 
 
 def test_a_source_that_lacks_a_field_says_what_it_gave():

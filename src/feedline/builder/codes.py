@@ -102,6 +102,9 @@ _WIRING = {
     "shadowed-type": _warning(
         "A plugin has the name of a newer built-in stage or export format, and is used instead."
     ),
+    "wrong-size": _warning(
+        "A plugin changes the number of items but describes the same size, so `len` is wrong."
+    ),
     "early-output": _warning("`output` names a stage that comes before the batching."),
     "overlapping-slices": _warning(
         "Two outputs read splits that share rows, or the default output has the same split as "

@@ -13,10 +13,11 @@ from feedline.builder.blueprint import Blueprint, crashed
 from feedline.builder.jobs import is_remote, run_jobs
 from feedline.builder.levels import check_levels
 from feedline.builder.stand_in import CERTAIN, stand_in
+from feedline.contract.declared import described
 from feedline.contract.hooks import Demands, Job, jobs_of
 from feedline.contract.options import check_held
 from feedline.contract.order import planned
-from feedline.contract.source import Source
+from feedline.contract.source import Source, check_rows
 from feedline.contract.stage import Consumer, Context, Stage
 from feedline.contract.upstream import Lookups, Upstream, lookups
 from feedline.contract.windowed import Windowed
@@ -74,8 +75,7 @@ class Graph:
                 run(_listed_jobs(ready))
                 for stage in ready:
                     with _blamed(stage):
-                        stage.open()
-                    stage.stream = stage.describe()
+                        open_stage(stage)
             self.branches = branches(self.output)
         except SpecError as error:
             raise self.located(error) from error.__cause__
@@ -153,7 +153,7 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
             stage = node.stage(name, node.config, list(filter(None, inputs)), context)
             check_levels(stage)
             _check_window(stage)
-            stage.stream = stage.describe()
+            stage.stream = described(stage)
         except SpecError as error:
             blueprint.report(each for each in error.diagnostics if sound or each.code in CERTAIN)
             return stand_in(blueprint, name, inputs, context)
@@ -191,15 +191,27 @@ def checked_graph(blueprint: Blueprint, output: str) -> Graph:
     return graph
 
 
+def open_stage(stage: Stage) -> None:
+    stage.open()
+    if isinstance(stage, Source):
+        check_rows(stage)
+    stage.stream = described(stage)
+
+
 def _check_window(stage: Stage) -> None:
     """Here, since a plugin's `describe` need not call its base class's."""
     size = getattr(stage.config, "window", None)
     if isinstance(stage, Windowed) and isinstance(size, int):
+        if size < 1:
+            raise stage.fault("bad-value", f"has a window of {size}", "use 1 or more", "window")
         check_held(stage, size, "window")
 
 
 def _demand(stage: Stage, names: set[str]) -> None:
-    names = stage.demand(names) if isinstance(stage, Demands) else names | set(stage.asks())
+    if isinstance(stage, Demands):
+        names = stage.demand(names)
+    else:
+        names = names | ({asked} if isinstance(asked := stage.asks(), str) else set(asked))
     for each in stage.inputs:
         _demand(each, names)
 
@@ -223,7 +235,7 @@ def _listed_jobs(stages: Sequence[Stage]) -> list[Job]:
         with _blamed(stage):
             if stage.inputs:
                 _check_window(stage)
-                stage.stream = stage.describe()
+                stage.stream = described(stage)
             return [partial(_do, stage, job) for job in jobs_of(stage)]
 
     remote = {stage.name: partial(ask, stage) for stage in stages if is_remote(stage)}

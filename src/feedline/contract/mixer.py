@@ -118,11 +118,10 @@ class Mixer(Repeats):
         if left:
             picks = np.full(min(left, count), current)
         else:
-            if not state["active"].any() or not len(picks := self.choose(step, -(-count // run))):
+            if not state["active"].any() or not len(picks := self._chosen(step, -(-count // run))):
                 return None
             if run > 1:
                 picks = picks[np.arange(min(count, len(picks) * run)) // run]
-        picks = np.array(picks, np.int64)
         if not (served := self._served(step, picks)):
             return self._exhausted(step, int(picks[0]), bool(left))
         picks = picks[:served]
@@ -155,11 +154,18 @@ class Mixer(Repeats):
             self._wired = self.config, [name for _, name in self.config.wires()]
         return self._wired[1]
 
+    def _chosen(self, step: Step, turns: int) -> Ints:
+        chosen: Any = self.choose(step, turns)
+        given = np.atleast_1d([] if chosen is None else chosen)
+        whole = given.dtype.kind in "biu" or (given.dtype.kind == "f" and not (given % 1).any())
+        picks = given.astype(np.int64) if whole and given.ndim == 1 else np.full(1, -1)
+        # Negative numbers look large too.
+        if picks.view(np.uint64).max(initial=0) >= len(self.inputs):
+            raise self._bad_choice(f"an input that is not one of 0 to {len(self.inputs) - 1}")
+        return picks
+
     def _served(self, step: Step, picks: Ints) -> int:
         """Return how many of the picks come before the first that finds its input empty."""
-        # Negative numbers look large too.
-        if picks.ndim != 1 or picks.view(np.uint64).max() >= len(self.inputs):
-            raise self._bad_choice(f"an input that is not one of 0 to {len(self.inputs) - 1}")
         served, counts = len(picks), np.bincount(picks)
         for at in counts.nonzero()[0].tolist():
             if (have := step.inputs[at].available(int(counts[at]))) < counts[at]:

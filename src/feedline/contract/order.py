@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from feedline.contract.declared import check_planned, is_plugin
 from feedline.contract.hooks import Regroups, Repeats, excludes
 from feedline.contract.scheduled import Scheduled
 from feedline.contract.stage import Stage
@@ -19,6 +20,8 @@ from feedline.plan.planner import begin
 from feedline.plan.reader import Reader
 from feedline.plan.snapshots import Epoch, Revision
 from feedline.plan.step import Step
+
+_MOST_IDLE = 20_000
 
 
 class StageOrder:
@@ -39,6 +42,8 @@ class StageOrder:
         if not isinstance(chunk, Chunk | None):
             message = f"planned a {type(chunk).__name__}, which is not a Chunk"
             raise stage.fault("bad-plugin", message, "choose items with chunk.take(positions)")
+        if chunk and is_plugin(stage):
+            check_planned(stage, chunk)
         if stage.context.widths_vary and chunk and mixes_widths(chunk):
             help = "extend feedline.Windowed, whose windows end where the length changes"
             raise stage.fault("bad-plugin", "put rows of two lengths into one batch", help)
@@ -70,8 +75,12 @@ class StageOrder:
             return int(self.stage.upstream.tokens(chunk).sum())
         return int(lengths[lengths >= 0].sum()) + self.tokens(chunk.select(lengths < 0), False)
 
-    def check_progress(self, consumed: int) -> None:
+    def check_progress(self, consumed: int, idle: int) -> None:
         stage = self.stage
+        if idle > _MOST_IDLE + len(stage.inputs) and stage.inputs and is_plugin(stage):
+            message = f"has read, given and dropped nothing in {_MOST_IDLE:,} calls"
+            help = "return None from plan at the end, and carry nothing out of the last window"
+            raise stage.fault("bad-plugin", message, help)
         if consumed > 100_000 and stage.stream.endless:
             rows = sum(_rows_at_most(stage.context.sources[each]) for each in stage.source_ids)
             if consumed > 4 * rows:
@@ -142,5 +151,4 @@ def _rows_at_most(source: Any) -> int:
 
 
 def _may_change(stage: Stage) -> bool:
-    plugin = not type(stage).__module__.startswith("feedline.")
-    return stage.planned and (plugin or excludes(stage))
+    return stage.planned and (is_plugin(stage) or excludes(stage))

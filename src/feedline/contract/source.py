@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import pydantic
 
+from feedline.contract.declared import check_fields, conformed, is_plugin, json_safe
 from feedline.contract.stage import Context, Stage, StageConfig
 from feedline.contract.stalls import watched
 from feedline.contract.upstream import Lookups, checked
@@ -23,7 +24,7 @@ from feedline.data.fields import ANY, Field, Fields
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.data.values import keys_of, sizes_of
-from feedline.errors import DataError, suggest
+from feedline.errors import DataError, FeedlineError, suggest
 from feedline.plan.step import Step
 from feedline.spec.model import Count, Options
 from feedline.util.keys import random_key
@@ -90,7 +91,8 @@ class Source(Lookups, Stage):
     incidental = frozenset({"fields"})
 
     fields: Fields = {ANY: Field()}
-    """A `Field` for each name. Set it in `open`, or on the class so that validation knows it."""
+    """A `Field` for each name. Set it in `open`, or on the class so that validation knows it.
+    Numbers are given the declared type, and a row that does not fit it is a bad sample."""
     rows: int | None = None
     """The number of rows. Set it in `open`."""
     bad_rows = 0
@@ -106,7 +108,7 @@ class Source(Lookups, Stage):
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         """Return the named fields (None: all) of these rows. Called on several threads at once."""
-        raise NotImplementedError
+        raise self.fault("bad-plugin", "cannot be read", "write read_rows(self, rows, names)")
 
     def row_sizes(self, rows: Ints, name: str) -> Array:
         return sizes_of(_read(self, rows, [name])[name], name)
@@ -130,6 +132,7 @@ class Source(Lookups, Stage):
     # The stage contract.
 
     def describe(self) -> Stream:
+        check_fields(self, self.fields)
         fields = self._offered()
         if self.config.fields:
             for at, name in enumerate(self.config.fields):
@@ -145,7 +148,8 @@ class Source(Lookups, Stage):
         return ""
 
     def signature(self) -> dict[str, Any]:
-        data = {"rows": self.rows, "digest": self.identity()}
+        rows = self.rows and int(self.rows)
+        data = {"rows": rows, "digest": json_safe(self, "identity", self.identity())}
         if self.bad_rows:
             data["bad_rows"] = self.bad_rows
         return {**super().signature(), "data": data}
@@ -173,7 +177,7 @@ class Source(Lookups, Stage):
             yield Chunk.of(self.id, self._rows_at(np.arange(start, min(start + (1 << 18), size))))
 
     def read(self, chunk: Chunk, names: Collection[str] | None) -> Table:
-        foreign = self.type_name == "python" or not type(self).__module__.startswith("feedline.")
+        foreign = self.type_name == "python" or is_plugin(self)
         with watched(self, chunk) if foreign else nullcontext():
             return _read(self, chunk.row, self.config.fields if names is None else names)
 
@@ -268,11 +272,34 @@ def samples_in(source: Source) -> int | None:
     return source.stream.size if source.stream.level == "samples" else len(source._kept())
 
 
+def check_rows(source: Source) -> None:
+    """Call it once a source is open. One that plans its own order needs no number of rows."""
+    rows: Any = source.rows
+    if hasattr(rows, "__index__") and rows >= 0:
+        # JSON takes no NumPy integer. Set like this, since `rows` may be a property.
+        vars(source)["rows"] = int(rows)
+    elif rows is not None or type(source).plan is Source.plan:
+        help = "set self.rows to the number of rows, in open"
+        raise source.fault("bad-plugin", f"has rows = {rows!r:.60}", help)
+
+
 def _read(source: Source, rows: Ints, names: Collection[str] | None) -> Table:
-    table = checked(source, source.read_rows(rows, names), len(rows))
-    if names is None:
-        return table
-    if lacking := [name for name in names if name not in table]:
+    if not is_plugin(source):
+        return _named(source, source.read_rows(rows, names), len(rows), names)
+    try:
+        # A copy, since the plan's own must not change.
+        table = _named(source, source.read_rows(rows.copy(), names), len(rows), names)
+    except FeedlineError:
+        raise
+    except Exception as error:
+        message = f"read_rows raised {type(error).__name__}: {error}"
+        raise DataError(message, transient=isinstance(error, OSError | MemoryError)) from error
+    return conformed(table, source.fields)
+
+
+def _named(source: Source, given: Any, rows: int, names: Collection[str] | None) -> Table:
+    table = checked(source, given, rows)
+    if lacking := [name for name in names or () if name not in table]:
         help = suggest(lacking[0], table, "It gave")
         raise DataError(f'{source} gave no field "{lacking[0]}"; {help}')
-    return table
+    return table if names is None else {n: each for n, each in table.items() if n in names}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.bad_samples import plan_sound
+from feedline.contract.declared import check_fields, conformed, is_plugin, json_safe
 from feedline.contract.early import Early, distinct
 from feedline.contract.hooks import Demands
 from feedline.contract.stage import InputConfig
@@ -94,12 +95,17 @@ class Transform(Lookups, Demands):
 
     def describe(self) -> Stream:
         stream, reads, writes = self.inputs[0].stream, self.reads(), self.writes()
+        for method, names in ("reads", reads), ("writes", writes), ("removes", self.removes()):
+            if isinstance(names, str) and len(names) > 1:
+                message = f"returned text from {method}, and not a list of names"
+                raise self.fault("bad-plugin", message, f"return [{names!r}]")
         # Whole batches that were mixed may differ, and each is read with its own fields.
         every = [] if stream.level == "batches" else [n for n in stream.fields if n != ANY]
         for name in every if reads is None else reads:
             self.need(name, *self._option_naming(name))
         if not isinstance(writes, Mapping):
             writes = dict.fromkeys([ANY] if writes is None else writes, Field())
+        check_fields(self, writes)
         self._written = {name: replace(f, computed_by=self.name) for name, f in writes.items()}
         self._gone = set(self.removes()) - self._written.keys()
         kept = {} if ANY in writes else stream.fields
@@ -126,7 +132,7 @@ class Transform(Lookups, Demands):
 
     def signature(self) -> dict[str, Any]:
         if self._content is None:
-            self._content = self.fingerprint()
+            self._content = json_safe(self, "fingerprint", self.fingerprint())
         return {**super().signature(), "content": self._content}
 
     def plan(self, step: Step, count: int) -> Chunk | None:
@@ -169,13 +175,16 @@ class Transform(Lookups, Demands):
                 raise DataError(f'the sample has no field "{lacking[0]}"')
             with watched(self, chunk):
                 made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
+                # In here, since a column may be a generator that has yet to run.
+                made = checked(self, made, chunk.row_count)
+            made = conformed(made, self._written) if is_plugin(self) else made
         except DataError as error:
-            raise error.reworded(f"{self}: {error}") from error.__cause__
+            named = str(error).startswith(str(self))
+            raise error.reworded(str(error) if named else f"{self}: {error}") from error.__cause__
         except FeedlineError:
             raise
         except Exception as error:
             raise DataError(f"{self} raised {type(error).__name__}: {error}") from error
-        made = checked(self, made, chunk.row_count)
         if ANY not in self._written and chunk.row_count:
             self._check(made)
         return made

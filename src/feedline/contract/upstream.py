@@ -232,7 +232,7 @@ class Upstream:
         directory = self._directory(name) if len(self._inputs) > 1 else None
         if directory is None:
             return None
-        return chunk.refs[:, LENGTH] if self.level == "rows" else directory.lengths(chunk)
+        return chunk.refs[:, LENGTH].copy() if self.level == "rows" else directory.lengths(chunk)
 
     def _read_directly(self, chunk: Chunk, names: Collection[str] | None) -> Table | None:
         if names is None:
@@ -252,7 +252,8 @@ class Upstream:
         parts, places = self.split(chunk)
         answers = in_turns([partial(ask, stage, part) for stage, part in parts])
         if places is None:
-            return answers[0]
+            # Not a view of the plan, which a plugin might change in place.
+            return np.require(answers[0], requirements="O")
         return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]
 
 

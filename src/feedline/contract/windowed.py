@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 
 from feedline.contract.bad_samples import sifted, where
+from feedline.contract.declared import check_size, is_plugin
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Array, Ints
@@ -110,6 +111,8 @@ class Windowed(Stage):
             # The planner would take that for the end, and the rest of the input would be lost.
             help = "return the window's items, or feedline.Chunk.empty() if it gives none"
             raise self.fault("bad-plugin", "returned None from arrange", help)
+        if is_plugin(self) and isinstance(items, Chunk | None):
+            check_size(self, len(window), len(items or ()) + len(state.get("carry") or ()))
         return items
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:

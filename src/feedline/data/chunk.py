@@ -150,8 +150,14 @@ class Chunk:
         return Chunk(self.refs[start:stop], levels[1], levels[0], extras)
 
     def take(self, items: Ints) -> Chunk:
-        """Return the items at these positions, in this order."""
-        packs, batches = self.packs, self.batches
+        """Return the items at these positions, in this order; or those that a mask marks."""
+        packs, batches, items = self.packs, self.batches, np.asarray(items)
+        if items.ndim != 1:
+            raise ValueError(f"take needs a sequence of positions, not the shape {items.shape}")
+        grouped = packs is not None or batches is not None
+        if items.dtype != np.int64 or (grouped and items.min(initial=0) < 0):
+            # NumPy's indexing checks a mask's length, and counts negative places from the end.
+            items = np.arange(len(self))[items if len(items) else []]
         if batches is not None:
             batches, items = offsets.take(batches, items)
         if packs is not None:
@@ -173,8 +179,23 @@ class Chunk:
         return Chunk(self.refs[keep], levels[0], levels[1], extras)
 
     def batched(self, batches: Ints) -> Chunk:
-        """Group the items into batches at these offsets."""
-        return Chunk(self.refs, self.packs, batches, self.extras)
+        """Group the items into batches at these offsets, which rise from 0 to `len(self)`.
+
+        Empty batches are left out. To give only some of the items, `take` those first.
+        """
+        if self.batches is not None:
+            raise ValueError('these items are batches already: set accepts = ("samples", "rows")')
+        given, count = np.asarray(batches), len(self)
+        bounds = given.astype(np.int64, copy=False).ravel()
+        sizes = offsets.sizes(bounds)
+        ends = [*bounds[:1], *bounds[-1:]]
+        if ends != [0, count] or sizes.min(initial=0) < 0 or not np.array_equal(bounds, given):
+            raise ValueError(
+                f"the offsets of batches must be whole numbers that rise from 0 to {count}, the "
+                f"number of items, but they are {np.array2string(given, threshold=8)}"
+            )
+        bounds = bounds if sizes.all() else np.unique(bounds)
+        return Chunk(self.refs, self.packs, bounds, self.extras)
 
     def lowered(self, level: Level) -> Chunk:
         """Undo the grouping above `level`."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -28,6 +30,7 @@ VERSION = 2
 Node = dict[str, Any]
 _KEYS = {"format": str, "version": int, "epoch": int, "position": int, "stages": str}
 _SOURCE = 0xFFFFFFFF
+_TAGS = frozenset({"$array", "$refs", "$items", "$tuple"})
 
 
 def save(
@@ -46,6 +49,27 @@ def save(
     tree = {"lanes": cursor.lanes, "top": _described(laned)} if laned else lanes.pop(0)
     notes = {"removed": cursor.removed, "steered": cursor.steered, "corrected": corrected}
     body = {"seed": seed, "edited": cursor.edited, **tree, **_filled(notes)}
+    try:
+        return _written(cursor, version, body, lanes)
+    except TypeError as error:
+        trees = [body] if not laned else lanes.values()
+        nodes = (node for each in trees for node in revisions_in(each["top"]))
+        name = next((node["name"] for node in nodes if not _is_json(node.get("state"))), None)
+        if name is None:
+            raise
+        raise StateError(
+            f'the state of stage "{name}" cannot be saved: {error}. It may hold only JSON values, '
+            "NumPy arrays and chunks."
+        ) from None
+
+
+def _is_json(value: Any) -> bool:
+    with suppress(TypeError):
+        return bool(_text(value))
+    return False
+
+
+def _written(cursor: Cursor, version: int, body: Node, lanes: Mapping[int, Node]) -> Node:
     state = {
         "format": FORMAT,
         "version": version,
@@ -248,11 +272,13 @@ class Encoder:
             held = [each.saved(row) if hasattr(each, "saved") else None for each, row in pairs]
             return {**out, HELD: held} if any(held) else out
         if isinstance(value, np.ndarray):
-            return {"$array": value.tolist(), "dtype": value.dtype.name}
+            # An empty list does not tell its inner axes.
+            shape = {"shape": value.shape} if value.ndim > 1 and not value.size else {}
+            return {"$array": value.tolist(), "dtype": value.dtype.name, **shape}
         if isinstance(value, Mapping):
-            if all(isinstance(key, str) for key in value):
+            if all(isinstance(key, str) for key in value) and _TAGS.isdisjoint(value):
                 return {key: self._value(each) for key, each in value.items()}
-            # JSON would turn the keys into text.
+            # JSON would turn the keys into text, or they would pass for one of these tags.
             return {"$items": [self._value(list(pair)) for pair in value.items()]}
         if isinstance(value, list | tuple):
             items = [self._value(each) for each in value]
@@ -329,7 +355,10 @@ class Decoder:
         if not isinstance(value, dict):
             return value
         if "$array" in value:
-            return np.array(value["$array"], value["dtype"])
+            # NumPy names an array of text by its bits, and does not read that name.
+            dtype = re.sub(r"^str(\d*)", lambda bits: f"U{int(bits[1] or 0) // 32}", value["dtype"])
+            array = np.array(value["$array"], dtype)
+            return array.reshape(value.get("shape", array.shape))
         if "$refs" in value:
             refs = np.array(value["$refs"], np.int64).reshape(-1, 4)
             refs[:, ORIGIN] = refs[:, ORIGIN] & ~_SOURCE | self._ids[refs[:, ORIGIN] & _SOURCE]

@@ -41,8 +41,11 @@ class Order(Protocol):
     def tokens(self, chunk: Chunk, own: bool) -> int:
         """Count the tokens in its `own` items, or else in its inputs'."""
 
-    def check_progress(self, consumed: int) -> None:
-        """Raise if, having read so many items and given none, it never will give any."""
+    def check_progress(self, consumed: int, idle: int) -> None:
+        """Raise if, having read so many items and given none, it never will give any.
+
+        In its last `idle` calls it has not read or dropped any either.
+        """
 
 
 def add_drops(*parts: Drops) -> Drops:

@@ -139,13 +139,14 @@ def _restart(old: Snapshot, lap: int) -> Snapshot:
 
 def _advance(snapshot: Snapshot, count: int) -> tuple[Snapshot, Chunk, Snapshot]:
     """Plan until there are items or the pass ends. Return them, between their two snapshots."""
-    consumed = 0
+    consumed = idle = 0
     while True:
         chunk, after, more = _step(snapshot, count)
         if len(chunk) or after.ended:
             return snapshot, chunk, after
         consumed += more
-        snapshot.revision.order.check_progress(consumed)
+        idle = 0 if more or after.dropped is not snapshot.dropped else idle + 1
+        snapshot.revision.order.check_progress(consumed, idle)
         snapshot = after
 
 

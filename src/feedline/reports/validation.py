@@ -9,6 +9,7 @@ from functools import partial
 
 from feedline.builder import Blueprint, Graph, assemble
 from feedline.builder.blueprint import crashed
+from feedline.builder.graph import open_stage
 from feedline.builder.jobs import run_jobs
 from feedline.builder.lints import lints
 from feedline.contract.hooks import jobs_of
@@ -79,8 +80,7 @@ def _check_data(graph: Graph) -> None:
 def _open(source: Stage) -> None:
     try:
         run_jobs(jobs_of(source))
-        source.open()
-        source.describe()
+        open_stage(source)
     except DataError as error:
         raise error.at(str(source), source.name) from None
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from feedline.builder import Graph
+from feedline.contract.declared import is_plugin
 from feedline.contract.order import StageOrder
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
@@ -55,8 +56,7 @@ def state_after(graph: Graph, rows: int) -> dict[str, Any]:
 
 def _counts(stage: Stage) -> bool:
     allowed = _COUNTING.get(stage.type_name)
-    built_in = type(stage).__module__.startswith("feedline.")
-    return built_in and allowed is not None and stage.signature().keys() <= allowed
+    return not is_plugin(stage) and allowed is not None and stage.signature().keys() <= allowed
 
 
 def _moved(position: Position, count: int) -> Position | None:
