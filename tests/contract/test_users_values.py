@@ -2,7 +2,7 @@
 
 import pytest
 from support.helpers import chain, run, table
-from support.transforming import batch, functions, mapping
+from support.transforming import batch, column, functions, mapping
 
 import feedline
 
@@ -39,6 +39,9 @@ def picture(kind):
 
 def sound():
     return [{"audio": {"array": torch.zeros(40).bfloat16(), "sampling_rate": 20}}]
+
+def given(text):
+    return [{"v": eval(text)}] * 2
 
 async def later(sample):
     return False
@@ -95,3 +98,17 @@ def test_a_filter_that_gives_no_answer_does_not_keep_everything(code, tmp_path, 
     keeps = {"type": "filter", "fn": f"{code.__name__}:{name}"}
     with pytest.raises(feedline.SpecError, match=f"got a {kind} from"):
         run(chain(table(tmp_path, "rows", n=[1]), keeps, runner={"on_error": "skip"}))
+
+
+@pytest.mark.parametrize(
+    "value", [[2**63 + 1, 5], [2**63 + 1, -1], [2**53 + 1, 0.5], [float("inf"), 2**62 + 1]], ids=str
+)
+def test_large_integers_in_a_list_keep_their_digits(code, value):
+    source = python(code, "given", repr(value).replace("inf", "np.inf"))
+    assert column(run(chain(source, batch(2))), "v") == [value] * 2
+
+
+@pytest.mark.parametrize("change", ["to_sparse()", "to(torch.float8_e4m3fn)"])
+def test_tensors_that_cannot_be_stacked_stay_a_list(code, change):
+    [found] = feedline.load(chain(python(code, "given", f"torch.ones(2).{change}"), batch(2)))
+    assert [each.to_dense().float().tolist() for each in found["v"]] == [[1, 1]] * 2

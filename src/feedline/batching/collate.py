@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.batching.alignment import with_alignment
 from feedline.batching.branches import Branch
-from feedline.batching.delivery import Block, Delivery, Slab
+from feedline.batching.delivery import Block, Delivery, Slab, bytes_in
 from feedline.batching.filler import sound_rows
 from feedline.batching.pictures import is_picture, stacked
 from feedline.batching.shapes import row_bounds, shapes
@@ -146,9 +146,7 @@ def _size(block: Block, table: Table) -> int:
             )
         elif not isinstance(column := table.get(name, []), Spans):
             some = column[:16]
-            sizes = (
-                len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 0) for v in some
-            )
+            sizes = (bytes_in(each, 0) for each in some)
             # Twice over, for smaller blocks: glibc hands a thread's heap beyond 64 MB back to the
             # system as soon as it is free, and each block would fault it in again.
             size += 2 * (sum(sizes) // max(len(some), 1) + 64) * len(column)

@@ -40,24 +40,24 @@ Block = Mapping[str, Slab | list[Any]]
 """Several batches, key by key. A list holds each batch's finished value."""
 
 
-def _bytes_in(value: Any, depth: int = 6) -> int:
+def bytes_in(value: Any, depth: int = 6) -> int:
     if isinstance(value, str | bytes):
         return len(value)
     if hasattr(value, "element_size"):  # A sparse tensor has no `nbytes`.
         return int(value.numel() * value.element_size())
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | memoryview):
         return value.nbytes
     if not depth:
         return 8
     if isinstance(value, list | tuple) and len(value) > 16:
         some = value[:: len(value) // 8]
-        return sum(_bytes_in(each, depth - 1) for each in some) * len(value) // len(some)
+        return sum(bytes_in(each, depth - 1) for each in some) * len(value) // len(some)
     if isinstance(value, Mapping):
         value = value.values()
     elif not isinstance(value, list | tuple):
         slots = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
         value = [getattr(value, name, None) for name in slots]
-    return 8 + sum(_bytes_in(each, depth - 1) for each in value)
+    return 8 + sum(bytes_in(each, depth - 1) for each in value)
 
 
 class Buffers:
@@ -133,7 +133,7 @@ class Delivery:
 
     def weigh(self, batches: Sequence[Any]) -> int:
         """Return about how many bytes some finished batches hold."""
-        return sum(map(_bytes_in, batches))
+        return sum(map(bytes_in, batches))
 
     def receive(self, batch: Any) -> Any:
         """Return a batch to the caller, on the caller's thread."""

@@ -29,25 +29,26 @@ def is_tensor(value: Any) -> bool:
 def as_array(value: Any) -> Array:
     """As `np.asarray`, which takes no tensor that has a gradient, a device or bfloat16."""
     if is_tensor(value):
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy(force=True)
     return np.asarray(value)
 
 
 def _array(value: Any) -> Array | None:
     """Return a number, a flat list of numbers, an array or a tensor as an array; else None."""
-    if is_tensor(value):
-        value = as_array(value)
-    elif isinstance(value, list | tuple):
+    if listed := isinstance(value, list | tuple):
         if not value:
             return np.empty(0, np.int64)
         if not isinstance(value[0], _NUMBERS):
             return None
-    elif not isinstance(value, (np.ndarray, *_NUMBERS)):
+    elif not (isinstance(value, (np.ndarray, *_NUMBERS)) or is_tensor(value)):
         return None
     try:
-        array = np.asarray(value)
-    except ValueError:
+        array = as_array(value)
+    except (ValueError, TypeError):  # Such as uneven lists, or a sparse tensor.
+        return None
+    # Integers that no one type holds, such as 64-bit hashes, would be rounded to floats.
+    large = listed and array.dtype.kind == "f" and np.fmax.reduce(np.abs(array)) >= 2**53
+    if large and any(isinstance(n, int | np.integer) and int(n) != float(n) for n in value):
         return None
     return array if array.dtype in _CARRIED else None
 
