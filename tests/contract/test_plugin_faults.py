@@ -2,9 +2,12 @@
 
 import itertools
 import re
+import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 from support.helpers import chain, plain, run, table, through_json
@@ -245,3 +248,40 @@ def test_a_stage_that_plans_other_items_the_second_time_gives_no_state(rows):
     ended.append(True)
     with pytest.raises(feedline.FeedlineError, match='"s1" gave other items when it planned them'):
         loader.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("members", "hidden"),
+    [
+        ({"open": lambda stage: setattr(stage, "tokens", np.arange(6))}, "tokens(chunk)"),
+        ({"where": "train"}, "where(row)"),
+        ({"sizes": property(lambda stage: stage.unset)}, "sizes(chunk, name)"),
+        ({"close": lambda stage, file: None}, "close()"),
+        ({"_drawn": lambda stage, places: places}, "_drawn(places)"),
+        ({"where": lambda stage, row, more=0: ("own", row), "own": 1, "_subset": "en"}, None),
+    ],
+)
+def test_a_name_that_hides_a_method_is_told_on_loading(members, hidden):
+    spec = chain(source(lambda rows: {"n": rows}, **members))
+    with warnings.catch_warnings(record=True, action="always") as told:
+        feedline.load(spec)
+    found = [re.search(r"hides the method (.*)", str(each.message))[1] for each in told]
+    assert found == [hidden] * bool(hidden)
+
+
+def test_a_private_name_of_a_released_plugin_stays_its_own():
+    plain_one, named = (source(lambda rows: {"n": rows}, **own) for own in ({}, {"_subset": "en"}))
+    options = {"slice": [0, 0.5], "slice_seed": 3}
+    assert run(chain(named | options)) == run(chain(plain_one | options))
+
+
+@pytest.mark.parametrize(("kind", "value"), [(tuple[int, int], [1, 2]), (Path, "a"), (set, [])])
+def test_an_option_that_yaml_cannot_give_says_what_to_declare(kind, value):
+    config = pydantic.create_model("Config", __base__=feedline.Source.Config, own=(kind, ...))
+    [found] = feedline.validate(chain({**source(dict, Config=config), "own": value}))
+    assert "In the plugin, declare it as a list, a str" in found.help
+
+
+def test_a_source_that_takes_anothers_id_is_refused():
+    with pytest.raises(feedline.SpecError, match=r"sets self\.id"):
+        feedline.load(chain(source(dict, open=lambda stage: setattr(stage, "id", 1))))

@@ -102,6 +102,9 @@ _WIRING = {
     "shadowed-type": _warning(
         "A plugin has the name of a newer built-in stage or export format, and is used instead."
     ),
+    "hidden-method": _warning(
+        "A plugin's attribute or helper has the name of a method that Feedline may call."
+    ),
     "wrong-size": _warning(
         "A plugin changes the number of items but describes the same size, so `len` is wrong."
     ),

@@ -17,7 +17,7 @@ from feedline.contract.declared import described
 from feedline.contract.hooks import Demands, Job, jobs_of
 from feedline.contract.options import check_held
 from feedline.contract.order import planned
-from feedline.contract.source import Source, check_rows
+from feedline.contract.source import Source, check_opened
 from feedline.contract.stage import Consumer, Context, Stage
 from feedline.contract.upstream import Lookups, Upstream, lookups
 from feedline.contract.windowed import Windowed
@@ -194,7 +194,7 @@ def checked_graph(blueprint: Blueprint, output: str) -> Graph:
 def open_stage(stage: Stage) -> None:
     stage.open()
     if isinstance(stage, Source):
-        check_rows(stage)
+        check_opened(stage)
     stage.stream = described(stage)
 
 

@@ -37,6 +37,9 @@ _BOUNDS = {
     "string_too_short": "at least {min_length} long",
 }
 
+_PYTHON_TYPES = ("tuple_type", "set_type", "frozen_set_type", "is_instance_of")
+_NOT_IN_YAML = ", which YAML cannot hold. In the plugin, declare it as a list, a str or a Literal"
+
 
 def validate(
     model: type[M],
@@ -77,7 +80,8 @@ def validate(
             message = f'{subject} needs "{dotted(path)}"'
             found.append(Diagnostic("missing-option", message, about, where))
         elif own := [each for each in errors if each["type"] not in _BOUNDS | _KINDS]:
-            found.append(_refused(own[0]["msg"], data, path, at, subject))
+            advice = _NOT_IN_YAML if own[0]["type"] in _PYTHON_TYPES else ""
+            found.append(_refused(own[0]["msg"] + advice, data, path, at, subject))
         # Of a union's branches, the one that got furthest is the one that was meant.
         elif path not in parents:
             message, help = _mismatch(errors, dotted(path), _owner(model, path))

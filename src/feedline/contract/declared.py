@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, get_args
 
 from feedline.contract.stage import Stage
@@ -23,12 +25,37 @@ def is_plugin(stage: Stage) -> bool:
 
 
 def described(stage: Stage) -> Stream:
+    if is_plugin(stage):
+        _check_names(stage)
     stream = stage.describe()
     if not isinstance(stream, Stream) or stream.level not in _LEVELS:
         found = f'the level "{stream.level}"' if isinstance(stream, Stream) else f"{stream!r:.60}"
         help = "return super().describe(), changed with dataclasses.replace. Levels: "
         raise stage.fault("bad-plugin", f"describes {found}", help + ", ".join(_LEVELS))
     return stream
+
+
+def _check_names(stage: Stage) -> None:
+    """Only a warning, since the method that a name hides may never be called."""
+    base = next(each for each in type(stage).__mro__ if each.__module__.startswith("feedline."))
+    for name, method in inspect.getmembers(base, inspect.isfunction):
+        is_property = isinstance(getattr(type(stage), name), property | cached_property)
+        own = None if is_property else getattr(stage, name)
+        if name.startswith("__") or getattr(own, "__func__", own) is method:
+            continue
+        wanted = list(inspect.signature(method).parameters)[1:]
+        if name.startswith("_") or not _takes(own, len(wanted)):
+            message = f'has its own "{name}", which hides the method {name}({", ".join(wanted)})'
+            help = f"give it another name, unless it is meant to replace that of {base.__name__}"
+            stage.warn("hidden-method", message, help)
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def check_fields(stage: Stage, fields: Any) -> None:

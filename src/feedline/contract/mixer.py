@@ -118,7 +118,7 @@ class Mixer(Repeats):
         if left:
             picks = np.full(min(left, count), current)
         else:
-            if not state["active"].any() or not len(picks := self._chosen(step, -(-count // run))):
+            if not state["active"].any() or not len(picks := self.__chosen(step, -(-count // run))):
                 return None
             if run > 1:
                 picks = picks[np.arange(min(count, len(picks) * run)) // run]
@@ -154,14 +154,14 @@ class Mixer(Repeats):
             self._wired = self.config, [name for _, name in self.config.wires()]
         return self._wired[1]
 
-    def _chosen(self, step: Step, turns: int) -> Ints:
+    def __chosen(self, step: Step, turns: int) -> Ints:
         chosen: Any = self.choose(step, turns)
         given = np.atleast_1d([] if chosen is None else chosen)
         whole = given.dtype.kind in "biu" or (given.dtype.kind == "f" and not (given % 1).any())
         picks = given.astype(np.int64) if whole and given.ndim == 1 else np.full(1, -1)
         # Negative numbers look large too.
         if picks.view(np.uint64).max(initial=0) >= len(self.inputs):
-            raise self._bad_choice(f"an input that is not one of 0 to {len(self.inputs) - 1}")
+            raise self.__bad_choice(f"an input that is not one of 0 to {len(self.inputs) - 1}")
         return picks
 
     def _served(self, step: Step, picks: Ints) -> int:
@@ -174,7 +174,7 @@ class Mixer(Repeats):
 
     def _exhausted(self, step: Step, index: int, in_run: bool) -> Chunk | None:
         if not step.state["active"][index]:
-            raise self._bad_choice(f"input {index}, which has run out")
+            raise self.__bad_choice(f"input {index}, which has run out")
         reader = step.inputs[index]
         reader.finish()
         if reader.empty and self.needs_items(index):
@@ -186,7 +186,7 @@ class Mixer(Repeats):
         step.state["run"] = [index, 0]
         return Chunk.empty()
 
-    def _bad_choice(self, what: str) -> Exception:
+    def __bad_choice(self, what: str) -> Exception:
         help = 'choose must return numbers of inputs that step.state["active"] marks'
         return self.fault("bad-plugin", f"chose {what}", help)
 

@@ -164,7 +164,7 @@ class Source(Lookups, Stage):
             places = permute(step.shared_key, size, places)
         elif shuffle:
             slot, key = (self.name, "blocks"), step.shared_key
-            places = by_blocks(step, slot, key, self._block_bounds, shuffle.blocks, places)
+            places = by_blocks(step, slot, key, self.__block_bounds, shuffle.blocks, places)
         return Chunk.of(self.id, self._rows_at(places), self.visit(step))
 
     @staticmethod
@@ -223,7 +223,7 @@ class Source(Lookups, Stage):
             return places + kept.start if kept.start else places
         if self.config.shuffle is True:
             return self._drawn(places)
-        return self._subset[places]
+        return self.__subset[places]
 
     def _drawn(self, places: Ints) -> Ints:
         from feedline.kernels.random import permute
@@ -231,15 +231,16 @@ class Source(Lookups, Stage):
         key = random_key("slice", self.config.slice_seed)
         return permute(key, self.rows or 0, places + self._kept().start)
 
+    # With two underscores, since a released plugin may use the name with one.
     @cached_property
-    def _subset(self) -> Ints:
+    def __subset(self) -> Ints:
         return np.sort(self._drawn(np.arange(len(self._kept()))))
 
-    def _block_bounds(self) -> Ints:
+    def __block_bounds(self) -> Ints:
         kept = self._kept()
         if self.config.slice_seed is None:
             return np.clip(self.blocks(), kept.start, kept.stop) - kept.start
-        return np.searchsorted(self._subset, self.blocks())
+        return np.searchsorted(self.__subset, self.blocks())
 
 
 def by_blocks(
@@ -272,8 +273,11 @@ def samples_in(source: Source) -> int | None:
     return source.stream.size if source.stream.level == "samples" else len(source._kept())
 
 
-def check_rows(source: Source) -> None:
-    """Call it once a source is open. One that plans its own order needs no number of rows."""
+def check_opened(source: Source) -> None:
+    """One that plans its own order needs no number of rows."""
+    if not isinstance(source.id, int) or [source.id] != source.source_ids:
+        message = "sets self.id, by which its samples are known"
+        raise source.fault("bad-plugin", message, "give your attribute another name")
     rows: Any = source.rows
     if hasattr(rows, "__index__") and rows >= 0:
         # JSON takes no NumPy integer. Set like this, since `rows` may be a property.
