@@ -116,6 +116,8 @@ def test_a_window_that_holds_nothing_is_refused(rows):
 
     [found] = feedline.validate(chain(rows, arranges(lambda window: window, Config=Config)))
     assert "has a window of 0" in found.message
+    means_all = property(lambda stage: stage.config.window or 1000)
+    assert len(run(chain(rows, arranges(lambda it: it, Config=Config, window=means_all)))) == 6
 
 
 @pytest.mark.parametrize(("stop", "told"), [(4, True), (6, False)])
@@ -147,7 +149,9 @@ def mix(rows, choose):
     return {"stages": {"a": rows, "b": rows, "mix": {**mixer, "inputs": ["a", "b"]}}}
 
 
-@pytest.mark.parametrize("form", [int, float, bool, lambda at: [at], np.atleast_1d])
+@pytest.mark.parametrize(
+    "form", [int, float, bool, lambda at: [at], lambda at: np.array([at], object)]
+)
 def test_a_mixer_may_choose_in_any_plain_form_and_end_with_none(rows, form):
     found = run(mix(rows, lambda given: form(given % 2) if given < 5 else None))
     assert [each["id"] for each in found] == [0, 0, 1, 1, 2]

@@ -202,7 +202,7 @@ def _check_window(stage: Stage) -> None:
     """Here, since a plugin's `describe` need not call its base class's."""
     size = getattr(stage.config, "window", None)
     if isinstance(stage, Windowed) and isinstance(size, int):
-        if size < 1:
+        if stage.window < 1:
             raise stage.fault("bad-value", f"has a window of {size}", "use 1 or more", "window")
         check_held(stage, size, "window")
 

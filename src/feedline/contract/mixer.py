@@ -157,6 +157,7 @@ class Mixer(Repeats):
     def __chosen(self, step: Step, turns: int) -> Ints:
         chosen: Any = self.choose(step, turns)
         given = np.atleast_1d([] if chosen is None else chosen)
+        given = np.array(given.tolist()) if given.dtype == object else given
         whole = given.dtype.kind in "biu" or (given.dtype.kind == "f" and not (given % 1).any())
         picks = given.astype(np.int64) if whole and given.ndim == 1 else np.full(1, -1)
         # Negative numbers look large too.
