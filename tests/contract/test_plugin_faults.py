@@ -3,7 +3,6 @@
 import itertools
 import re
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import pydantic
 import pytest
 import torch
 from support.helpers import chain, plain, run, table, through_json
-from support.plugins import plugin
+from support.plugins import as_batches, plugin
 from support.transforming import batch, column
 
 import feedline
@@ -204,10 +203,6 @@ def test_a_transform_that_reads_no_field_is_called_for_each_sample(rows):
 
 def pairs(_, step, count):
     return (two := step.input.read(2)).batched(np.array([0, len(two)]))
-
-
-def as_batches(stage):
-    return replace(stage.inputs[0].stream, level="batches", size=None)
 
 
 def first_window(_, step, window, key, last):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.helpers import chain, plain, run, table, through_json
-from support.plugins import plugin
+from support.plugins import as_batches, plugin
 from support.transforming import batch, column
 
 import feedline
@@ -15,10 +15,6 @@ import feedline
 
 def unsized(stage):
     return replace(stage.inputs[0].stream, size=None)
-
-
-def as_batches(stage):
-    return replace(unsized(stage), level="batches")
 
 
 def arranges(make, describe=unsized, **members):

@@ -45,8 +45,8 @@ def bytes_in(value: Any, depth: int = 6) -> int:
         return len(value)
     if hasattr(value, "element_size"):  # A sparse tensor has no `nbytes`.
         return int(value.numel() * value.element_size())
-    if isinstance(value, np.ndarray | memoryview):
-        return value.nbytes
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
     if not depth:
         return 8
     if isinstance(value, list | tuple) and len(value) > 16:

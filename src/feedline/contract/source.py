@@ -132,7 +132,8 @@ class Source(Lookups, Stage):
     # The stage contract.
 
     def describe(self) -> Stream:
-        check_fields(self, self.fields)
+        if is_plugin(self):
+            check_fields(self, self.fields)
         fields = self._offered()
         if self.config.fields:
             for at, name in enumerate(self.config.fields):

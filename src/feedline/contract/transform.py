@@ -94,8 +94,9 @@ class Transform(Lookups, Demands):
     # The stage contract.
 
     def describe(self) -> Stream:
-        stream, reads, writes = self.inputs[0].stream, self.reads(), self.writes()
-        for method, names in ("reads", reads), ("writes", writes), ("removes", self.removes()):
+        stream = self.inputs[0].stream
+        reads, writes, removes = self.reads(), self.writes(), self.removes()
+        for method, names in ("reads", reads), ("writes", writes), ("removes", removes):
             if isinstance(names, str) and len(names) > 1:
                 message = f"returned text from {method}, and not a list of names"
                 raise self.fault("bad-plugin", message, f"return [{names!r}]")
@@ -105,9 +106,10 @@ class Transform(Lookups, Demands):
             self.need(name, *self._option_naming(name))
         if not isinstance(writes, Mapping):
             writes = dict.fromkeys([ANY] if writes is None else writes, Field())
-        check_fields(self, writes)
+        elif is_plugin(self):
+            check_fields(self, writes)
         self._written = {name: replace(f, computed_by=self.name) for name, f in writes.items()}
-        self._gone = set(self.removes()) - self._written.keys()
+        self._gone = set(removes) - self._written.keys()
         kept = {} if ANY in writes else stream.fields
         fields = {name: f for name, f in (kept | self._written).items() if name not in self._gone}  # type: ignore[operator]
         if not self.planned:

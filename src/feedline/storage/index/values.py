@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from feedline.data.columns import CODES, Column, Spans, unpacked
 from feedline.data.fields import Field, holds_ids
-from feedline.data.values import as_array, numeric
+from feedline.data.values import as_array, is_tensor, numeric
 from feedline.storage.index.writer import Encoded
 
 CODEC = "values-1"
@@ -78,9 +77,8 @@ def _tagged(value: Any, blobs: bytearray) -> Any:
     if isinstance(value, bytes):
         blobs += value
         return {"bytes": [len(blobs) - len(value), len(blobs)]}
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        return {"tensor": [_tagged(as_array(value), blobs), value.dtype == torch.bfloat16]}
+    if is_tensor(value):
+        return {"tensor": [_tagged(as_array(value), blobs), "bfloat16" in str(value.dtype)]}
     if isinstance(value, np.ndarray) and value.dtype.name in CODES:
         return {"array": [_tagged(value.tobytes(), blobs), value.dtype.str, value.shape]}
     raise TypeError(f"a value of type {type(value).__name__}")
