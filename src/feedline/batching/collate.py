@@ -29,6 +29,7 @@ from feedline.contract.stalls import watched
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import CARRIERS, CODES, Column, Spans, Table, bits, take, to_list
+from feedline.data.copies import copied
 from feedline.data.fields import ANY, INTEGERS, TOKENS, Field, find, holds_ids, prefix_of
 from feedline.data.offsets import Ints, Mask
 from feedline.data.per_token import IGNORE, ids_by_field
@@ -87,7 +88,7 @@ class Batcher:
         lost = partial(self._lost_mask, chunk)
         if layout.function:
             # It is given the samples as an output with no batching would give them.
-            rows = chunk.lowered("rows")
+            rows, table = chunk.lowered("rows"), copied(table)
             block = _Collator(
                 table, rows, replace(layout, single=None), self._is_variable, lost
             ).block()

@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.data import samples
 from feedline.data.columns import Spans
+from feedline.data.copies import snapshot
 from feedline.data.fields import ANY, Field, Fields
 from feedline.data.values import as_array
 from feedline.errors import DataError, FeedlineError
@@ -100,10 +101,11 @@ def checked(
     try:
         for sample in parse(stream):
             if not isinstance(sample, DataError):
-                samples.check(sample)
-                if ANY not in fields and (extra := sample.keys() - fields.keys()):
+                # Copied, since a reader may fill its lists and arrays again for each row.
+                row = snapshot(samples.checked(sample))
+                if ANY not in fields and (extra := row.keys() - fields.keys()):
                     raise DataError(f'"{min(extra)}" was yielded, but is not listed in fields')
-                sample = _typed(sample, fields)
+                sample = _typed(row, fields)
             yield sample
             count += 1
     except DataError as error:
@@ -131,9 +133,7 @@ def columns_of(rows: Sequence[Sample], fields: Fields, file: str) -> dict[str, A
     return found
 
 
-def _typed(sample: Sample, fields: Fields) -> Sample | DataError:
-    # Copied, since a reader may fill one dict, list or array again for each row.
-    row = {name: v.copy() if hasattr(v, "copy") else v for name, v in sample.items()}
+def _typed(row: dict[str, Any], fields: Fields) -> Sample | DataError:
     for name, field in fields.items():
         try:
             if name != ANY:

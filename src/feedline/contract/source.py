@@ -19,7 +19,7 @@ from feedline.contract.stalls import watched
 from feedline.contract.upstream import Lookups, checked
 from feedline.data import offsets
 from feedline.data.chunk import Chunk
-from feedline.data.columns import Table
+from feedline.data.columns import Table, take
 from feedline.data.fields import ANY, Field, Fields
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
@@ -107,7 +107,10 @@ class Source(Lookups, Stage):
     # What a source provides.
 
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
-        """Return the named fields (None: all) of these rows. Called on several threads at once."""
+        """Return the named fields (None: all) of these rows, which ascend and never repeat.
+
+        It is called on several threads at once.
+        """
         raise self.fault("bad-plugin", "cannot be read", "write read_rows(self, rows, names)")
 
     def row_sizes(self, rows: Ints, name: str) -> Array:
@@ -291,15 +294,16 @@ def check_opened(source: Source) -> None:
 def _read(source: Source, rows: Ints, names: Collection[str] | None) -> Table:
     if not is_plugin(source):
         return _named(source, source.read_rows(rows, names), len(rows), names)
+    # Ascending and each once, which HDF5 demands, and is how a database would answer anyway.
+    wanted, places = np.unique(rows, return_inverse=True)
     try:
-        # A copy, since the plan's own must not change.
-        table = _named(source, source.read_rows(rows.copy(), names), len(rows), names)
+        table = _named(source, source.read_rows(wanted, names), len(wanted), names)
     except FeedlineError:
         raise
     except Exception as error:
         message = f"read_rows raised {type(error).__name__}: {error}"
         raise DataError(message, transient=isinstance(error, OSError | MemoryError)) from error
-    return conformed(table, source.fields)
+    return {name: take(each, places) for name, each in conformed(table, source.fields).items()}
 
 
 def _named(source: Source, given: Any, rows: int, names: Collection[str] | None) -> Table:

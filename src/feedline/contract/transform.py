@@ -19,6 +19,7 @@ from feedline.contract.upstream import Lookups, checked
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.data.columns import Table, unpacked
+from feedline.data.copies import collected
 from feedline.data.fields import ANY, Field, Fields, find
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
@@ -64,11 +65,14 @@ class Transform(Lookups, Demands):
 
     def compute(self, table: Table, chunk: Chunk) -> Table:
         """Return the written fields of many rows. Write this if that beats `apply` on each."""
+        generators = map(samples.generator, self.seeds(chunk)) if self.random else None
+
+        def applied(sample: dict[str, Any]) -> dict[str, Any]:
+            rng = {"rng": next(generators)} if generators else {}
+            return samples.checked(self.apply(sample, **rng))
+
         given = followed(samples.of(table, chunk.row_count))
-        if self.random:
-            pairs = zip(given, map(samples.generator, self.seeds(chunk)), strict=True)
-            return samples.table([self.apply(sample, rng=rng) for sample, rng in pairs])
-        return samples.table([self.apply(sample) for sample in given])
+        return samples.table(collected(applied, given, str(self)))
 
     @property
     def random(self) -> bool:

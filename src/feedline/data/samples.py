@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline.data.columns import Column, Spans, Table
+from feedline.data.copies import copied
 from feedline.data.fields import INTEGERS, holds_ids
-from feedline.data.values import is_tensor
 from feedline.errors import DataError
-
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -22,7 +20,7 @@ def generator(seed: int) -> np.random.Generator:
 def values(name: str, column: Column) -> list[Any]:
     """Return a value for each row, of the type that a batch would hold."""
     if not isinstance(column, Spans):
-        # A function may append to a list, which a dataset or another sample holds too.
+        # A function may change in place what a dataset or another sample holds too.
         return copied(column)  # type: ignore[no-any-return]
     dtype = column.field.dtype
     if not column.field.shape and dtype in ("float16", "float32"):
@@ -33,19 +31,6 @@ def values(name: str, column: Column) -> list[Any]:
     return column.tolist()
 
 
-def copied(value: Any, arrays: bool = False, depth: int = 16) -> Any:
-    """Copy the lists and dicts in a value; and with `arrays`, those and tensors that can change."""
-    if type(value) is list and depth:
-        if _SCALARS.issuperset(map(type, value)):
-            return value.copy()
-        return [copied(each, arrays, depth - 1) for each in value]
-    if type(value) is dict and depth:
-        return {key: copied(each, arrays, depth - 1) for key, each in value.items()}
-    if arrays and type(value) is np.ndarray and value.flags.writeable:
-        return value.copy()
-    return value.clone() if arrays and is_tensor(value) else value
-
-
 def of(table: Table, rows: int) -> list[dict[str, Any]]:
     if not table:
         return [{} for _ in range(rows)]
@@ -53,18 +38,19 @@ def of(table: Table, rows: int) -> list[dict[str, Any]]:
     return [dict(zip(table, row, strict=True)) for row in zip(*lists, strict=True)]
 
 
-def table(samples: Sequence[Any]) -> Table:
+def table(samples: Sequence[dict[str, Any]]) -> Table:
     for sample in samples:
-        check(sample)
         if differing := sample.keys() ^ samples[0].keys():
             raise DataError(f'"{min(differing)}" was returned for only some samples')
     return {name: [sample[name] for sample in samples] for name in samples[0]} if samples else {}
 
 
-def check(result: Any) -> None:
+def checked(result: Any) -> dict[str, Any]:
+    """Return what users' code gave as a new dict, since it may fill its own again."""
     if not isinstance(result, Mapping):
         got = "None" if result is None else f"a {type(result).__name__}"
         hint = " A filter stage leaves samples out." if result is None else ""
         raise DataError(f"it must return a dict of fields, but returned {got}.{hint}")
     if odd := [name for name in result if not isinstance(name, str)]:
         raise DataError(f"the names of fields must be text, but one is {odd[0]!r}")
+    return dict(result)

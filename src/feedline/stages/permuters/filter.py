@@ -25,6 +25,7 @@ from feedline.contract.options import imported, need_key
 from feedline.contract.sieving import sieve
 from feedline.contract.stalls import watched
 from feedline.data import columns
+from feedline.data.copies import copied
 from feedline.data.fields import ANY, find
 from feedline.data.offsets import Array, Mask
 from feedline.errors import DataError
@@ -216,7 +217,7 @@ class Filter(Lookups, CorrectedOrder):
 
     def _call(self, item: Chunk) -> bool:
         table = self.upstream.read(item, None)
-        sample = {name: columns.to_list(column)[0] for name, column in table.items()}
+        sample = {name: copied(columns.to_list(column)[0]) for name, column in table.items()}
         try:
             with watched(self, item):
                 if not isinstance(kept := self._function(sample), Coroutine | Generator):

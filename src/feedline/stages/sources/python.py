@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import sys
 from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,8 +16,8 @@ from feedline.contract.hooks import Demands
 from feedline.contract.options import imported
 from feedline.data.chunk import HELD
 from feedline.data.columns import Table
+from feedline.data.copies import collected, copied
 from feedline.data.offsets import Array, Ints
-from feedline.data.samples import copied
 from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
 from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
@@ -126,7 +127,7 @@ class Python(Demands, Source):
     def read_rows(self, rows: Ints, names: Collection[str] | None) -> Table:
         if names is None and self._keys is None:
             self._find_keys()
-        return self._table(rows.tolist(), self._fetch(rows.tolist()), names)
+        return self._table(rows.tolist(), self._fetch(rows.tolist(), names), names)
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
         if self._iterable or not len(chunk):
@@ -197,7 +198,7 @@ class Python(Demands, Source):
         try:
             for value in data:
                 # It is held while the iterable goes on, which may fill its buffers again.
-                sample = copied(as_sample(value), arrays=True)
+                sample = copied(as_sample(value), math.inf)
                 if self._keys is None:
                     self._keys = list(sample)
                 yield sample
@@ -205,20 +206,21 @@ class Python(Demands, Source):
         except Exception as error:
             raise DataError(f"{self.at(row)}: the iterable raised {_told(error)}") from error
 
-    def _fetch(self, rows: list[int]) -> list[Sample]:
-        data, found = self._data, []
+    def _fetch(self, rows: list[int], names: Collection[str] | None = None) -> list[Sample]:
+        data = self._data
         with self._lock:
             if len(rows) > 1 and callable(getattr(data, "__getitems__", None)):
                 # On failure, the loop below finds the row to blame.
                 with suppress(Exception):
                     if len(together := data.__getitems__(list(rows))) == len(rows):
                         return [as_sample(together[at]) for at in range(len(rows))]
-            for row in rows:
-                try:
-                    found.append(as_sample(data[row]))
-                except Exception as error:
-                    raise DataError(f"{self.at(row)}: the dataset raised {_told(error)}") from error
-        return found
+            return collected(self._sample, rows, f"{self}: the dataset", names)
+
+    def _sample(self, row: int) -> Sample:
+        try:
+            return as_sample(self._data[row])
+        except Exception as error:
+            raise DataError(f"{self.at(row)}: the dataset raised {_told(error)}") from error
 
     def _find_keys(self) -> None:
         """The first sound sample decides the fields, so that they are the same on every rank."""

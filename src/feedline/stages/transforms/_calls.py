@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import samples
-from feedline.data.values import as_array
+from feedline.data.copies import collected, same, snapshot
 from feedline.errors import DataError
 from feedline.util import imports
 from feedline.util.keys import random_key
@@ -33,22 +32,23 @@ class Call:
     folder: Path
     seed_globals: bool = False
 
-    def __call__(self, task: tuple[Values, int]) -> Values:
+    def __call__(self, tasks: Iterable[tuple[Values, int]]) -> list[Values]:
+        return collected(self._once, tasks, self.target, batched=self.batched)
+
+    def _once(self, task: tuple[Values, int]) -> Values:
         if self.function is None:
             self.function = imports.load(self.target, [self.folder])
         given, seed = task
         count = len(next(iter(given.values()), ())) if self.batched else 1
-        fixed = {n: _copy(v) for n, v in given.items() if self.writes and n not in self.writes}
+        fixed = {n: snapshot(v) for n, v in given.items() if self.writes and n not in self.writes}
         rng = {"rng": samples.generator(seed)} if self.random else {}
         if self.seed_globals:
             _seed_globals(seed)
-        returned = self.function(given, **self.args, **rng)
-        samples.check(returned)
-        result = dict(returned)
+        result = samples.checked(self.function(given, **self.args, **rng))
         if self.batched:
             result = {name: _listed(name, value, count) for name, value in result.items()}
         for name, value in fixed.items():
-            if not _same(value, result.pop(name, given.get(name, value))):
+            if not same(value, result.pop(name, given.get(name, value))):
                 raise DataError(f'{self.target} changed "{name}", which is not listed in writes')
         return result
 
@@ -69,29 +69,3 @@ def _listed(name: str, values: Any, count: int) -> list[Any]:
     if len(found := list(values)) != count:
         raise DataError(f'"{name}" has {len(found)} values for {count} samples')
     return found
-
-
-def _copy(value: Any) -> Any:
-    """Copy whatever `_same` can see a change in."""
-    if isinstance(value, list | tuple):
-        return [_copy(each) for each in value]
-    if isinstance(value, dict):
-        return {key: _copy(each) for key, each in value.items()}
-    return copy.deepcopy(value) if hasattr(value, "shape") else value
-
-
-def _same(one: Any, other: Any) -> bool:
-    if one is other:
-        return True
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    if hasattr(one, "shape") or hasattr(other, "shape"):
-        if type(one) is not type(other):
-            one, other = as_array(one), as_array(other)
-        if one.shape != other.shape:
-            return False
-    # NaN differs from itself.
-    equal = (one == other) | ((one != one) & (other != other))
-    return bool(equal if isinstance(equal, bool) else equal.all())

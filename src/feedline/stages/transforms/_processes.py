@@ -6,6 +6,7 @@ from a daemon process, and from a script with no main guard, and no thread's loc
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import signal
@@ -16,12 +17,13 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from feedline.data.values import is_tensor
 from feedline.errors import DataError, FeedlineError
 
 _START = (
@@ -33,6 +35,23 @@ _START = (
 
 class WorkerError(FeedlineError):
     """The workers cannot run at all, so no sample is to blame."""
+
+
+class _Pickler(pickle.Pickler):
+    """Not that of multiprocessing, which would send tensors through shared memory."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not (is_tensor(value) and type(value) is (torch := sys.modules["torch"]).Tensor):
+            return NotImplemented
+        # A tensor's own pickle is slow, and holds all the memory that it is a view of.
+        with suppress(RuntimeError, TypeError):
+            return torch.from_numpy, (value.numpy(),)
+        return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
+
+
+def _pickled(value: Any) -> memoryview:
+    _Pickler(out := io.BytesIO(), 5).dump(value)
+    return out.getbuffer()
 
 
 class _Worker:
@@ -74,7 +93,7 @@ class Pool:
     def map(
         self, tasks: Sequence[Any], follow: Callable[[Callable[[], Any], int], None]
     ) -> list[Any]:
-        """Return the function's results, spreading the tasks over the workers that are free.
+        """Give the function a run of the tasks in each free worker, and join what it returns.
 
         `follow` is told how to see which task it waits for.
         """
@@ -87,7 +106,7 @@ class Pool:
         try:
             for at, worker in enumerate(workers):
                 with suppress(OSError):
-                    worker.line.send_bytes(pickle.dumps(tasks[at * size : (at + 1) * size], -1))
+                    worker.line.send_bytes(_pickled(tasks[at * size : (at + 1) * size]))
             replies = []
             for at, worker in enumerate(workers):
                 follow(partial(worker.position, at * size), len(tasks))
@@ -165,14 +184,14 @@ def serve(line: Connection, parent: int, note: int) -> None:
             line.send_bytes(_answer(function, line.recv_bytes(), note))
 
 
-def _answer(function: Callable[[Any], Any], tasks: bytes, note: int) -> bytes:
-    # Plain pickle, since that of multiprocessing would send tensors through shared memory.
-    try:
-        results = []
+def _answer(function: Callable[[Any], Any], tasks: bytes, note: int) -> bytes | memoryview:
+    def noted() -> Iterator[Any]:
         for at, task in enumerate(pickle.loads(tasks)):
             os.pwrite(note, at.to_bytes(8), 0)
-            results.append(function(task))
-        return pickle.dumps(results, -1)
+            yield task
+
+    try:
+        return _pickled(function(noted()))
     except Exception as error:
         where = "".join(traceback.format_tb(error.__traceback__))
         try:

@@ -115,11 +115,7 @@ class Map(Transform):
             ]
         else:
             tasks = list(zip(samples.of(table, count), seeds, strict=True))
-        found = (
-            self._pool.map(tasks, follow)
-            if self._pool
-            else [self._call(task) for task in followed(tasks)]
-        )
+        found = self._pool.map(tasks, follow) if self._pool else self._call(followed(tasks))
         made = samples.table(found)
         if self.config.batched:
             return {name: [v for part in parts for v in part] for name, parts in made.items()}  # type: ignore[union-attr]

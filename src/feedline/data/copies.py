@@ -1,0 +1,102 @@
+"""Keep samples apart from objects that users' code holds, and may change."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline.data.values import as_array, is_tensor
+from feedline.errors import FeedlineError
+
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+# Samples may share a large array, such as a volume from which each takes a patch.
+_MOST_BYTES = 4 << 20
+
+
+def copied(value: Any, most: float = _MOST_BYTES, depth: int = 16) -> Any:
+    """Copy Python's own containers, and the arrays and tensors of up to `most` bytes in them."""
+    if (kind := type(value)) in _SCALARS or not depth:
+        return value
+    if kind is list or kind is tuple:
+        if _SCALARS.issuperset(map(type, value)):
+            return value[:]
+        return kind([copied(each, most, depth - 1) for each in value])
+    if kind in (dict, OrderedDict, defaultdict):
+        twin = value.copy()
+        for key, each in value.items():
+            if type(each) not in _SCALARS:
+                twin[key] = copied(each, most, depth - 1)
+        return twin
+    if kind is np.ndarray:
+        return value.copy("K") if value.flags.writeable and value.nbytes <= most else value
+    if is_tensor(value):
+        return value.clone() if value.numel() * value.element_size() <= most else value
+    return value.copy() if kind in (bytearray, set, deque) else value
+
+
+def snapshot(value: Any) -> Any:
+    """Copy all that `same` can see a change in, whatever its size. A subclass becomes plain."""
+    if isinstance(value, list | tuple):
+        flat = _SCALARS.issuperset(map(type, value))
+        return (list if isinstance(value, list) else tuple)(value if flat else map(snapshot, value))
+    if isinstance(value, dict):
+        return {key: snapshot(each) for key, each in value.items()}
+    # Not deepcopy, which takes all the memory that a tensor is a view of.
+    if is_tensor(value):
+        return value.clone()
+    return value.copy() if hasattr(value, "shape") and hasattr(value, "copy") else value
+
+
+def same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    if hasattr(one, "shape") or hasattr(other, "shape"):
+        if type(one) is not type(other):
+            one, other = as_array(one), as_array(other)
+        if one.shape != other.shape:
+            return False
+    # NaN differs from itself.
+    equal = (one == other) | ((one != one) & (other != other))
+    return bool(equal if isinstance(equal, bool) else equal.all())
+
+
+def collected(
+    make: Callable[[Any], dict[str, Any]],
+    items: Iterable[Any],
+    maker: str,
+    names: Collection[str] | None = None,
+    batched: bool = False,
+) -> list[dict[str, Any]]:
+    """Call `make` on each item, and refuse the results if later calls changed the first sample.
+
+    That finds a buffer that is filled again, at the cost of one copy and not of one for each.
+    """
+    # Not `map`, which would take a StopIteration in users' code for the end.
+    items = iter(items)
+    found = [make(each) for each in islice(items, 1)]
+    first = {
+        name: value[:1] if batched else value
+        for name, value in (found[0] if found else {}).items()
+        if names is None or name in names
+    }
+    before = copied(first)
+    found += [make(each) for each in items]
+    for name, value in first.items() if len(found) > 1 else ():
+        # Such as sparse tensors, which cannot be compared.
+        with suppress(RuntimeError, TypeError, ValueError):
+            if not same(before[name], value):
+                # Not a DataError: no one sample is to blame, so none may be skipped for it.
+                raise FeedlineError(
+                    f'{maker} changed the "{name}" of one sample while it made the next ones. '
+                    "It fills the same array, list or dict again: return a copy."
+                )
+    return found
