@@ -156,6 +156,7 @@ _DATA = {
         "A mix stops with its first input, and leaves over a tenth unread, or some rows of a "
         "stream under `lanes`."
     ),
+    "unstable-iterable": _warning("A Python iterable begins with another sample each time."),
     "title-rows": _warning("Lines above the header of a CSV file are left out."),
     "doubtful-header": _warning("The header of a CSV file looks like a row of data."),
     "doubtful-quotes": _warning(

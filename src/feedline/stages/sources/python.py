@@ -21,11 +21,14 @@ from feedline.data.offsets import Array, Ints
 from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
 from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
+from feedline.storage.index.values import packed
 from feedline.util.keys import without_args
 from feedline.util.threads import new_lock
 
 _TRIED_FOR_KEYS = 1000
 _MOST_SIZES = 1 << 18
+# Their length is their rows, but an index picks a column.
+_BY_COLUMN = {"pandas": 'to_dict("records")', "pyarrow": "to_pylist()"}
 
 
 @register("python")
@@ -63,6 +66,7 @@ class Python(Demands, Source):
             nullcontext() if self.config.thread_safe else new_lock()
         )
         self._sizes: dict[str, dict[int, float]] = {}
+        self._first: dict[str, int] = {}
         data = self._call()
         self._iterable = self._is_iterable(data)
         if self._iterable:
@@ -172,6 +176,8 @@ class Python(Demands, Source):
         if isinstance(data, Mapping):
             keys = suggest("", map(str, data), "Keys")
             help = f"return one of its values, or a list of samples. {keys}"
+        elif (rows := _BY_COLUMN.get(kind.__module__.split(".")[0])) and hasattr(kind, "columns"):
+            help = f"return its {rows}; or, for speed, save it for a parquet source"
         elif isinstance(data, Set):
             help = "a set's order differs between processes: return it sorted"
         elif isinstance(data, str | bytes) or not (by_row or hasattr(kind, "__iter__")):
@@ -199,12 +205,26 @@ class Python(Demands, Source):
             for value in data:
                 # It is held while the iterable goes on, which may fill its buffers again.
                 sample = copied(as_sample(value), math.inf)
-                if self._keys is None:
-                    self._keys = list(sample)
+                if not row:
+                    self._note_first(sample)
                 yield sample
                 row += 1
         except Exception as error:
             raise DataError(f"{self.at(row)}: the iterable raised {_told(error)}") from error
+
+    def _note_first(self, sample: Sample) -> None:
+        """Only a warning, since the order may be the same and a value drawn at random."""
+        if self._keys is None:
+            self._keys = list(sample)
+        for name, value in sample.items():
+            with suppress(TypeError, RuntimeError):  # Such as an object of the user's own class.
+                if self._first.setdefault(name, now := hash(packed(value))) != now:
+                    message = (
+                        f'began with another "{name}" when it was read again. If its order '
+                        "differs, ranks and resumes repeat and lose samples"
+                    )
+                    help = "shuffle with a shuffle stage, and draw random numbers in a map with rng"
+                    self.warn("unstable-iterable", message, help, "target")
 
     def _fetch(self, rows: list[int], names: Collection[str] | None = None) -> list[Sample]:
         data = self._data

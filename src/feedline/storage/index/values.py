@@ -34,7 +34,7 @@ def encode(name: str, column: Column) -> Spans | Encoded:
     for kind, field in ((str, Field("text")), (bytes, Field("bytes"))):
         if all(type(value) is kind for value in column):
             return Encoded(field, column)
-    return Encoded(Field("object"), [_packed(value) for value in column], CODEC)
+    return Encoded(Field("object"), [packed(value) for value in column], CODEC)
 
 
 def decode(codec: str, data: bytes, unit: Any) -> Any:
@@ -55,7 +55,7 @@ def narrowed(column: Spans) -> Spans:
     return column
 
 
-def _packed(value: Any) -> bytes:
+def packed(value: Any) -> bytes:
     """Return JSON, a zero byte, then the bytes of any arrays. Every JSON object is a tag."""
     blobs = bytearray()
     return json.dumps(_tagged(value, blobs), separators=(",", ":")).encode() + b"\0" + blobs
