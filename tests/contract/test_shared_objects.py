@@ -76,6 +76,32 @@ def stored(sample):
     v = sample["v"]
     return {"held": v.untyped_storage().nbytes() / v.nbytes, "gradient": v.requires_grad}
 
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+ODD = {
+    "sparse": lambda: torch.eye(2).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "uneven": lambda: np.array([np.ones(2), np.ones(3)], object),
+    "attributes": lambda: Attributes(a=[1]),
+    "view": lambda: memoryview(b"ab"),
+}
+
+def odd(kind):
+    return [{"v": ODD[kind]()} for _ in range(4)]
+
+def adds(sample, kind):
+    return {**sample, "n": 1, **({"v": ODD[kind]()} if kind else {})}
+
+def trees():
+    root = {"kids": []}
+    root["kids"] += [{"parent": root} for _ in range(50)]
+    return [{"root": root}] * 4
+
+def prunes(sample):
+    sample["root"]["kids"].pop()
+    return {"left": len(sample["root"]["kids"][0]["parent"]["kids"])}
+
 def stops(sample):
     return {"id": next(n for n in range(2) if n == sample["id"])}
 """
@@ -179,6 +205,26 @@ def test_a_process_is_sent_a_view_without_the_rest_of_its_tensor(code, dtype, gr
     assert [(each["held"], each["gradient"]) for each in found] == [(1, gradient)] * 4
     for each, given in zip(found, code.views(dtype, False), strict=True):
         assert torch.equal(each["v"], given["v"])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("kind", ["sparse", "nested", "uneven", "attributes", "view"])
+def test_a_value_that_cannot_be_compared_or_stacked_passes_a_map_with_writes(code, kind):
+    adds = mapping(code, "adds", args={"kind": None}, writes=["n"])
+    [found] = feedline.load(chain(python(code, "odd", kind), adds, batch(4)))
+    assert found["n"].tolist() == [1] * 4
+    assert [type(each) for each in found["v"]] == [type(code.ODD[kind]())] * 4
+
+
+@pytest.mark.parametrize("kind", ["sparse", "uneven"])
+def test_such_a_value_may_not_be_replaced_unless_it_is_in_writes(code, kind):
+    adds = mapping(code, "adds", args={"kind": kind}, writes=["n"])
+    with pytest.raises(feedline.DataError, match="row 0"):
+        run(chain(python(code, "odd", kind), adds))
+
+
+def test_a_tree_whose_nodes_point_to_their_parent_is_copied_as_one(code):
+    assert run(chain(python(code, "trees"), mapping(code, "prunes"))) == [{"left": 49}] * 4
 
 
 def test_stop_iteration_in_a_function_is_an_error_like_any_other(code, rows):

@@ -88,7 +88,8 @@ class Batcher:
         lost = partial(self._lost_mask, chunk)
         if layout.function:
             # It is given the samples as an output with no batching would give them.
-            rows, table = chunk.lowered("rows"), copied(table)
+            rows = chunk.lowered("rows")
+            table = {n: c if isinstance(c, Spans) else [*map(copied, c)] for n, c in table.items()}
             block = _Collator(
                 table, rows, replace(layout, single=None), self._is_variable, lost
             ).block()

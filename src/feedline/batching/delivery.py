@@ -12,6 +12,7 @@ import numpy as np
 from feedline.data import offsets
 from feedline.data.columns import CACHED_BYTES, CARRIERS, Spans
 from feedline.data.offsets import Array, Ints
+from feedline.data.values import is_tensor
 from feedline.util.threads import new_lock
 
 
@@ -43,9 +44,10 @@ Block = Mapping[str, Slab | list[Any]]
 def bytes_in(value: Any, depth: int = 6) -> int:
     if isinstance(value, str | bytes):
         return len(value)
-    if hasattr(value, "element_size"):  # A sparse tensor has no `nbytes`.
+    if is_tensor(value):  # A sparse one has no `nbytes`.
         return int(value.numel() * value.element_size())
-    if isinstance(size := getattr(value, "nbytes", None), int):
+    # Asked of the class, since a dict that offers its keys as attributes may raise KeyError.
+    if hasattr(type(value), "nbytes") and isinstance(size := getattr(value, "nbytes", None), int):
         return size
     if not depth:
         return 8

@@ -14,29 +14,36 @@ from feedline.data.values import as_array, is_tensor
 from feedline.errors import FeedlineError
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_NESTING = frozenset({list, tuple, dict, OrderedDict, defaultdict})
 # Samples may share a large array, such as a volume from which each takes a patch.
 _MOST_BYTES = 4 << 20
 
 
-def copied(value: Any, most: float = _MOST_BYTES, depth: int = 16) -> Any:
+def copied(value: Any, most: float = _MOST_BYTES) -> Any:
     """Copy Python's own containers, and the arrays and tensors of up to `most` bytes in them."""
+    return value if type(value) in _SCALARS else _copied(value, most, {}, 16)
+
+
+def _copied(value: Any, most: float, seen: dict[int, Any], depth: int) -> Any:
     if (kind := type(value)) in _SCALARS or not depth:
         return value
-    if kind is list or kind is tuple:
-        if _SCALARS.issuperset(map(type, value)):
-            return value[:]
-        return kind([copied(each, most, depth - 1) for each in value])
-    if kind in (dict, OrderedDict, defaultdict):
-        twin = value.copy()
-        for key, each in value.items():
-            if type(each) not in _SCALARS:
-                twin[key] = copied(each, most, depth - 1)
-        return twin
     if kind is np.ndarray:
         return value.copy("K") if value.flags.writeable and value.nbytes <= most else value
-    if is_tensor(value):
-        return value.clone() if value.numel() * value.element_size() <= most else value
-    return value.copy() if kind in (bytearray, set, deque) else value
+    if kind not in _NESTING:
+        if is_tensor(value) and value.numel() * value.element_size() <= most:
+            return value.clone()
+        return value.copy() if kind in (bytearray, set, deque) else value
+    listed = kind is list or kind is tuple
+    if _SCALARS.issuperset(map(type, value if listed else value.values())):
+        return value[:] if listed else value.copy()
+    if kind is tuple:
+        return tuple(_copied(each, most, seen, depth - 1) for each in value)
+    # A tree's nodes may point back to their parents.
+    if id(value) not in seen:
+        twin = seen[id(value)] = value.copy()
+        for key, each in enumerate(value) if listed else value.items():
+            twin[key] = _copied(each, most, seen, depth - 1)
+    return seen[id(value)]
 
 
 def snapshot(value: Any) -> Any:
@@ -48,8 +55,14 @@ def snapshot(value: Any) -> Any:
         return {key: snapshot(each) for key, each in value.items()}
     # Not deepcopy, which takes all the memory that a tensor is a view of.
     if is_tensor(value):
-        return value.clone()
-    return value.copy() if hasattr(value, "shape") and hasattr(value, "copy") else value
+        return value.clone() if "strided" in str(value.layout) and not value.is_nested else value
+    if hasattr(value, "shape") and hasattr(value, "copy"):
+        twin = value.copy()
+        # What cannot be compared, such as a sparse matrix, is the same only as itself.
+        with suppress(TypeError, ValueError):
+            if (type(twin) is np.ndarray and not twin.dtype.hasobject) or same(twin, value):
+                return twin
+    return value
 
 
 def same(one: Any, other: Any) -> bool:
@@ -91,8 +104,7 @@ def collected(
     before = copied(first)
     found += [make(each) for each in items]
     for name, value in first.items() if len(found) > 1 else ():
-        # Such as sparse tensors, which cannot be compared.
-        with suppress(RuntimeError, TypeError, ValueError):
+        with suppress(RuntimeError, TypeError, ValueError):  # It cannot be compared.
             if not same(before[name], value):
                 # Not a DataError: no one sample is to blame, so none may be skipped for it.
                 raise FeedlineError(

@@ -21,7 +21,7 @@ def values(name: str, column: Column) -> list[Any]:
     """Return a value for each row, of the type that a batch would hold."""
     if not isinstance(column, Spans):
         # A function may change in place what a dataset or another sample holds too.
-        return copied(column)  # type: ignore[no-any-return]
+        return list(map(copied, column))
     dtype = column.field.dtype
     if not column.field.shape and dtype in ("float16", "float32"):
         # A Python float would come back as float64.

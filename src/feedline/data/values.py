@@ -44,7 +44,7 @@ def _array(value: Any) -> Array | None:
         return None
     try:
         array = as_array(value)
-    except (ValueError, TypeError):  # Such as uneven lists, or a sparse tensor.
+    except (ValueError, TypeError, RuntimeError):  # Uneven lists, or a sparse or nested tensor.
         return None
     # Integers that no one type holds, such as 64-bit hashes, would be rounded to floats.
     large = listed and array.dtype.kind == "f" and np.fmax.reduce(np.abs(array)) >= 2**53
