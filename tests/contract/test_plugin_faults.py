@@ -280,3 +280,36 @@ def test_an_option_that_yaml_cannot_give_says_what_to_declare(kind, value):
 def test_a_source_that_takes_anothers_id_is_refused():
     with pytest.raises(feedline.SpecError, match=r"sets self\.id"):
         feedline.load(chain(source(dict, open=lambda stage: setattr(stage, "id", 1))))
+
+
+@pytest.mark.parametrize("when", ["__init__", "open"])
+def test_a_stage_that_takes_another_name_is_told(when):
+    def renames(stage, *given):
+        getattr(feedline.Source, when)(stage, *given)
+        stage.name = "mine"
+
+    with pytest.raises(feedline.SpecError, match=r'"s0".*sets self\.name'):
+        feedline.load(chain(source(dict, **{when: renames}), batch(2)))
+
+
+@pytest.mark.parametrize("suffixes", [".fa", [".fa"], {".fa"}], ids=repr)
+def test_suffixes_need_not_be_a_tuple(tmp_path, suffixes):
+    for name in "a.fa", "b.data":
+        (tmp_path / name).write_text(name)
+    reads = plugin(feedline.FileSource, suffixes=suffixes, samples=lambda _, f: [{"n": f.read()}])
+    assert run(chain(reads | {"path": str(tmp_path)})) == [{"n": b"a.fa"}]
+
+
+def test_a_window_may_have_a_state_of_its_own_and_carry_none(rows):
+    def arrange(stage, step, window, key, last):
+        step.state["carry"] = None
+        return window
+
+    own = plugin(feedline.Windowed, start=lambda *_: {}, arrange=arrange, window=2)
+    assert column(run(chain(rows, own, batch(4))), "id") == list(range(6))
+
+
+def test_a_mixer_that_forgets_its_base_classs_state_is_told(rows):
+    mixer = plugin(feedline.Mixer, start=lambda *_: {}, choose=lambda *_: np.zeros(1, int))
+    with pytest.raises(feedline.SpecError, match=r"super\(\)\.start"):
+        run({"stages": {"a": rows, "b": rows, "mix": mixer | {"inputs": ["a", "b"]}}})

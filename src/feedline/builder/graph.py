@@ -13,7 +13,7 @@ from feedline.builder.blueprint import Blueprint, crashed
 from feedline.builder.jobs import is_remote, run_jobs
 from feedline.builder.levels import check_levels
 from feedline.builder.stand_in import CERTAIN, stand_in
-from feedline.contract.declared import described
+from feedline.contract.declared import check_name, described
 from feedline.contract.hooks import Demands, Job, jobs_of
 from feedline.contract.options import check_held
 from feedline.contract.order import planned
@@ -151,6 +151,7 @@ def assemble(blueprint: Blueprint, output: str) -> Graph | None:
         warned = len(context.warnings)
         try:
             stage = node.stage(name, node.config, list(filter(None, inputs)), context)
+            check_name(stage, name)
             check_levels(stage)
             _check_window(stage)
             stage.stream = described(stage)
@@ -192,7 +193,9 @@ def checked_graph(blueprint: Blueprint, output: str) -> Graph:
 
 
 def open_stage(stage: Stage) -> None:
+    name = stage.name
     stage.open()
+    check_name(stage, name)
     if isinstance(stage, Source):
         check_opened(stage)
     stage.stream = described(stage)

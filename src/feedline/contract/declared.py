@@ -35,6 +35,13 @@ def described(stage: Stage) -> Stream:
     return stream
 
 
+def check_name(stage: Stage, name: str) -> None:
+    """The output's name may change, since no other stage looks for it."""
+    if stage.name != name and name in stage.context.consumers:
+        stage.name, help = name, "give your attribute another name"
+        raise stage.fault("bad-plugin", "sets self.name, by which the spec knows it", help)
+
+
 def _check_names(stage: Stage) -> None:
     """Only a warning, since the method that a name hides may never be called."""
     base = next(each for each in type(stage).__mro__ if each.__module__.startswith("feedline."))

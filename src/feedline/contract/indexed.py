@@ -92,9 +92,10 @@ class IndexedSource(Prepares, Source):
 
     def wants(self, file: File) -> bool:
         name = file.name.lower()
+        own = self.suffixes if isinstance(self.suffixes, str) else tuple(self.suffixes)
         if type(self).samples is not IndexedSource.samples and name.endswith(SUFFIXES):
-            name = name if name.endswith(self.suffixes) else name.rpartition(".")[0]
-        return not self.suffixes or name.endswith(self.suffixes)
+            name = name if name.endswith(own) else name.rpartition(".")[0]
+        return not own or name.endswith(own)
 
     def index_options(self) -> Any:
         """Return the options that `scan` depends on: by default, all the reader's own."""

@@ -114,6 +114,9 @@ class Mixer(Repeats):
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         state, run = step.state, self.config.run_length
+        if "run" not in state:
+            help = "return {**super().start(previous), ...}"
+            raise self.fault("bad-plugin", "leaves the base class's state out of start", help)
         current, left = state["run"]
         if left:
             picks = np.full(min(left, count), current)

@@ -102,17 +102,19 @@ class Windowed(Stage):
         window, last = next_window(self, step, self.window)
         if not (len(window) or drains):
             return None
-        state["windows"] += 1
+        state["windows"] = state.get("windows", 0) + 1
         if not len(window):
             return window
         key = random_key(step.key, state["windows"])
         items: Chunk | None = self.arrange(step, window, key, last)
+        if state.get("carry", ()) is None:
+            del state["carry"]
         if items is None and not last:
             # The planner would take that for the end, and the rest of the input would be lost.
             help = "return the window's items, or feedline.Chunk.empty() if it gives none"
             raise self.fault("bad-plugin", "returned None from arrange", help)
         if is_plugin(self) and isinstance(items, Chunk | None):
-            check_size(self, len(window), len(items or ()) + len(state.get("carry") or ()))
+            check_size(self, len(window), len(items or ()) + len(state.get("carry", ())))
         return items
 
     def edit(self, before: Self, state: State, rest: Chunk) -> Chunk:
