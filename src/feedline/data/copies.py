@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -96,14 +97,16 @@ def collected(
     # Not `map`, which would take a StopIteration in users' code for the end.
     items = iter(items)
     found = [make(each) for each in islice(items, 1)]
+    if not (found and length_hint(items, 1)):
+        return found
     first = {
         name: value[:1] if batched else value
-        for name, value in (found[0] if found else {}).items()
+        for name, value in found[0].items()
         if names is None or name in names
     }
     before = copied(first)
     found += [make(each) for each in items]
-    for name, value in first.items() if len(found) > 1 else ():
+    for name, value in first.items():
         with suppress(RuntimeError, TypeError, ValueError):  # It cannot be compared.
             if not same(before[name], value):
                 # Not a DataError: no one sample is to blame, so none may be skipped for it.
