@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.helpers import chain, plain, run, table
 from support.plugins import plugin
-from support.transforming import batch, column, functions, mapping
+from support.transforming import batch, column, functions, mapping, python
 
 import feedline
 
@@ -120,10 +120,6 @@ def code(tmp_path, monkeypatch):
 @pytest.fixture
 def rows(tmp_path):
     return table(tmp_path, "rows", n=range(64))
-
-
-def python(code, name, *args):
-    return {"type": "python", "target": f"{code.__name__}:{name}", "args": list(args)}
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

@@ -2,7 +2,7 @@
 
 import pytest
 from support.helpers import chain, run, table
-from support.transforming import batch, column, functions, mapping
+from support.transforming import batch, column, functions, mapping, python
 
 import feedline
 
@@ -55,10 +55,6 @@ SEEN = [{"tags": ["user", "seen"]}]
 @pytest.fixture
 def code(tmp_path):
     return functions(tmp_path, CODE)
-
-
-def python(code, name, *args):
-    return {"type": "python", "target": f"{code.__name__}:{name}", "args": list(args)}
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -31,6 +31,10 @@ def mapping(module, name, **options):
     return {"type": "map", "fn": f"{module.__name__}:{name}", **options}
 
 
+def python(module, name, *args):
+    return {"type": "python", "target": f"{module.__name__}:{name}", "args": list(args)}
+
+
 def jsonl(path, rows, **options):
     path.write_text(json_lines(rows))
     return {"type": "jsonl", "path": str(path), **options}

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 from support.helpers import chain, cli, run
-from support.transforming import functions
+from support.transforming import functions, python
 
 import feedline
 
@@ -36,17 +36,16 @@ def frame():
 
 
 @pytest.fixture
-def python(tmp_path):
-    name = functions(tmp_path, CODE).__name__
-    return lambda target, *args: {"type": "python", "target": f"{name}:{target}", "args": [*args]}
+def code(tmp_path):
+    return functions(tmp_path, CODE)
 
 
 @pytest.mark.parametrize("by", [0, 1])
 @pytest.mark.parametrize("form", ["number", "text", "array", "nested"])
-def test_an_iterable_is_warned_of_only_if_it_begins_differently(python, form, by):
+def test_an_iterable_is_warned_of_only_if_it_begins_differently(code, form, by):
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
-        loader = feedline.load(chain(python("turning", form, by)))
+        loader = feedline.load(chain(python(code, "turning", form, by)))
         assert [len(list(loader)) for _ in range(3)] == [5] * 3
     found = [str(each.message) for each in told if "[unstable-iterable]" in str(each.message)]
     assert ['another "v"' in each for each in found] == [True] * by
@@ -62,13 +61,13 @@ def test_validation_finds_an_iterable_that_shuffles_itself(tmp_path, by):
 
 
 @pytest.mark.parametrize("kind", ["table", "record_batch"])
-def test_the_columns_of_an_arrow_table_are_not_taken_for_rows(python, kind):
+def test_the_columns_of_an_arrow_table_are_not_taken_for_rows(code, kind):
     with pytest.raises(feedline.SpecError, match=r"return its to_pylist\(\)"):
-        run(chain(python("square", kind)))
-    assert run(chain(python("mended", kind))) == [{"a": 1, "b": 3}, {"a": 2, "b": 4}]
+        run(chain(python(code, "square", kind)))
+    assert run(chain(python(code, "mended", kind))) == [{"a": 1, "b": 3}, {"a": 2, "b": 4}]
 
 
-def test_the_columns_of_a_data_frame_are_not_taken_for_rows(python):
+def test_the_columns_of_a_data_frame_are_not_taken_for_rows(code):
     pytest.importorskip("pandas")
     with pytest.raises(feedline.SpecError, match=r'return its to_dict\("records"\)'):
-        run(chain(python("frame")))
+        run(chain(python(code, "frame")))
