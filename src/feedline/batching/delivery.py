@@ -109,10 +109,13 @@ class Delivery:
 
     def send(self, block: Block, count: int) -> list[Any]:
         """Return the `count` batches of a block. Runs on a fetching thread."""
-        if not block:
-            return [{} for _ in range(count)]
-        values = [self.tensors(v) if isinstance(v, Slab) else v for v in block.values()]
-        return [dict(zip(block, each, strict=True)) for each in zip(*values, strict=True)]
+        # Key by key, which is several times quicker than a `dict(zip(...))` for each batch.
+        batches: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, value in block.items():
+            made = self.tensors(value) if isinstance(value, Slab) else value
+            for batch, each in zip(batches, made, strict=True):
+                batch[name] = each
+        return batches
 
     def tensors(self, slab: Slab) -> Sequence[Any]:
         import torch
