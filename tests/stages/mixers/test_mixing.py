@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.helpers import corpus, origin, run, table
+from support.reference import Node
 
 import feedline
 from feedline.testing import check_stage
@@ -154,6 +155,16 @@ def test_schedules_keep_the_contract(kind, linear):
     schedule = [{"at": 7, "weights": weights[0]}, {"at": 20, "weights": weights[1]}]
     options = {"on_exhausted": "continue", "run_length": 2}
     check_stage(kind, {"schedule": schedule, "linear": linear, **options})
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 79, 80, 81, 82, 330])
+def test_random_draws_follow_the_plain_rule_for_any_number_of_inputs(tmp_path, inputs):
+    weights = {f"in{at}": (at + 1) % 5 for at in range(inputs)}
+    lengths = {name: [1] for name in weights}
+    spec = mixing(tmp_path, lengths, type="random_mix", weights=weights, on_exhausted="repeat")
+    documents = {name: [at] for at, name in enumerate(weights)}
+    expected = list(islice(Node(spec, "mix", documents).start(), 500))
+    assert sources(spec, 500).tolist() == expected
 
 
 def test_a_schedule_counts_through_the_passes_of_its_mixer(tmp_path):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from feedline.contract import Chunk, Step, register
-from feedline.data.offsets import Ints
+from feedline.data.offsets import Array, Ints
 from feedline.stages.mixers._weighted import Floats, WeightedMixer
 
 
@@ -42,4 +42,9 @@ class RandomMix(WeightedMixer):
 
 def _picks(weights: Floats, draws: Floats) -> Ints:
     live = weights.nonzero()[0]
-    return live[np.searchsorted(np.cumsum(weights[live])[:-1], draws, side="right")]
+    edges = np.cumsum(weights[live])[:-1]
+    if len(edges) < 64:
+        # Up to ten times quicker than a search, whose branches the processor cannot foresee.
+        passed: Array = (draws >= edges[:, None]).sum(axis=0, dtype=np.uint8)
+        return live.take(passed)
+    return live[np.searchsorted(edges, draws, side="right")]
