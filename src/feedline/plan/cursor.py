@@ -94,9 +94,9 @@ class Cursor(NamedTuple):
         picks = (self.batches + np.arange(first, count, self.stride)) % self.lanes
         return Chunk.woven(parts, picks) if parts else Chunk.empty(), moved
 
-    def skipping(self, count: int) -> Cursor:
-        """Plan on for so many batches, or to the end, keeping none of them."""
-        readers = {lane: Reader(each.detached()) for lane, each in self.positions.items()}
+    def skipping(self, count: int, keep: bool = False) -> Cursor:
+        """Plan on for so many batches, or to the end. With `keep`, this cursor can read them."""
+        readers = {at: Reader(it if keep else it.detached()) for at, it in self.positions.items()}
         count = self._capped(count)
         skipped = [reader.skip(self._share(lane, count)) for lane, reader in readers.items()]
         return self._moved(skipped[0] if self.lanes == 1 else count, readers)

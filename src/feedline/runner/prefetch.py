@@ -151,7 +151,8 @@ class Prefetcher:
     def _work(self) -> None:
         self._fetcher.delivery.enter_thread()
         while self._turn():
-            pass
+            if len(self._threads) > 1:
+                self.schedule.plan_ahead()
 
     def _turn(self) -> bool:
         stretch = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -79,6 +80,9 @@ class Schedule:
         """At the end: the batches of an incomplete step that was dropped."""
         self.ended = False
         self._refs = 0
+        self._origin, self._chunk = cursor.batches, graph.chunk
+        self._scout: Cursor | None = None
+        self._scouting = threading.Lock()
         reuse_freed_pages(16 << 20)
 
     def next(self, steps: int) -> Stretch | None:
@@ -100,6 +104,19 @@ class Schedule:
             mine = Chunk.concat([mine, filler])
         return Stretch(start, span, mine, repeat) if len(mine) else None
 
+    def plan_ahead(self) -> None:
+        """Plan beyond the steps handed out, so that no other thread waits for a segment."""
+        cursor = self.cursor
+        if cursor.slow or not self._scouting.acquire(blocking=False):
+            return
+        scout, self._scout = self._scout or cursor, None
+        refs = min(self._refs // 4, self._chunk)
+        goal = cursor.batches + (cursor.batches - self._origin) * refs // max(self._refs, 1)
+        # After a fault the lock stays taken. `next` meets it again, after the steps before it.
+        with suppress(Exception):
+            self._scout = scout.skipping(max(goal - scout.batches, 0), keep=True)
+            self._scouting.release()
+
     def _read_enough(self, steps: int) -> tuple[Chunk, int]:
         """Join small segments, such as windows, since each block of batches has a fixed cost."""
         chunk, span = self._read(steps)
@@ -114,7 +131,6 @@ class Schedule:
                 parts.append(chunk)
                 span += more
         chunk = Chunk.concat(parts) if len(parts) > 1 else parts[0]
-        self._refs += len(chunk.refs)
         return chunk, span
 
     def _read(self, steps: int) -> tuple[Chunk, int]:
@@ -129,6 +145,7 @@ class Schedule:
                 raise
             return self._read(1)
         span = self.cursor.batches - start.batches
+        self._refs += len(chunk.refs)
         self.ended = span < steps * size
         return chunk, span
 
