@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from feedline.batching.shapes import aligned
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, Chunk
-from feedline.data.columns import CODE, CODES, RAMP, Spans, Table, bits
+from feedline.data.columns import RAMP, Spans, Table, bits
 from feedline.data.fields import TOKENS, prefix_of, ragged
 from feedline.data.stream import Layout
 from feedline.errors import DataError
@@ -42,8 +41,7 @@ def with_alignment(table: Table, chunk: Chunk, layout: Layout, pad: Pad) -> tupl
             continue
         column, value = pad(name, column)
         field = ragged(column.field)
-        documents = replace(Spans.of(column.flat(), lengths), field=field)
-        documents.pieces[:, CODE] = CODES[field.dtype]
+        documents = Spans.of(column.flat(), lengths, field)
         padding = Spans.made(field, bits(value, field.dtype), gaps)
         table[name] = documents.followed_by(padding).merged(chunk.packs)
     return table, Chunk(refs, chunk.packs, chunk.batches, chunk.extras)

@@ -120,8 +120,7 @@ def _ignoring(column: Spans, chunk: Chunk, layout: Layout, filler: Mask | None) 
         )
     else:
         values[np.repeat(offsets.sums(blank, packs) > 0, lengths)] = IGNORE
-    made = Spans.of(values, lengths)
-    return Spans(column.field, made.pieces, None, made.owners)
+    return Spans.of(values, lengths, column.field)
 
 
 def _per_token(chunk: Chunk, packs: Ints, layout: Layout) -> Table:

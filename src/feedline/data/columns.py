@@ -56,8 +56,11 @@ class Spans:
     """What keeps the addresses valid."""
 
     @classmethod
-    def of(cls, values: Array, lengths: Ints | None = None) -> Spans:
-        """Point into an array: at each entry of its first axis, or at runs of `lengths`."""
+    def of(cls, values: Array, lengths: Ints | None = None, field: Field | None = None) -> Spans:
+        """Point into an array: at each entry of its first axis, or at runs of `lengths`.
+
+        Give the `field` where the array cannot tell it, as with the bits of bfloat16.
+        """
         values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         step = values.itemsize * math.prod(values.shape[1:])
         pieces = np.empty((len(values if lengths is None else lengths), 3), np.int64)
@@ -69,8 +72,9 @@ class Spans:
             starts, shape = offsets.from_sizes(lengths)[:-1], (None, *shape)
             pieces[:, COUNT] = lengths
         pieces[:, ADDRESS] = values.ctypes.data + starts * step
-        pieces[:, CODE] = CODES[values.dtype.name]
-        return cls(Field("array", values.dtype.name, shape), pieces, None, (values,))
+        field = field or Field("array", values.dtype.name, shape)
+        pieces[:, CODE] = CODES["bfloat16" if field.dtype == "bfloat16" else values.dtype.name]
+        return cls(field, pieces, None, (values,))
 
     @classmethod
     def made(cls, field: Field, first: Ints | int, lengths: Ints, code: int = CONSTANT) -> Spans:
@@ -136,9 +140,7 @@ class Spans:
             wide = values.astype(np.float32).view(np.uint32)
             # To the nearest, and to even on a tie, as torch rounds. A NaN stays one.
             halves = np.where(np.isnan(values), 0x7FC0, (wide + 0x7FFF + (wide >> 16 & 1)) >> 16)
-            narrow = Spans.of(halves.astype(np.uint16), self.lengths)
-            narrow.pieces[:, CODE] = CODES[dtype]
-            return replace(narrow, field=field)
+            return Spans.of(halves.astype(np.uint16), self.lengths, field)
         with np.errstate(invalid="ignore"):
             result = values.astype(dtype)
             rounds = values.dtype.kind == result.dtype.kind == "f"
@@ -147,7 +149,7 @@ class Spans:
                 or ((result < 0) != (values < 0)).any()
             ):
                 raise DataError(f"a value of type {self.field.dtype} does not fit in {dtype}")
-        return replace(Spans.of(result, self.lengths), field=field)
+        return Spans.of(result, self.lengths, field)
 
     def gather(
         self, to: int, pads: Ints | None = None, pad: float = 0, left: bool = False,

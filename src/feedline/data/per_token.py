@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from feedline.data.columns import Column, Spans
+from feedline.data.columns import Column, Spans, bits
 from feedline.data.fields import INTEGERS, Field
 from feedline.data.values import numeric
 
@@ -76,8 +76,8 @@ def hidden(labels: Spans, mask: Spans | None) -> Spans:
         zeros[zeros.copy()] = inside
     labels = labels.cast("int64") if labels.field.dtype in INTEGERS else labels
     values = labels.flat()
-    values[zeros] = IGNORE
-    return replace(Spans.of(values, lengths), field=labels.field)
+    values[zeros] = bits(IGNORE, "bfloat16") if labels.field.dtype == "bfloat16" else IGNORE
+    return Spans.of(values, lengths, labels.field)
 
 
 def labels_field(ids: Field) -> Field:

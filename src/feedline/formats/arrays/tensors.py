@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import CODE, CODES, Spans
+from feedline.data.columns import CODES, Spans
 from feedline.data.fields import Field
 from feedline.data.offsets import Array
 from feedline.errors import DataError
@@ -208,11 +208,7 @@ class Tensor:
             kind = Field("text" if self.dtype.kind == "U" else "bytes")
             return Encoded(kind, self.values(low, high))
         values = self.view()[low:high]
-        if not self.bfloat16:
-            return values
-        bits = Spans.of(values)
-        bits.pieces[:, CODE] = CODES["bfloat16"]
-        return replace(bits, field=field)
+        return Spans.of(values, None, field) if self.bfloat16 else values
 
     def check(self, name: str) -> None:
         """Raise unless the rows can be samples."""

@@ -62,7 +62,7 @@ def _numbers(column: Spans, field: Field) -> Converted:
         wrong |= lengths != field.shape[0]
     rows = np.flatnonzero(wrong)
     failed = dict(zip(rows.tolist(), as_python(column.take(rows)), strict=True))
-    return Converted(replace(Spans.of(values, lengths), field=field), failed)
+    return Converted(Spans.of(values, lengths, field), failed)
 
 
 def _values(column: list[Any], field: Field) -> Converted:
@@ -89,8 +89,7 @@ def _values(column: list[Any], field: Field) -> Converted:
             failed[at] = value
         arrays.append(filler if array is None else np.atleast_1d(array))
     lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-    spans = Spans.of(np.concatenate([filler, *arrays]), lengths)
-    return Converted(replace(spans, field=field), failed, foreign)
+    return Converted(Spans.of(np.concatenate([filler, *arrays]), lengths, field), failed, foreign)
 
 
 def _all_of_a_kind(column: list[Any], field: Field) -> Converted | None:

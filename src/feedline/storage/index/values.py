@@ -50,8 +50,9 @@ def narrowed(column: Spans) -> Spans:
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
     for dtype in _NARROW:
         if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-            narrow = Spans.of(values.astype(dtype), column.lengths)
-            return replace(narrow, field=replace(column.field, dtype=dtype))
+            return Spans.of(
+                values.astype(dtype), column.lengths, replace(column.field, dtype=dtype)
+            )
     return column
 
 
