@@ -20,6 +20,7 @@ ON_REQUEST += (
     "megatron_order",
     "balance",
     "where",
+    "dataset",
 )
 EXPORT_TARGET = 0.85
 

@@ -34,7 +34,7 @@ from feedline.data.fields import ANY, INTEGERS, TOKENS, Field, find, holds_ids, 
 from feedline.data.offsets import Ints, Mask
 from feedline.data.per_token import IGNORE, ids_by_field
 from feedline.data.stream import Layout
-from feedline.data.values import numeric, sizes_of
+from feedline.data.values import alike, numeric, sizes_of
 from feedline.data.widths import widths_of
 from feedline.errors import DataError
 from feedline.util.threads import new_lock
@@ -71,6 +71,11 @@ class Batcher:
             if (isinstance(column, list) and self._field(name).kind in ("array", "unknown"))
             or (is_picture(name, layout) and self._field(name).is_ragged)
         ]
+        for name in [] if len(chunk) == 1 or layout.function else loose[:]:
+            if is_picture(name, layout) or (column := alike(to_list(table[name]))) is None:
+                break
+            table = {**table, name: column}
+            loose.remove(name)
         if len(chunk) > 1 and (loose or layout.function):
             # Typed batch by batch, so that no batch depends on which were fetched beside it.
             found = []

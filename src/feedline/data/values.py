@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import repeat, takewhile
+from operator import attrgetter, is_not
 from typing import Any
 
 import numpy as np
@@ -53,45 +57,90 @@ def _array(value: Any) -> Array | None:
     return array if array.dtype in _CARRIED else None
 
 
+def _arrays(values: Sequence[Any]) -> list[Any]:
+    """Return an array for each value, or none at all."""
+    arrays = list(takewhile(partial(is_not, None), map(_array, values)))
+    return arrays if len(arrays) == len(values) else []
+
+
 def numeric(values: Sequence[Any]) -> Spans | None:
     """Return numbers, or arrays that differ at most in length, as a column; else None."""
-    kinds = set(map(type, values))
-    if len(kinds) == 1 and issubclass(kind := kinds.pop(), _NUMBERS):
+    kind = _only(map(type, values)) or object
+    if issubclass(kind, _NUMBERS):
         numbers = np.array(values)
         # Python's integers may be too far apart for any one integer type.
         rounded = kind is int and numbers.dtype.kind == "f"
         return Spans.of(numbers) if numbers.dtype in _CARRIED and not rounded else None
-    arrays = []
-    for value in values:
-        array = _array(value)
-        if array is None:
-            return None
-        arrays.append(array)
-    if not arrays or len({(array.ndim, array.shape[1:]) for array in arrays}) > 1:
-        return None
-    # An empty list says nothing of its type.
-    dtype = np.result_type(*({a.dtype for a in arrays if a.size} or {arrays[0].dtype}))
-    if dtype.kind == "f" and any(
-        a.dtype.kind in "iu" and a.size and np.abs(a).max() > 2**53 for a in arrays
-    ):
-        return None
-    if arrays[0].ndim == 0:
-        column = Spans.of(np.array(arrays, dtype))
-    else:
-        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-        if sum(array.nbytes for array in arrays) < _SMALL * len(arrays):
-            column = Spans.of(np.concatenate(arrays, dtype=dtype, casting="unsafe"), lengths)
-        else:
-            # Large values stay where they are, until the one copy into the batch.
-            arrays = [np.ascontiguousarray(array, dtype.newbyteorder("=")) for array in arrays]
-            pieces = np.empty((len(arrays), 3), np.int64)
-            pieces[:, ADDRESS] = [array.ctypes.data for array in arrays]
-            pieces[:, COUNT], pieces[:, CODE] = lengths, CODES[dtype.name]
-            field = Field("array", dtype.name, (None, *arrays[0].shape[1:]))
-            column = Spans(field, pieces, owners=tuple(arrays))
-    if all(is_tensor(value) and "bfloat16" in str(value.dtype) for value in values):
+    column = _of_small_tensors(values, kind) or _of_arrays(
+        values if kind is np.ndarray else _arrays(values)
+    )
+    if column and is_tensor(values[0]) and "bfloat16" in str(_dtype(values)):
         return column.cast("bfloat16")
     return column
+
+
+def alike(values: list[Any]) -> Column | None:
+    """Return `numeric(values) or values`, if any part of them would get the same type by that."""
+    kind = _only(map(type, values))
+    if kind in (str, bytes, dict, type(None)):
+        return values
+    if kind is list and all(values):
+        kind, values = np.ndarray, _arrays(values)
+    typed = kind and (issubclass(kind, np.ndarray | np.generic) or is_tensor(values[0]))
+    if not (_dtype(values) if typed else kind in (int, float, bool)):
+        return None
+    column = numeric(values)
+    return None if column and kind is int and column.field.dtype != "int64" else column
+
+
+def _only(values: Iterable[Any]) -> Any:
+    found = set(values)
+    return found.pop() if len(found) == 1 else None
+
+
+def _dtype(values: Sequence[Any]) -> Any:
+    """Return the type that all of them have, or None."""
+    return _only(map(getattr, values, repeat("dtype"), repeat(None)))
+
+
+def _of_small_tensors(values: Sequence[Any], kind: type) -> Spans | None:
+    """Let torch join them, since it takes several times as long to make an array of each."""
+    torch = sys.modules.get("torch")
+    if not (torch and kind is torch.Tensor and _dtype(values)):
+        return None
+    with suppress(RuntimeError, TypeError):  # They are sparse or nested, or on several devices.
+        shapes = set(map(attrgetter("shape"), values))
+        small = max(map(math.prod, shapes)) * values[0].element_size() < _SMALL
+        if small and _only((len(shape), shape[1:]) for shape in shapes):
+            lengths = np.array([each.shape[0] for each in values]) if values[0].ndim else None
+            array = as_array(torch.stack(values) if lengths is None else torch.cat(values))
+            return Spans.of(array, lengths) if array.dtype in _CARRIED else None
+    return None
+
+
+def _of_arrays(arrays: Sequence[Array]) -> Spans | None:
+    forms = set(map(attrgetter("dtype", "shape"), arrays))
+    if not _only((len(shape), shape[1:]) for _, shape in forms):
+        return None
+    if not _CARRIED.issuperset(dtype for dtype, _ in forms):
+        return None
+    # An empty list says nothing of its type.
+    dtypes = {dtype for dtype, shape in forms if all(shape)} or {arrays[0].dtype}
+    dtype = np.result_type(*dtypes)
+    whole = (a for a in arrays if a.dtype.kind in "iu" and a.size)
+    if dtype.kind == "f" and len(dtypes) > 1 and any(np.abs(a).max() > 2**53 for a in whole):
+        return None
+    if arrays[0].ndim == 0:
+        return Spans.of(np.array(arrays, dtype))
+    lengths, inner = np.fromiter(map(len, arrays), np.int64, len(arrays)), arrays[0].shape[1:]
+    if int(lengths.sum()) * math.prod(inner) * dtype.itemsize < _SMALL * len(arrays):
+        return Spans.of(np.concatenate(arrays, dtype=dtype, casting="unsafe"), lengths)
+    # Large values stay where they are, until the one copy into the batch.
+    arrays = [np.ascontiguousarray(array, dtype.newbyteorder("=")) for array in arrays]
+    pieces = np.empty((len(arrays), 3), np.int64)
+    pieces[:, ADDRESS] = [array.ctypes.data for array in arrays]
+    pieces[:, COUNT], pieces[:, CODE] = lengths, CODES[dtype.name]
+    return Spans(Field("array", dtype.name, (None, *inner)), pieces, owners=tuple(arrays))
 
 
 def sequences(column: Column, name: str) -> Spans:

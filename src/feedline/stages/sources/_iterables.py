@@ -11,10 +11,15 @@ from feedline.util.threads import new_lock
 Sample = dict[str, Any]
 
 _MOST_RECALLED = 1 << 17
+_TEXT, _ITEMS = frozenset({str}), [f"item{at}" for at in range(16)]
 
 
 def as_sample(value: Any) -> Sample:
     """Name the parts of what a dataset gave."""
+    if type(value) is dict and _TEXT.issuperset(map(type, value)):
+        return value.copy()
+    if type(value) is tuple and len(value) <= len(_ITEMS):
+        return dict(zip(_ITEMS, value))  # noqa: B905 (a keyword doubles its time)
     if isinstance(value, Mapping):
         return {str(key): each for key, each in value.items()}
     if isinstance(value, tuple):

@@ -255,6 +255,8 @@ class Python(Demands, Source):
         wanted = list(names if names is not None else self._keys or next(iter(samples), ()))
         needed = set(wanted)
         for row, sample in zip(rows, samples, strict=True):
+            if sample.keys() == needed:
+                continue
             if not needed <= sample.keys():
                 name = min(needed - sample.keys())
                 help = suggest(name, sample, "It has")
