@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import zlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from feedline.util.text import decoded
 
 MOST_BYTES = 256 << 20
 MOST_DEPTH = 100
+
+_short_header = lru_cache(4096)(npy.read_header)
 
 
 def unpacked(data: bytes) -> bytes:
@@ -65,7 +68,11 @@ def too_deep(value: Any) -> bool:
 
 
 def from_npy(data: bytes) -> Array:
-    header = npy.read_header(data[: npy.HEAD], "it")
+    # Samples share a few short headers, and parsing one takes far longer than all the rest.
+    if data[6:7] == b"\1" and data[9:10] == b"\0":
+        header = _short_header(data[: 10 + data[8]], "it")
+    else:
+        header = npy.read_header(data[: npy.HEAD], "it")
     if header.dtype.hasobject:
         raise DataError("it holds pickled objects, and loading those could run code")
     if (size := header.count * header.dtype.itemsize) > len(data) - header.start:
