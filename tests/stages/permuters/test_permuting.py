@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support.helpers import chain, corpus, origin, run, table
+from support.plugins import plugin
 from support.transforming import functions, mapping
 
 import feedline
@@ -186,3 +187,33 @@ def test_filter_refuses_a_value_of_a_type_that_it_can_never_find(tmp_path):
         run(
             chain(labelled(tmp_path, [1, 1]), {"type": "filter", "field": "label", "values": ["1"]})
         )
+
+
+PICKY = """
+SEEN = []
+
+def keep(sample):
+    SEEN.append(sample["n"])
+    return 1 / (sample["n"] % 97) and sample["n"] % 3
+"""
+
+
+@pytest.mark.parametrize("unreadable", [(), (31, 32, 500, 999)])
+def test_a_filter_function_gets_each_sound_sample_from_few_reads(tmp_path, unreadable):
+    code, reads = functions(tmp_path, PICKY), []
+
+    def read_rows(self, rows, names):
+        reads.append(len(rows))
+        if set(unreadable) & set(rows.tolist()):
+            raise ValueError("unreadable")
+        return {"n": rows.tolist()}
+
+    fields = {"n": feedline.Field("array", "int64")}
+    source = plugin(feedline.Source, rows=1000, fields=fields, read_rows=read_rows)
+    keeps = {"type": "filter", "fn": f"{code.__name__}:keep"}
+    spec = chain(source, keeps, runner={"on_error": "skip", "max_errors": 20, "workers": 0})
+    sound = [n for n in range(1000) if n not in unreadable]
+    assert [each["n"] for each in run(spec)] == [n for n in sound if n % 97 and n % 3]
+    assert sorted(set(code.SEEN)) == sound
+    assert len(code.SEEN) < 1100
+    assert len(reads) < 300

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -31,6 +32,7 @@ from feedline.data.offsets import Array, Mask
 from feedline.errors import DataError
 from feedline.stages.permuters._excluded import Listed, read_list
 
+_READ_AT_ONCE = 32
 _DIGEST = "a list with the digest "
 
 
@@ -171,10 +173,15 @@ class Filter(Lookups, CorrectedOrder):
             return sifted(self, chunk, self._compare)
         keep, bad = np.zeros((2, len(chunk)), bool)
         for at in range(len(chunk)):
+            if not (place := at % _READ_AT_ONCE):
+                found = None
+                with suppress(DataError):  # Then they are read one by one, to find the bad ones.
+                    found = self._samples(chunk[at : at + _READ_AT_ONCE])
+            item = chunk[at : at + 1]
             try:
-                keep[at] = self._call(chunk[at : at + 1])
+                keep[at] = self._call(item, found[place] if found else self._samples(item)[0])
             except DataError as error:
-                skip_or_raise(self, chunk[at : at + 1], error)
+                skip_or_raise(self, item, error)
                 bad[at] = True
         return keep, bad
 
@@ -215,9 +222,11 @@ class Filter(Lookups, CorrectedOrder):
             raise DataError(f'{self} cannot compare "{name}" with bounds: {error}') from None
         return np.array(sizes, float)
 
-    def _call(self, item: Chunk) -> bool:
-        table = self.upstream.read(item, None)
-        sample = {name: copied(columns.to_list(column)[0]) for name, column in table.items()}
+    def _samples(self, chunk: Chunk) -> list[dict[str, Any]]:
+        table = {name: columns.to_list(it) for name, it in self.upstream.read(chunk, None).items()}
+        return [{name: copied(it[at]) for name, it in table.items()} for at in range(len(chunk))]
+
+    def _call(self, item: Chunk, sample: dict[str, Any]) -> bool:
         try:
             with watched(self, item):
                 if not isinstance(kept := self._function(sample), Coroutine | Generator):
