@@ -61,12 +61,13 @@ def test_each_workload_runs_beside_its_baseline_and_is_drawn(trial, script, tmp_
 @pytest.mark.slow
 def test_the_other_commands_add_to_the_same_results(trial):
     trial("run.py", "--growth", "rows", "ranks", "files")
-    trial("run.py", "busy", "many_ranks", "balance")
+    trial("run.py", "busy", "many_ranks", "balance", "dataset")
     sections = trial("gpu.py", "--device=cpu", "arrays", "rows", "training")
     balanced = ["without balance", "balance", "balance in lanes"]
+    datasets = ["dataset of arrays", "dataset of tensors"]
     assert {name: list(section["rows"]) for name, section in sections.items()} == {
         "growth": ["rows x10", "one rank of 256", "16 files"],
-        "cpu": ["busy tokens", "busy rows", "many ranks", *balanced],
+        "cpu": ["busy tokens", "busy rows", "many ranks", *balanced, *datasets],
         "gpu-logic-on-cpu": ["GPU arrays", "GPU rows", "GPU training"],
     }
 
