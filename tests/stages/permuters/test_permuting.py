@@ -217,3 +217,26 @@ def test_a_filter_function_gets_each_sound_sample_from_few_reads(tmp_path, unrea
     assert sorted(set(code.SEEN)) == sound
     assert len(code.SEEN) < 1100
     assert len(reads) < 300
+
+
+REFILLING = """
+import numpy as np
+
+FLAG = np.zeros(1)
+
+def flagged(sample):
+    FLAG[0] = sample["n"] % 3 == 1
+    return {"n": sample["n"], "flag": FLAG}
+
+def keep(sample):
+    return sample["flag"][0]
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*forced-transform")
+def test_a_filter_function_sees_each_filling_of_a_buffer(tmp_path):
+    code = functions(tmp_path, REFILLING)
+    stages = mapping(code, "flagged"), {"type": "filter", "fn": f"{code.__name__}:keep"}
+    spec = chain(table(tmp_path, "rows", n=range(100)), *stages, {"type": "batch", "size": 1})
+    found = run({**spec, "runner": {"workers": 0, "prefetch": 1}})
+    assert [each["n"] for each in found] == [[n] for n in range(1, 100, 3)]

@@ -13,16 +13,19 @@ from feedline.contract import (
     InputConfig,
     LeftOut,
     Lookups,
+    Stage,
     Step,
     Stream,
     Target,
     register,
 )
 from feedline.contract.bad_samples import sifted, skip_or_raise
+from feedline.contract.declared import is_plugin
 from feedline.contract.expression import Expression
 from feedline.contract.hooks import CorrectedOrder
 from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported, need_key
+from feedline.contract.order import feeding
 from feedline.contract.sieving import sieve
 from feedline.contract.stalls import watched
 from feedline.data import columns
@@ -172,11 +175,12 @@ class Filter(Lookups, CorrectedOrder):
         if self.config.fn is None:
             return sifted(self, chunk, self._compare)
         keep, bad = np.zeros((2, len(chunk)), bool)
+        run = 1 if any(map(_may_refill, feeding(self))) else _READ_AT_ONCE
         for at in range(len(chunk)):
-            if not (place := at % _READ_AT_ONCE):
+            if not (place := at % run):
                 found = None
                 with suppress(DataError):  # Then they are read one by one, to find the bad ones.
-                    found = self._samples(chunk[at : at + _READ_AT_ONCE])
+                    found = self._samples(chunk[at : at + run]) if run > 1 else None
             item = chunk[at : at + 1]
             try:
                 keep[at] = self._call(item, found[place] if found else self._samples(item)[0])
@@ -237,6 +241,11 @@ class Filter(Lookups, CorrectedOrder):
         kept.close()
         message = f"got a {type(kept).__name__} from {self.config.fn}"
         raise self.fault("bad-import", message, "use a plain def that returns True or False", "fn")
+
+
+def _may_refill(stage: Stage) -> bool:
+    """Whether users' code makes its samples one by one, perhaps all in the same buffer."""
+    return stage.type_name in ("python", "map") or (is_plugin(stage) and hasattr(stage, "apply"))
 
 
 def _is_in(key: Any, values: list[Any]) -> bool:
