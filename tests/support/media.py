@@ -77,7 +77,7 @@ def recorded(samples, rate, container, codec, pipe=False, bit_rate=None, **optio
     out = io.BytesIO()
     with av.open(Pipe(out) if pipe else out, "w", format=container, options=options) as file:
         track = file.add_stream(codec, rate=rate, layout="mono")
-        track.bit_rate = bit_rate or 0
+        track.codec_context.bit_rate = bit_rate or 0
         frame = av.AudioFrame.from_ndarray(samples[None].astype("f4"), "fltp", "mono")
         frame.sample_rate, frame.pts = rate, 0
         file.mux([*track.encode(frame), *track.encode(None)])
@@ -115,7 +115,7 @@ def filmed(count, container="mp4", codec="libx264", times=None, setup=None, pipe
     with av.open(Pipe(out) if pipe else out, "w", format=container) as file:
         options = {"g": "12", "bf": "2", "sc_threshold": "0", "threads": "1", **options}
         track = file.add_stream(codec, rate=25, options=options)
-        track.width, track.height = 48, 32
+        track.codec_context.width, track.codec_context.height = 48, 32
         track.codec_context.time_base = tick = Fraction(1, 1000 if times else 25)
         if setup:
             setup(track)

@@ -178,6 +178,13 @@ def test_a_wav_from_a_pipe_gives_all_its_samples(tmp_path, size):
     assert (sound(tmp_path, data, mono=False) * 32768).tolist() == frames.tolist()
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    data = recorded(VOICE, RATE, "matroska", "pcm_s16le")
+    odd = data.replace(b"Lavf", b"L\xe4vf")
+    assert odd != data
+    assert sound(tmp_path, odd).tolist() == sound(tmp_path, data).tolist()
+
+
 def test_the_tags_of_an_empty_wav_are_not_samples(tmp_path):
     assert not len(sound(tmp_path, wav(np.zeros((0, 1))) + b"LIST\4\0\0\0INFO"))
 

@@ -183,7 +183,7 @@ def test_image_options_act_on_all_frames_alike(tmp_path):
 
 def test_large_frames_are_resized_nearly_as_images_are(tmp_path):
     def enlarge(track):
-        track.width, track.height = 360, 240
+        track.codec_context.width, track.codec_context.height = 360, 240
         track.set_display_rotation(90)
 
     data = filmed(2, setup=enlarge)

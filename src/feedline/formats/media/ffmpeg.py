@@ -34,10 +34,10 @@ def opened(stream: IO[bytes], kind: str, **options: str) -> Iterator[tuple[Any, 
         message = f'this {kind} needs PyAV: pip install "feedline[{kind}]"'
         raise DataError(message, transient=True) from error
     stream.seek(0)
+    # PyAV 18 fails on a tag that is not UTF-8 unless told otherwise. Later ones take no such word.
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__[:3] == "18." else {}
     try:
-        with av.open(
-            _Reader(stream), "r", options={**_CLOSED, **options}, metadata_errors="ignore"
-        ) as container:
+        with av.open(_Reader(stream), "r", options={**_CLOSED, **options}, **tags) as container:
             tracks = getattr(container.streams, kind)
             # An album's cover counts as video.
             tracks = [t for t in tracks if not t.disposition & av.stream.Disposition.attached_pic]

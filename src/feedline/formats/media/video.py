@@ -64,7 +64,7 @@ def decode(stream: IO[bytes], clip: Clip, recipe: Recipe, rng: np.random.Generat
     clip.within.check()
     size, place = _checked(stream), rng.random() if rng and clip.random else None
     with _opened(stream, recipe.max_pixels) as (container, track):
-        recipe.check(track.height, track.width)
+        recipe.check(track.codec_context.height, track.codec_context.width)
         packets, start, origin = None, None, None
         if size > _SMALL and _is_timed(container, track) and (span := _span(container, track)):
             (packets, start), origin = _window(container, track, span, clip, place), span[0]
