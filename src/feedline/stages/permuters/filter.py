@@ -126,6 +126,7 @@ class Filter(Lookups, CorrectedOrder):
     def open(self) -> None:
         if self.config.fn is not None:
             self._function = imported(self, self.config.fn, "fn")
+            self._refilled = any(map(_may_refill, feeding(self)))
         if self._where:
             self._where.open()
         if self.config.exclude is not None:
@@ -175,15 +176,10 @@ class Filter(Lookups, CorrectedOrder):
         if self.config.fn is None:
             return sifted(self, chunk, self._compare)
         keep, bad = np.zeros((2, len(chunk)), bool)
-        run = 1 if any(map(_may_refill, feeding(self))) else _READ_AT_ONCE
-        for at in range(len(chunk)):
-            if not (place := at % run):
-                found = None
-                with suppress(DataError):  # Then they are read one by one, to find the bad ones.
-                    found = self._samples(chunk[at : at + run]) if run > 1 else None
+        for at, sample in enumerate(self._read_ahead(chunk)):
             item = chunk[at : at + 1]
             try:
-                keep[at] = self._call(item, found[place] if found else self._samples(item)[0])
+                keep[at] = self._call(item, self._samples(item)[0] if sample is None else sample)
             except DataError as error:
                 skip_or_raise(self, item, error)
                 bad[at] = True
@@ -225,6 +221,14 @@ class Filter(Lookups, CorrectedOrder):
         except TypeError as error:
             raise DataError(f'{self} cannot compare "{name}" with bounds: {error}') from None
         return np.array(sizes, float)
+
+    def _read_ahead(self, chunk: Chunk) -> Iterator[dict[str, Any] | None]:
+        """Yield each sample, or None where it must be read alone, as beside a bad one."""
+        for first in range(0, len(chunk), _READ_AT_ONCE):
+            part, found = chunk[first : first + _READ_AT_ONCE], None
+            with suppress(DataError):
+                found = None if self._refilled else self._samples(part)
+            yield from [None] * len(part) if found is None else found
 
     def _samples(self, chunk: Chunk) -> list[dict[str, Any]]:
         table = {name: columns.to_list(it) for name, it in self.upstream.read(chunk, None).items()}
