@@ -114,6 +114,21 @@ def test_every_rank_is_told_what_differs_between_ranks(jobs, size):
 
 
 @sizes
+@pytest.mark.parametrize("kind", ["list", "noisy", "iterable"])
+def test_every_rank_is_warned_of_data_that_is_split_by_rank_already(jobs, size, kind):
+    for found in jobs[size]:
+        [told] = found["split"][kind]["told"]
+        assert "[split-by-rank]" in told and 'another "n"' in told
+
+
+@sizes
+@pytest.mark.parametrize("kind", ["list", "noisy", "iterable", "once"])
+def test_comparing_whole_data_warns_of_nothing_and_uses_up_no_sample(jobs, size, kind):
+    for rank, found in enumerate(jobs[size]):
+        assert found["whole"][kind] == {"told": [], "rows": list(range(rank, 24, size))}
+
+
+@sizes
 @pytest.mark.parametrize("suffix", [".pt", ""], ids=["torch.save", "distributed checkpoint"])
 def test_a_checkpoint_of_two_ranks_goes_on_in_the_same_order(jobs, specs, size, suffix):
     first, second = reference(specs["padded"], 2)

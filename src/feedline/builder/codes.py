@@ -157,6 +157,7 @@ _DATA = {
         "stream under `lanes`."
     ),
     "unstable-iterable": _warning("A Python iterable begins with another sample each time."),
+    "split-by-rank": _warning("`check_ranks` found that a `python` source differs between ranks."),
     "title-rows": _warning("Lines above the header of a CSV file are left out."),
     "doubtful-header": _warning("The header of a CSV file looks like a row of data."),
     "doubtful-quotes": _warning(

@@ -78,6 +78,14 @@ class Counts(Stage):
         raise NotImplementedError
 
 
+class Previews(Stage):
+    """A source whose `identity` cannot stand for its data."""
+
+    def preview(self) -> Mapping[str, int]:
+        """Return a checksum for each field of its first sample that other ranks should match."""
+        raise NotImplementedError
+
+
 class Corrected(Stage):
     def corrections(self) -> Mapping[int, str]:
         """Say what was wrong before each `CACHE_REVISION`, if it may touch these options.

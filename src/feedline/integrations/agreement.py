@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from feedline.contract.hooks import Previews
 from feedline.errors import StateError
 from feedline.integrations._shared import from_all_ranks
 from feedline.runner.steering import steered_graph
@@ -26,6 +27,7 @@ def check_ranks(loader: Loader, group: Any = None) -> None:
 
     Compares the spec, the data and the position, and checks that each process has a share of its
     own. Every member of `group`, the data-parallel group (by default, all processes), must call it.
+    Of a `python` source it also reads the first sample, and warns if that differs.
     """
     import torch.distributed as dist
 
@@ -46,6 +48,22 @@ def check_ranks(loader: Loader, group: Any = None) -> None:
     lines = lines or _some([*_unequal_lanes({process: own for process, _, _, own in gathered})])
     if lines:
         raise StateError("the ranks' loaders differ:" + "".join(f"\n  - {each}" for each in lines))
+    for stage in loader._graph.stages:
+        if isinstance(stage, Previews):
+            _compare_samples(stage, from_all_ranks(stage.preview(), group))
+    loader._graph.announce()
+
+
+def _compare_samples(stage: Previews, previews: list[Mapping[str, int]]) -> None:
+    """Only a warning, since the order may be the same and a value drawn at random."""
+    for name in sorted(set.intersection(*map(set, previews))):
+        if len({each[name] for each in previews}) > 1:
+            message = (
+                f'begins with another "{name}" on some ranks. Feedline gives each rank a share of '
+                "it, so if it is split by rank already, most samples are lost"
+            )
+            help = "return all the data, in one order, on every rank"
+            stage.warn("split-by-rank", message, help, "target")
 
 
 def _facts(loader: Loader, state: dict[str, Any]) -> Facts:

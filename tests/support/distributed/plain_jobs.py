@@ -3,6 +3,8 @@
 import copy
 import os
 import pickle
+import random
+import warnings
 
 import torch
 import torch._dynamo  # DDP imports it; here that is done once, and not in every rank.
@@ -68,6 +70,30 @@ def disagreements(specs):
         "shares": complaint(feedline.load(spec, rank=0, world_size=1)),
         "workers": complaint(feedline.load(spec, [f"runner.workers={dist.get_rank()}"])),
     }
+
+
+class Noisy(list):
+    def __getitem__(self, row):
+        return {**super().__getitem__(row), "noise": random.SystemRandom().random()}
+
+
+SPLITTING = ("list", "noisy", "iterable")
+ONCE = iter([{"n": n} for n in range(24)])
+
+
+def own_data(kind, split):
+    share = range(24)[dist.get_rank() :: dist.get_world_size()] if split else range(24)
+    samples = [{"n": n, "kind": kind} for n in share]
+    return {"list": samples, "noisy": Noisy(samples), "iterable": iter(samples), "once": ONCE}[kind]
+
+
+def own_splits(kind, split):
+    source = {"type": "python", "target": f"{__name__}:own_data", "args": [kind, split]}
+    with feedline.load({"stages": {"own": source}}) as loader:
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            check_ranks(loader)
+        return {"told": [str(each.message) for each in told], "rows": [s["n"] for s in loader]}
 
 
 def lanes_loop(folder, start=None):
@@ -162,6 +188,8 @@ def epoch(folder):
     found["lanes"] = lanes(folder)
     found["early"] = {name: outcome(loader) for name, loader in early.items()}
     found["disagreements"] = disagreements(specs_in(folder))
+    found["whole"] = {kind: own_splits(kind, False) for kind in (*SPLITTING, "once")}
+    found["split"] = {kind: own_splits(kind, True) for kind in SPLITTING}
     if dist.get_world_size() == 4:
         from torch.distributed.device_mesh import init_device_mesh
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+from feedline.storage.index.values import packed
 from feedline.util.threads import new_lock
 
 Sample = dict[str, Any]
@@ -28,6 +31,15 @@ def as_sample(value: Any) -> Sample:
     if dataclasses.is_dataclass(value):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return {"value": value}
+
+
+def checksums(sample: Sample) -> dict[str, int]:
+    """Return a number for each plain value, which is the same in every process."""
+    found = {}
+    for name, value in sample.items():
+        with suppress(TypeError, RuntimeError):  # Such as an object of the user's own class.
+            found[name] = zlib.crc32(packed(value))
+    return found
 
 
 class Walk:

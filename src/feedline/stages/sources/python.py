@@ -12,7 +12,7 @@ import numpy as np
 import pydantic
 
 from feedline.contract import Chunk, Source, Step, Stream, Target, register
-from feedline.contract.hooks import Demands
+from feedline.contract.hooks import Demands, Previews
 from feedline.contract.options import imported
 from feedline.data.chunk import HELD
 from feedline.data.columns import Table
@@ -20,8 +20,7 @@ from feedline.data.copies import collected, copied
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import sizes_of
 from feedline.errors import DataError, suggest
-from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample
-from feedline.storage.index.values import packed
+from feedline.stages.sources._iterables import Recall, Sample, Walk, as_sample, checksums
 from feedline.util.keys import without_args
 from feedline.util.threads import new_lock
 
@@ -32,7 +31,7 @@ _BY_COLUMN = {"pandas": 'to_dict("records")', "pyarrow": "to_pylist()"}
 
 
 @register("python")
-class Python(Demands, Source):
+class Python(Demands, Previews, Source):
     """Any Dataset, sequence or iterable that a function or class of yours returns.
 
     A dict's keys are the fields; a tuple gives `item0`, `item1` and so on, and anything else
@@ -95,6 +94,20 @@ class Python(Demands, Source):
 
     def signature(self) -> dict[str, Any]:
         return without_args(super().signature())
+
+    def preview(self) -> Mapping[str, int]:
+        # A fault is met again by the loop, which knows whether to skip it.
+        with suppress(Exception):
+            if not self._iterable:
+                # What a Dataset draws at random differs between ranks, and does no harm.
+                one, other = (checksums(self._fetch([0])[0]) for _ in range(2))
+                return dict(one.items() & other.items())
+            if not self._first and self._unread:
+                data = self._call()
+                # An iterator that `target` cannot make again would lose the sample.
+                if data is not self._unread[0] or not isinstance(data, Iterator):
+                    return checksums(as_sample(next(iter(data))))
+        return self._first
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if not self._iterable:
@@ -216,15 +229,14 @@ class Python(Demands, Source):
         """Only a warning, since the order may be the same and a value drawn at random."""
         if self._keys is None:
             self._keys = list(sample)
-        for name, value in sample.items():
-            with suppress(TypeError, RuntimeError):  # Such as an object of the user's own class.
-                if self._first.setdefault(name, now := hash(packed(value))) != now:
-                    message = (
-                        f'began with another "{name}" when it was read again. If its order '
-                        "differs, ranks and resumes repeat and lose samples"
-                    )
-                    help = "shuffle with a shuffle stage, and draw random numbers in a map with rng"
-                    self.warn("unstable-iterable", message, help, "target")
+        for name, now in checksums(sample).items():
+            if self._first.setdefault(name, now) != now:
+                message = (
+                    f'began with another "{name}" when it was read again. If its order '
+                    "differs, ranks and resumes repeat and lose samples"
+                )
+                help = "shuffle with a shuffle stage, and draw random numbers in a map with rng"
+                self.warn("unstable-iterable", message, help, "target")
 
     def _fetch(self, rows: list[int], names: Collection[str] | None = None) -> list[Sample]:
         data = self._data
