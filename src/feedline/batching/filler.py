@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from feedline.batching.branches import Branch, branches
 from feedline.contract.bad_samples import blamed, check_allowed, where
 from feedline.contract.order import first_pass
 from feedline.contract.stage import Stage
-from feedline.contract.upstream import Upstream, lookups
+from feedline.contract.upstream import Upstream, lookups, read
 from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk
 from feedline.data.columns import Column, Spans, Table
@@ -25,6 +26,8 @@ from feedline.data.per_token import flags, ids_by_field
 from feedline.data.values import numeric
 from feedline.data.widths import WIDTH
 from feedline.errors import DataError
+
+_Found = tuple[Table | None, Mask, list[DataError]]
 
 
 @dataclass(frozen=True)
@@ -115,16 +118,16 @@ def _model(output: Stage, branch: Branch, error: DataError) -> Table:
 
 def _by_row(reader: Stage, branch: Branch, batch: Chunk, output: Stage) -> Filled:
     """`reader` gives this batch's rows as `output` would."""
-    rows = batch.lowered("rows")
-    found = [_row(reader, rows[at : at + 1]) for at in range(len(rows))]
+    runs, found = zip(*_runs(reader, batch.lowered("rows")), strict=True)
     tables = [table for table, _, _ in found]
     errors = [error for _, _, each in found for error in each]
     if None in tables:
-        neighbour = next(filter(None, tables), None)
+        sound: Table = next(filter(None, tables), {})
+        neighbour = {name: columns.take(each, np.full(1, 0)) for name, each in sound.items()}
         model = neighbour or _model(output, branch, errors[0])
         tables = [
-            table or _filler(output, branch, rows[at : at + 1], model, bool(neighbour))
-            for at, table in enumerate(tables)
+            table or _filler(output, branch, run, model, bool(neighbour))
+            for run, table in zip(runs, tables, strict=True)
         ]
     filled = [table or {} for table in tables]
     if not errors or any(table.keys() != filled[0].keys() for table in filled):
@@ -132,6 +135,21 @@ def _by_row(reader: Stage, branch: Branch, batch: Chunk, output: Stage) -> Fille
         return Filled(reader.read(batch, None), np.zeros(len(batch.refs), bool), [])
     table = {name: columns.concat([each[name] for each in filled]) for name in filled[0]}
     return Filled(table, np.concatenate([mask for _, mask, _ in found]), errors)
+
+
+def _runs(reader: Stage, rows: Chunk) -> Iterator[tuple[Chunk, _Found]]:
+    """Read spoiled rows in short runs, and one by one only where a run fails.
+
+    Halving would take fewer reads, but would decode a sample again at each level.
+    """
+    size = math.isqrt(len(rows))
+    for run in (rows[at : at + size] for at in range(0, len(rows), size)):
+        if len(run) > 1:
+            with suppress(DataError):
+                yield run, (read(reader, run, None), np.zeros(len(run.refs), bool), [])
+                continue
+        for row in (run[at : at + 1] for at in range(len(run))):
+            yield row, _row(reader, row)
 
 
 def sound_rows(output: Stage, branch: Branch) -> Iterator[Table]:
@@ -151,7 +169,7 @@ def _parts(output: Stage, item: Chunk) -> Iterator[Chunk]:
     return (parts[at : at + 1] for at in range(len(parts)))
 
 
-def _row(output: Stage, row: Chunk) -> tuple[Table | None, Mask, list[DataError]]:
+def _row(output: Stage, row: Chunk) -> _Found:
     count = len(row.refs)
     try:
         return output.read(row, None), np.zeros(count, bool), []
