@@ -25,6 +25,14 @@ SOURCE = """
             raise ValueError("no good")
         return {"x": np.full((2, 2), sample["n"], "float32")}
 
+    def uneven(sample, bad):
+        return check(sample, bad) | {"x": np.ones(sample["n"] + 1)}
+
+    def logged(samples, log):
+        with open(log, "a") as out:
+            out.write(".")
+        return samples
+
     def same(sample, bad):
         if sample["input_ids"][0] // 1000 in bad:
             raise ValueError("no good")
@@ -79,6 +87,41 @@ def test_filler_takes_a_bad_samples_place_and_nothing_else_moves(code, rows, bat
             else:
                 names = ("n", "x", "label", "labels", "input_ids")
                 assert [got[name][at] for name in names] == [wanted[name][at] for name in names]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_only_the_bad_rows_of_a_large_batch_are_replaced(tmp_path, code, seed):
+    rng = np.random.default_rng(seed)
+    size, bad = int(rng.integers(9, 70)), rng.choice(150, 2**seed, replace=False).tolist()
+    source = jsonl(tmp_path / "a.jsonl", [{"n": n, "text": str(n)} for n in range(150)])
+    runner = {**SKIP, "max_errors": len(bad)}
+    found = run(chain(source, checking(code, *bad), batch(size), runner=runner))
+    assert column(found, "is_filler") == [n in bad for n in range(150)]
+    assert column(found, "text") == ["" if n in bad else str(n) for n in range(150)]
+    assert column(found, "x") == [[[0 if n in bad else n] * 2] * 2 for n in range(150)]
+
+
+def test_one_bad_row_does_not_cost_a_call_for_each_of_the_others(tmp_path, code):
+    source, log = jsonl(tmp_path / "a.jsonl", [{"n": n} for n in range(400)]), tmp_path / "calls"
+    logged = mapping(code, "logged", args={"log": str(log)}, batched=True)
+    run(chain(source, logged, checking(code), batch(400), runner=SKIP))
+    sound = len(log.read_text())
+    [found] = run(chain(source, logged, checking(code, 77), batch(400), runner=SKIP))
+    assert found["is_filler"].index(True) == 77 and len(log.read_text()) - 2 * sound < 50
+
+
+@pytest.mark.parametrize("size", [3, 5, 10])
+def test_a_field_is_padded_though_every_full_batch_before_a_batched_map_is_spoiled(
+    code, rows, size
+):
+    def stages(*bad):
+        uneven = mapping(code, "uneven", args={"bad": list(bad)}, writes=["x"])
+        whole = {"type": "map", "fn": "builtins:dict", "batched": True}
+        return chain({**rows, "shuffle": False}, uneven, batch(size), whole, runner=SKIP)
+
+    found = run(stages(0, 3, 6))
+    assert [each.keys() for each in found] == [each.keys() for each in run(stages())]
+    assert list(map(sum, column(found, "x"))) == [0 if n in (0, 3, 6) else n + 1 for n in range(10)]
 
 
 def test_single_samples_are_replaced_too(code, rows):

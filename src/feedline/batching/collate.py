@@ -140,7 +140,8 @@ class Batcher:
     def _first_values(self, name: str) -> list[Column]:
         with self._lock:
             if self._probes is None:
-                self._probes = list(islice(sound_rows(self._output, self._branch), _PROBED))
+                rows = sound_rows(self._output, self._branch, mend=True)
+                self._probes = list(islice(rows, _PROBED))
             return [table[name] for table in self._probes if name in table]
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -122,8 +123,7 @@ def _by_row(reader: Stage, branch: Branch, batch: Chunk, output: Stage) -> Fille
     tables = [table for table, _, _ in found]
     errors = [error for _, _, each in found for error in each]
     if None in tables:
-        sound: Table = next(filter(None, tables), {})
-        neighbour = {name: columns.take(each, np.full(1, 0)) for name, each in sound.items()}
+        neighbour = _row_of(next(filter(None, tables), {}), 0)
         model = neighbour or _model(output, branch, errors[0])
         tables = [
             table or _filler(output, branch, run, model, bool(neighbour))
@@ -152,15 +152,28 @@ def _runs(reader: Stage, rows: Chunk) -> Iterator[tuple[Chunk, _Found]]:
             yield row, _row(reader, row)
 
 
-def sound_rows(output: Stage, branch: Branch) -> Iterator[Table]:
-    """Yield the branch's first rows that can be read. Every rank finds the same, on any resume."""
+def sound_rows(output: Stage, branch: Branch, mend: bool = False) -> Iterator[Table]:
+    """Yield the branch's first rows that can be read. Every rank finds the same, on any resume.
+
+    Behind a function of whole batches, every batch may be spoiled. `mend` goes on into those.
+    """
+    spoiled = []
     items = (chunk[at : at + 1] for chunk in first_pass(output) for at in range(len(chunk)))
     own = (item for item in islice(items, 10_000) if item.source[0] in branch.sources)
     for part in islice((part for item in own for part in _parts(output, item)), 1000):
+        try:
+            yield from map(partial(_row_of, output.read(part, None)), range(part.row_count))
+        except DataError:
+            spoiled += [part] * (mend and part.batches is not None)
+    for batch in spoiled:
         with suppress(DataError):
-            table = output.read(part, None)
-            for at in range(part.row_count):
-                yield {name: columns.take(each, np.full(1, at)) for name, each in table.items()}
+            found = with_filler(output, branch, batch)
+            sound = np.flatnonzero(batch.lowered("rows").totals(found.filler) == 0)
+            yield from map(partial(_row_of, found.table), sound)
+
+
+def _row_of(table: Table, at: int) -> Table:
+    return {name: columns.take(each, np.full(1, at)) for name, each in table.items()}
 
 
 def _parts(output: Stage, item: Chunk) -> Iterator[Chunk]:
