@@ -18,7 +18,22 @@ import feedline
 SKIP = {"on_error": "skip"}
 LENGTHS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3]
 SOURCE = """
-    import numpy as np
+    import numpy as np, torch
+
+    KINDS = {
+        "float32": np.float32(1),
+        "uint8": np.uint8(1),
+        "no axes": np.array(1, "int16"),
+        "half": torch.tensor(1).half(),
+        "bfloat16": torch.tensor(1).bfloat16(),
+        "bfloat16 row": torch.ones(3).bfloat16(),
+    }
+
+    def typed(sample, bad, kind):
+        return check(sample, bad) | {"x": KINDS[kind]}
+
+    def tags(sample, bad):
+        return check(sample, bad) | {"x": ["a"] * (sample["n"] // 9)}
 
     def check(sample, bad):
         if sample["n"] in bad:
@@ -135,6 +150,26 @@ def test_types_do_not_depend_on_whether_a_batch_has_filler(tmp_path, code):
     one, other = feedline.load(chain(rows, checking(code, 3), batch(2), runner=SKIP))
     assert {k: v.dtype for k, v in one.items()} == {k: v.dtype for k, v in other.items()}
     assert other["label"].tolist() == [1, -100] and other["is_filler"].dtype == torch.bool
+
+
+@pytest.mark.parametrize("bad", [[1], [0, 1, 2]])
+@pytest.mark.parametrize(
+    "kind", ["float32", "uint8", "no axes", "half", "bfloat16", "bfloat16 row"]
+)
+def test_filler_keeps_the_type_of_what_a_function_returns(code, rows, kind, bad):
+    typed = mapping(code, "typed", args={"bad": bad, "kind": kind}, writes=["x"])
+    one = torch.as_tensor(code.KINDS[kind])
+    for each in feedline.load(chain({**rows, "shuffle": False}, typed, batch(3), runner=SKIP)):
+        wanted = torch.stack([one * (not filler) for filler in each["is_filler"]])
+        torch.testing.assert_close(each["x"], wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_filler_beside_an_empty_list_of_text_is_an_empty_list(code, rows, size):
+    tags = mapping(code, "tags", args={"bad": [1]}, writes=["x"])
+    found = list(feedline.load(chain({**rows, "shuffle": False}, tags, batch(size), runner=SKIP)))
+    assert all(each.keys() == found[-1].keys() for each in found)
+    assert repr([value for each in found for value in each["x"]]) == repr([[]] * 9 + [["a"]])
 
 
 def test_ranks_stay_in_step_and_each_counts_its_own(code, rows):

@@ -24,7 +24,7 @@ from feedline.data.columns import Column, Spans, Table
 from feedline.data.fields import find, ragged
 from feedline.data.offsets import Mask
 from feedline.data.per_token import flags, ids_by_field
-from feedline.data.values import numeric
+from feedline.data.values import is_tensor, numeric
 from feedline.data.widths import WIDTH
 from feedline.errors import DataError
 
@@ -250,8 +250,19 @@ def _blank(column: Column, size: Any) -> Column:
     spans = column if isinstance(column, Spans) else numeric(column)
     if spans is None:
         return [type(column[0])() if isinstance(column[0], str | bytes) else None]  # type: ignore[index]
-    if not spans.field.shape:
-        return Spans.of(np.full(1, size or 0, columns.CARRIERS[spans.field.dtype]))
     lengths = spans.lengths if size is None else np.array([size], np.int64)
+    if isinstance(column, list):
+        # Typed as its neighbours are, since it joins their list and the batch is typed from that.
+        value: Any = column[0]
+        shape: Any = spans.field.shape and (int(lengths[0]), *spans.field.shape[1:])
+        number = 0 if shape else size or 0
+        if is_tensor(value):
+            return [value.new_full(shape, number)]
+        if hasattr(value, "dtype"):
+            return [np.full(shape, number, value.dtype)[()]]
+        if isinstance(value, list) and not lengths[0]:
+            return [[]]
+    if not spans.field.shape:
+        return Spans.of(np.full(1, size or 0)).cast(spans.field.dtype)
     field = spans.field if lengths[0] == spans.lengths[0] else ragged(spans.field)
     return Spans.made(field, 0, lengths)
