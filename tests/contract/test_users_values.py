@@ -1,6 +1,8 @@
 """A sample is what users' code gave, whatever that code does with its objects afterwards."""
 
+import numpy as np
 import pytest
+import torch
 from support.helpers import chain, run, table
 from support.transforming import batch, column, functions, mapping, python
 
@@ -42,6 +44,9 @@ def sound():
 
 def given(text):
     return [{"v": eval(text)}] * 2
+
+def ones(dtype):
+    return [{"v": torch.ones((), dtype=getattr(torch, dtype))}] * 40
 
 async def later(sample):
     return False
@@ -108,3 +113,19 @@ def test_large_integers_in_a_list_keep_their_digits(code, value):
 def test_tensors_that_cannot_be_stacked_stay_a_list(code, change):
     [found] = feedline.load(chain(python(code, "given", f"torch.ones(2).{change}"), batch(2)))
     assert [each.to_dense().float().tolist() for each in found["v"]] == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("mixer", ["concat", "random_mix"])
+@pytest.mark.parametrize(
+    ("stored", "given"), [("float32", "float32"), ("float16", "float16"), ("uint8", "int64")]
+)
+def test_stored_numbers_have_one_type_beside_a_python_source(tmp_path, code, mixer, stored, given):
+    np.savez(tmp_path / "a.npz", v=np.ones(40, stored))
+    stages = {
+        "a": {"type": "arrays", "path": str(tmp_path / "a.npz")},
+        "b": python(code, "ones", given),
+        "mix": {"type": mixer, "inputs": ["a", "b"]},
+        "out": {**batch(3), "input": "mix"},
+    }
+    with feedline.load({"stages": stages}) as loader:
+        assert {each["v"].dtype for each in loader} == {getattr(torch, given)}
