@@ -129,3 +129,18 @@ def test_stored_numbers_have_one_type_beside_a_python_source(tmp_path, code, mix
     }
     with feedline.load({"stages": stages}) as loader:
         assert {each["v"].dtype for each in loader} == {getattr(torch, given)}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "wanted"), [("int16", "int32", "int64"), ("float16", "float32", "float32")]
+)
+def test_a_cache_gives_the_inputs_of_a_mix_one_type(code, one, other, wanted):
+    stages = {
+        "a": python(code, "ones", one),
+        "b": python(code, "ones", other),
+        "mix": {"type": "concat", "inputs": ["a", "b"]},
+        "kept": {"type": "cache", "input": "mix"},
+        "out": {**batch(3), "input": "kept"},
+    }
+    with feedline.load({"stages": stages}) as loader:
+        assert {each["v"].dtype for each in loader} == {getattr(torch, wanted)}

@@ -12,7 +12,7 @@ from feedline.data import columns, offsets
 from feedline.data.chunk import LENGTH, Chunk, Level
 from feedline.data.columns import Column, Spans, Table
 from feedline.data.directory import Directory, Located, packed
-from feedline.data.fields import INTEGERS, Field, unify
+from feedline.data.fields import Field, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
 from feedline.errors import DataError
@@ -215,11 +215,7 @@ class Upstream:
             fields = [stage.stream.fields.get(name) for stage in self._inputs]
             shared = reduce(lambda one, other: one and other and unify(one, other), fields)
             self._shared[name] = (shared or Field()) if len(set(fields)) > 1 else None
-        if (shared := self._shared[name]) is None or not isinstance(column, Spans):
-            return column
-        if shared.filled:
-            return column.as_plain()
-        return column.cast(shared.dtype) if shared.dtype else _beside_lists(column)
+        return columns.widened(column, self._shared[name])
 
     def _directory(self, name: str) -> Directory | None:
         if name not in self._directories:
@@ -255,18 +251,6 @@ class Upstream:
             # Not a view of the plan, which a plugin might change in place.
             return np.require(answers[0], requirements="O")
         return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]
-
-
-def _beside_lists(column: Spans) -> Column:
-    """Return numbers in a form whose type stays the same if they join another input's list."""
-    if column.field.plain:
-        return column.tolist()
-    column = column.cast("float32") if column.field.dtype == "bfloat16" else column
-    if column.field.shape:
-        return column
-    if column.field.dtype in ("float16", "float32"):
-        return list(column.flat())
-    return column.cast("int64") if column.field.dtype in INTEGERS - {"uint64"} else column
 
 
 def _inner(places: Ints, bounds: Sequence[Ints | None]) -> Ints:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import deferred, offsets, pages
-from feedline.data.fields import Field, ragged, unify
+from feedline.data.fields import INTEGERS, Field, ragged, unify
 from feedline.data.offsets import Array, Ints, Mask
 from feedline.errors import DataError
 
@@ -229,6 +229,25 @@ def unpacked(column: Column) -> Column:
 
 def take(column: Column, rows: Ints) -> Column:
     return column.take(rows) if isinstance(column, Spans) else [column[i] for i in rows.tolist()]
+
+
+def widened(column: Column, shared: Field | None) -> Column:
+    """Give one input's column the type that it has in a mix, whether or not it meets the others."""
+    if shared is None or not isinstance(column, Spans):
+        return column
+    if shared.filled:
+        return column.as_plain()
+    if shared.dtype:
+        return column.cast(shared.dtype)
+    if column.field.plain:
+        return column.tolist()
+    # It may join a list, where integers become Python's and bfloat16 has no NumPy type.
+    column = column.cast("float32") if column.field.dtype == "bfloat16" else column
+    if column.field.shape:
+        return column
+    if column.field.dtype in ("float16", "float32"):
+        return list(column.flat())
+    return column.cast("int64") if column.field.dtype in INTEGERS - {"uint64"} else column
 
 
 def concat(columns: Sequence[Column]) -> Column:

@@ -67,6 +67,8 @@ class Cache(Lookups, Demands, Prepares, Stores):
         self._stored: dict[int, Stored] = {}
         self._recipes: dict[int, str] = {}
         self._held: dict[str, Field] = {}
+        self._shared: dict[str, Field] = {}
+        """The held fields that the sources store in different types."""
         self._bad_rows = 0
 
     def describe(self) -> Stream:
@@ -159,7 +161,8 @@ class Cache(Lookups, Demands, Prepares, Stores):
         table = self.upstream.read(chunk, passed) if passed else {}
         parts, places = self._split(chunk)
         for name in self._held.keys() & names:
-            found = [stored.read(part.row, name) for stored, part in parts]
+            shared = self._shared.get(name)
+            found = [columns.widened(stored.read(part.row, name), shared) for stored, part in parts]
             joined = columns.concat(found) if found else []
             table[name] = joined if places is None else columns.take(joined, places)
         return {name: table[name] for name in names}
@@ -222,6 +225,8 @@ class Cache(Lookups, Demands, Prepares, Stores):
                 held[name] = replace(declared[name], computed_by=None)
             else:
                 held[name] = reduce(lambda a, b: unify(a, b) or Field(), (f[name] for f in filled))
+                if len({fields[name] for fields in filled}) > 1:
+                    self._shared[name] = held[name]
         return held
 
     def _build(self, at: int) -> Index:
