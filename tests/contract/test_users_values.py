@@ -48,6 +48,9 @@ def given(text):
 def ones(dtype):
     return [{"v": torch.ones((), dtype=getattr(torch, dtype))}] * 40
 
+def named():
+    return [{"n": n, "v": "text"} for n in range(3)]
+
 async def later(sample):
     return False
 
@@ -144,3 +147,46 @@ def test_a_cache_gives_the_inputs_of_a_mix_one_type(code, one, other, wanted):
     }
     with feedline.load({"stages": stages}) as loader:
         assert {each["v"].dtype for each in loader} == {getattr(torch, wanted)}
+
+
+def stored(folder, dtype, shape):
+    np.savez(folder / f"{dtype}.npz", v=np.ones(shape, dtype))
+    return {"type": "arrays", "path": str(folder / f"{dtype}.npz")}
+
+
+def mixed(*inputs, then):
+    stages = {f"in{at}": each for at, each in enumerate(inputs)}
+    stages["mix"] = {"type": "concat", "inputs": list(stages)}
+    for at, each in enumerate(then):
+        stages[f"then{at}"] = {**each, "input": list(stages)[-1]}
+    return {"stages": stages}
+
+
+def test_a_batch_is_not_widened_by_those_fetched_with_it(tmp_path, code):
+    narrow, wide = stored(tmp_path, "float16", (62, 2)), stored(tmp_path, "float64", (200, 2))
+    spec = mixed(narrow, wide, python(code, "given", "[1.0, 1.0]"), then=[batch(2)])
+    with feedline.load(spec) as loader:
+        assert [each["v"].dtype for each in loader] == [torch.float16] * 31 + [torch.float64] * 101
+
+
+def test_a_field_that_clashed_in_one_mix_is_not_lost_to_another_spec(tmp_path, code):
+    own, then = python(code, "named"), [{"type": "cache"}, batch(3)]
+    texts = {"type": "jsonl", "path": str(tmp_path / "a.jsonl")}
+    (tmp_path / "a.jsonl").write_text('{"v": "text"}\n')
+    clashing = mixed(texts, stored(tmp_path, "int8", (2,)), own, then=then)
+    with pytest.raises(feedline.SpecError, match="field-clash"):
+        feedline.load(clashing)
+    with feedline.load(chain(own, *then)) as loader:
+        assert [each.get("v") for each in loader] == [["text"] * 3]
+
+
+@pytest.mark.parametrize("order", [("float32", "float64"), ("float64", "float32")])
+def test_a_cache_gives_the_type_of_the_present_mix(tmp_path, code, order):
+    own = stored(tmp_path, "float16", (4,))
+    for dtype in order:
+        spec = mixed(own, python(code, "ones", dtype), then=[{"type": "cache"}, batch(2)])
+        stages = spec["stages"]
+        stages["kept"] = {"type": "cache", "input": "in1"}
+        stages["mix"]["inputs"][1] = "kept"
+        with feedline.load(spec) as loader:
+            assert {each["v"].dtype for each in loader} == {getattr(torch, dtype)}

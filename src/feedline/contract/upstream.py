@@ -167,7 +167,7 @@ class Upstream:
                 )
         places = _inner(places, [part.batches for _, part in parts])
         return {
-            name: columns.take(columns.concat([table[name] for table in tables]), places)
+            name: columns.take(columns.mixed([table[name] for table in tables]), places)
             for name in tables[0]
         }
 

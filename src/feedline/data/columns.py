@@ -250,6 +250,13 @@ def widened(column: Column, shared: Field | None) -> Column:
     return column.cast("int64") if column.field.dtype in INTEGERS - {"uint64"} else column
 
 
+def mixed(columns: Sequence[Column]) -> Column:
+    """Join `widened` columns. Types that still differ are settled batch by batch, from a list."""
+    if len({each.field.dtype for each in columns if isinstance(each, Spans)}) != 1:
+        return [value for column in columns for value in to_list(column)]
+    return concat(columns)
+
+
 def concat(columns: Sequence[Column]) -> Column:
     """Lay columns end to end. Numbers stay uncopied where their types agree."""
     if len(columns) == 1:

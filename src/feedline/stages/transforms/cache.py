@@ -68,7 +68,7 @@ class Cache(Lookups, Demands, Prepares, Stores):
         self._recipes: dict[int, str] = {}
         self._held: dict[str, Field] = {}
         self._shared: dict[str, Field] = {}
-        """The held fields that the sources store in different types."""
+        """The held fields that a source may store in another type."""
         self._bad_rows = 0
 
     def describe(self) -> Stream:
@@ -99,13 +99,16 @@ class Cache(Lookups, Demands, Prepares, Stores):
         self._names = self._chosen()
         if not self._names:
             return ()
+        # What a mix leaves out of "all fields" must not be missing when that mix is mended.
+        lost = [name for name, field in self.inputs[0].stream.fields.items() if field.clash]
+        names = [*self._names, lost] if lost and ANY in self._names else self._names
         for source, *path in paths(self.inputs[0]):
             assert isinstance(source, Source)
             # Stages that only choose and order rows have no `read` of their own.
             steps = [[s.type_name, s.signature()] for s in path if type(s).read is not Stage.read]
             steps += self._own_steps()
             recipe = self._recipes[source.id] = digest([_FORMAT, self.config.version, steps])
-            self._parts += cut(source, digest([recipe, self._names]), code_of([source, *path]))
+            self._parts += cut(source, digest([recipe, names]), code_of([source, *path]))
         for part in self._parts:
             part.find(self._compute)
         return [partial(self._build, at) for at, part in enumerate(self._parts) if not part.index]
@@ -163,7 +166,7 @@ class Cache(Lookups, Demands, Prepares, Stores):
         for name in self._held.keys() & names:
             shared = self._shared.get(name)
             found = [columns.widened(stored.read(part.row, name), shared) for stored, part in parts]
-            joined = columns.concat(found) if found else []
+            joined = columns.mixed(found)
             table[name] = joined if places is None else columns.take(joined, places)
         return {name: table[name] for name in names}
 
@@ -225,8 +228,9 @@ class Cache(Lookups, Demands, Prepares, Stores):
                 held[name] = replace(declared[name], computed_by=None)
             else:
                 held[name] = reduce(lambda a, b: unify(a, b) or Field(), (f[name] for f in filled))
-                if len({fields[name] for fields in filled}) > 1:
-                    self._shared[name] = held[name]
+            # A source is stored in the type that it had in the first mix that it was cached for.
+            if held[name].dtype or len({fields.get(name) for fields in filled}) > 1:
+                self._shared[name] = held[name]
         return held
 
     def _build(self, at: int) -> Index:
