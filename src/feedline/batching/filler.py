@@ -9,23 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
+from feedline.batching.blanks import filler_row
 from feedline.batching.branches import Branch, branches
 from feedline.contract.bad_samples import blamed, check_allowed, where
 from feedline.contract.order import first_pass
 from feedline.contract.stage import Stage
-from feedline.contract.upstream import Upstream, lookups, read
+from feedline.contract.upstream import Upstream, read
 from feedline.data import columns, offsets
-from feedline.data.chunk import LENGTH, Chunk
-from feedline.data.columns import Column, Spans, Table
-from feedline.data.fields import find, ragged
+from feedline.data.chunk import Chunk
+from feedline.data.columns import Table
 from feedline.data.offsets import Mask
-from feedline.data.per_token import flags, ids_by_field
-from feedline.data.values import is_tensor, numeric
-from feedline.data.widths import WIDTH
 from feedline.errors import DataError
 
 _Found = tuple[Table | None, Mask, list[DataError]]
@@ -63,7 +59,7 @@ def with_filler(output: Stage, branch: Branch, batch: Chunk) -> Filled:
         error = blamed(output, batch, error).reworded(message)
         check_allowed(error, 0, output.context.runner)
         model, alone = _model(output, branch, error), batch.lowered("rows")
-        tables = [_filler(output, branch, alone[at : at + 1], model, False) for at in rows]
+        tables = [filler_row(output, branch, alone[at : at + 1], model, False) for at in rows]
         table = {name: columns.concat([each[name] for each in tables]) for name in model}
         return Filled(
             table,
@@ -126,7 +122,7 @@ def _by_row(reader: Stage, branch: Branch, batch: Chunk, output: Stage) -> Fille
         neighbour = _row_of(next(filter(None, tables), {}), 0)
         model = neighbour or _model(output, branch, errors[0])
         tables = [
-            table or _filler(output, branch, run, model, bool(neighbour))
+            table or filler_row(output, branch, run, model, bool(neighbour))
             for run, table in zip(runs, tables, strict=True)
         ]
     filled = [table or {} for table in tables]
@@ -212,57 +208,3 @@ def _blamed(output: Stage, row: Chunk, at: int, error: DataError) -> DataError:
     error = blamed(output, row, error, at)
     check_allowed(error, 0, output.context.runner)
     return error
-
-
-def _filler(output: Stage, branch: Branch, row: Chunk, model: Table, same_batch: bool) -> Table:
-    """Return zeros shaped like a sound row, of this row's planned length and group."""
-    layout, length = branch.layout, None
-    table: Table = {}
-    for name, column in model.items():
-        field = find(branch.fields, name)
-        planned = name in layout.lengths or (field and field.is_ragged and not field.computed_by)
-        size = None
-        if row.packs is not None:
-            # Full rows are all as long as the model, whatever a transform has made of them.
-            # But where their length changes, only a model from this batch has the present one.
-            own_length = layout.padded or (WIDTH in row.extras and not same_batch)
-            size = row.refs[:, LENGTH].sum() if own_length and name in layout.lengths else None
-        elif planned:
-            with suppress(DataError):
-                size = lookups(output).sizes(row, name).sum()
-        length = size if name == (*layout.lengths, "input_ids")[0] else length
-        table[name] = [[None] * len(row.refs)] if name in layout.carried else _blank(column, size)
-    for name in layout.aligned:
-        if name in table and length is not None:
-            table[name] = _blank(model[name], length)
-    for name, ids in ids_by_field(tuple(model), layout.lengths).items():
-        own, tokens, blank = flags(model[name]), flags(model.get(ids)), flags(table.get(ids))
-        if own and tokens and blank and own.lengths[0] == tokens.lengths[0]:
-            table[name] = _blank(own, blank.lengths[0])
-    if layout.single in table:
-        with suppress(DataError):
-            key = lookups(output).values(row, layout.single)[:1]
-            table[layout.single] = key.tolist() if key.dtype == object else Spans.of(key)
-    return table
-
-
-def _blank(column: Column, size: Any) -> Column:
-    spans = column if isinstance(column, Spans) else numeric(column)
-    if spans is None:
-        return [type(column[0])() if isinstance(column[0], str | bytes) else None]  # type: ignore[index]
-    lengths = spans.lengths if size is None else np.array([size], np.int64)
-    if isinstance(column, list):
-        # Typed as its neighbours are, since it joins their list and the batch is typed from that.
-        value: Any = column[0]
-        shape: Any = spans.field.shape and (int(lengths[0]), *spans.field.shape[1:])
-        number = 0 if shape else size or 0
-        if is_tensor(value):
-            return [value.new_full(shape, number)]
-        if hasattr(value, "dtype"):
-            return [np.full(shape, number, value.dtype)[()]]
-        if isinstance(value, list) and not lengths[0]:
-            return [[]]
-    if not spans.field.shape:
-        return Spans.of(np.full(1, size or 0)).cast(spans.field.dtype)
-    field = spans.field if lengths[0] == spans.lengths[0] else ragged(spans.field)
-    return Spans.made(field, 0, lengths)
