@@ -1,5 +1,6 @@
 import io
 import pickle
+import struct
 
 import numpy as np
 import pytest
@@ -180,3 +181,14 @@ def test_pixels_are_taken_as_decode_takes_them(tmp_path, image, part):
 def test_what_is_no_image_is_an_error(tmp_path, image):
     spec, _ = of_pixels(tmp_path, image)
     assert "or pixels of uint8" in export(tmp_path, spec, "paddle", code=1).stderr
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize(("count", "shape"), [(1, (16, 8, 3)), (100, (8, 16, 3))])
+def test_an_image_is_turned_by_its_tag_unless_that_is_damaged(tmp_path, count, shape):
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IHHHIHHI", 8, 1, 0x0112, 3, count, 6, 0, 0)
+    (tmp_path / "a" / "cat").mkdir(parents=True)
+    Image.new("RGB", (16, 8)).save(tmp_path / "a" / "cat" / "0.jpg", exif=exif)
+    export(tmp_path, chain({"type": "image_folder", "path": "a"}), "paddle", "--image-size=8")
+    (image,) = loaded(tmp_path / "out" / "s0_batch_000")["images"]
+    assert pixels(image).shape == shape

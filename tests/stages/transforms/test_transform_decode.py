@@ -399,3 +399,13 @@ for loader in loaders:
 """
     lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert [case[3] in line for case, line in zip(cases, lines, strict=True)] == [True] * 5, lines
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_an_orientation_tag_whose_values_are_missing_turns_nothing(tmp_path, kind):
+    empty = b"Exif\0\0MM\0*" + struct.pack(">IHHHIII", 8, 1, 0x0112, 3, 100, 5000, 0)
+    values = [saved(photo(24, 18), kind, **tag) for tag in ({}, {"exif": empty})]
+    measure = {"type": "measure", "field": "img"}
+    clean, tagged = run(chain(tar(tmp_path, "img", *values), measure, decode("img")))
+    assert (tagged["width"], tagged["height"], tagged["img"]) == (24, 18, clean["img"])

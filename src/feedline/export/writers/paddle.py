@@ -19,7 +19,7 @@ from feedline.data.fields import INTEGERS
 from feedline.data.offsets import Array, Ints
 from feedline.errors import DataError
 from feedline.export.settings import IMAGE_SIZE
-from feedline.formats.media.images import converted, opened
+from feedline.formats.media.images import converted, opened, turn_of
 from feedline.stages.sources.image_folder import ImageFolder
 
 _QUALITY = 95
@@ -151,7 +151,7 @@ def _resized(value: Any, side: int) -> Image.Image:
         image = opened(value)
         # A JPEG decodes at a fraction of its size for a fraction of the cost.
         image.draft("RGB", (2 * side, 2 * side))
-        image = converted(ImageOps.exif_transpose(image), "RGB")
+        image = converted(ImageOps.exif_transpose(image) if turn_of(image) > 1 else image, "RGB")
         width, height = (round(each * side / min(image.size)) for each in image.size)
     except Exception as error:
         if isinstance(value, bytes | Image.Image):

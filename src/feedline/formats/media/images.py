@@ -31,7 +31,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVI
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _WIDTH, _HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
 _MOST_COMPARED = 1 << 26
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+_DAMAGE = (OSError, SyntaxError, ValueError, IndexError, EOFError, struct.error)
 
 
 class Picture(NamedTuple):
