@@ -9,7 +9,9 @@ from support.transforming import batch, column, functions, mapping, python
 import feedline
 
 CODE = """
-import numpy as np, torch
+import datetime, numpy as np, torch
+from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 KEPT = [{"chat": [{"tags": ["user"]}]}]
 
@@ -44,6 +46,9 @@ def sound():
 
 def given(text):
     return [{"v": eval(text)}] * 2
+
+def each(text):
+    return [{"v": v} for v in eval(text)]
 
 def ones(dtype):
     return [{"v": torch.ones((), dtype=getattr(torch, dtype))}] * 40
@@ -190,3 +195,42 @@ def test_a_cache_gives_the_type_of_the_present_mix(tmp_path, code, order):
         stages["mix"]["inputs"][1] = "kept"
         with feedline.load(spec) as loader:
             assert {each["v"].dtype for each in loader} == {getattr(torch, dtype)}
+
+
+@pytest.mark.parametrize("make", ["torch.ones", "np.ones"])
+@pytest.mark.parametrize("lengths", [(2, 2), (2, 3)])
+def test_only_the_batches_that_lack_an_optional_array_are_lists(code, make, lengths):
+    values = f"[None, {make}((2, 4)), *({make}((n, 4)) for n in {lengths})]"
+    lacking, whole = feedline.load(chain(python(code, "each", values), batch(2)))
+    assert lacking["v"][0] is None and lacking["v"][1].tolist() == [[1] * 4] * 2
+    assert whole["v"].shape == (2, max(lengths), 4) and whole["v"].sum() == 4 * sum(lengths)
+    assert ("v_length" in whole) == (lengths == (2, 3))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16"])
+def test_dtypes_reaches_arrays_that_stay_a_list(code, dtype):
+    source = python(code, "each", "[torch.ones(1, 2), None, np.full((2, 1), 3)]")
+    [found] = feedline.load(chain(source, batch(3), {"type": "collate", "dtypes": {"v": dtype}}))
+    first, lacking, last = found["v"]
+    assert (first.tolist(), lacking, last.tolist()) == ([[1, 1]], None, [[3], [3]])
+    assert first.dtype == last.dtype == getattr(torch, dtype)
+
+
+def test_dtypes_changes_no_value_in_a_list(code):
+    source = python(code, "each", "[None, np.array([300])]")
+    with pytest.raises(feedline.DataError, match="does not fit in uint8"):
+        run(chain(source, batch(2), {"type": "collate", "dtypes": {"v": "uint8"}}))
+
+
+def test_a_cache_keeps_times_and_decimals(code):
+    values = """[
+        datetime.datetime(2024, 10, 27, 2, 30, 0, 7),
+        datetime.datetime(2024, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Paris"), fold=1),
+        datetime.datetime(2024, 1, 2, tzinfo=datetime.timezone(datetime.timedelta(hours=-3))),
+        datetime.date(1, 2, 3), datetime.time(4, 5), datetime.timedelta(-1, 2, 3),
+        {"price": [Decimal("1.50"), Decimal("12345678901234567890.1")]},
+    ]"""
+    found = run(chain(python(code, "each", values), {"type": "cache"}))
+    assert repr(found) == repr(code.each(values))
+    with pytest.raises(feedline.DataError, match="holds an array of type <U1"):
+        run(chain(python(code, "each", "[np.array(['a'])]"), {"type": "cache"}))

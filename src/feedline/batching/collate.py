@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
@@ -126,7 +127,11 @@ class Batcher:
             if name not in self._varies:
                 seen = self._first_values(name)
                 listed = any(isinstance(each, list) and isinstance(each[0], list) for each in seen)
-                self._varies[name] = listed or len({sizes_of(each, name)[0] for each in seen}) > 1
+                lengths = set()
+                for each in seen:
+                    with suppress(DataError):  # Such as the None of a sample with no picture.
+                        lengths.add(sizes_of(each, name)[0])
+                self._varies[name] = listed or len(lengths) > 1
             return self._varies[name]
 
     def _holds_objects(self, name: str, column: Column) -> bool:
@@ -202,6 +207,8 @@ class _Collator:
         for name, column in self.table.items():
             if name in self.layout.carried and isinstance(column, list):
                 column = [_with_tensors(each) if type(each) is list else each for each in column]
+            if name in self.layout.dtypes and isinstance(column, list):
+                column = [self._typed_alone(name, each) for each in column]
             if name == self.layout.single:
                 self.out[name] = to_list(take(column, self.bounds[:-1]))
             elif isinstance(column, Spans):
@@ -229,6 +236,17 @@ class _Collator:
             return column.cast(self.layout.dtypes.get(name, dtype))
         except DataError as error:
             raise DataError(f'field "{name}": {error}') from None
+
+    def _typed_alone(self, name: str, value: Any) -> Any:
+        """Give an array its type where it is delivered in a list, as beside a None."""
+        if type(value) is list and name in self.layout.carried:
+            return [self._typed_alone(name, each) for each in value]
+        if not getattr(value, "ndim", 0) or (spans := numeric([value])) is None:
+            return value
+        import torch
+
+        spans = self._typed(name, spans)
+        return torch.from_numpy(spans.flat()).view(getattr(torch, spans.field.dtype))
 
     def _numbers(self, name: str, column: Spans) -> None:
         shape = column.field.shape

@@ -112,7 +112,9 @@ def _listed(value: Any) -> Any:
     # As a Python value, a time in nanoseconds would be a bare count.
     if isinstance(value, np.datetime64) and type(value.item()) is int:
         return str(value)
-    if hasattr(value, "tolist") and not isinstance(value, np.timedelta64):
+    if hasattr(value, "tolist") and not isinstance(
+        value, np.timedelta64 | np.longdouble | np.clongdouble
+    ):
         return value.tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()

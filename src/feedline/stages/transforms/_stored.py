@@ -91,7 +91,7 @@ def _encoded(name: str, column: Column, wide: set[str]) -> Spans | Encoded:
     except TypeError as error:
         raise DataError(
             f'cannot store "{name}", which holds {error}. It stores numbers, arrays, tensors, '
-            "text and bytes, and lists and dicts of those."
+            "text, bytes, dates and times, and lists and dicts of those."
         ) from None
     if isinstance(kept, Spans) and (narrow := encoding.narrowed(kept)) is not kept:
         wide.add(name)

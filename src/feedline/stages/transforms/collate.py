@@ -51,8 +51,8 @@ class Collate(Lookups, DropsPadding, Demands):
         )
         dtypes: dict[str, Dtype] = pydantic.Field(
             {},
-            description="The type to deliver each named field in. Numbers with nulls become a "
-            "tensor too, and a sample with a null is then bad.",
+            description="The type to deliver each named field in. Stored numbers with nulls "
+            "become a tensor too, and a sample with a null is then bad.",
         )
         labels: Literal["copy", "shift"] | None = pydantic.Field(
             None,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
@@ -17,6 +20,9 @@ from feedline.storage.index.writer import Encoded
 CODEC = "values-1"
 
 _NARROW = ("uint16", "int16", "int32")
+_DATED: dict[str, Any] = {
+    f"{kind.__name__}-iso": kind for kind in (datetime.date, datetime.time, datetime.datetime)
+}
 
 
 def encode(name: str, column: Column) -> Spans | Encoded:
@@ -78,9 +84,18 @@ def _tagged(value: Any, blobs: bytearray) -> Any:
     if isinstance(value, bytes):
         blobs += value
         return {"bytes": [len(blobs) - len(value), len(blobs)]}
+    if type(value) is Decimal:
+        return {"decimal": [str(value)]}
+    if type(value) is datetime.timedelta:
+        return {"timedelta": [value.days, value.seconds, value.microseconds]}
+    if type(value) in _DATED.values():
+        zone = getattr(getattr(value, "tzinfo", None), "key", None)
+        return {type(value).__name__ + "-iso": [value.isoformat(), zone]}
     if is_tensor(value):
         return {"tensor": [_tagged(as_array(value), blobs), "bfloat16" in str(value.dtype)]}
-    if isinstance(value, np.ndarray) and value.dtype.name in CODES:
+    if isinstance(value, np.ndarray):
+        if value.dtype.name not in CODES:
+            raise TypeError(f"an array of type {value.dtype}, and not of plain numbers")
         return {"array": [_tagged(value.tobytes(), blobs), value.dtype.str, value.shape]}
     raise TypeError(f"a value of type {type(value).__name__}")
 
@@ -96,6 +111,13 @@ def _revived(value: Any, blobs: memoryview) -> Any:
         return bytes(blobs[parts[0] : parts[1]])
     if tag == "time":
         return np.int64(parts[0]).astype(parts[1])
+    if tag == "decimal":
+        return Decimal(parts[0])
+    if tag == "timedelta":
+        return datetime.timedelta(*parts)
+    if tag in _DATED:
+        found = _DATED[tag].fromisoformat(parts[0])
+        return found.astimezone(ZoneInfo(parts[1])) if parts[1] and found.tzinfo else found
     if tag == "array":
         return np.frombuffer(parts[0], parts[1]).reshape(parts[2]).copy()
     if tag == "tensor":
