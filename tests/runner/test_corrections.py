@@ -1,9 +1,12 @@
 """A state or a cache from before a correction never repeats or loses data in silence."""
 
 import json
+from decimal import Decimal
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from support.chatting import SIMPLE, assistant, chat_spec, told, user
@@ -115,4 +118,17 @@ def test_an_old_state_is_refused_only_if_a_filter_compared_bfloat16(tmp_path, dt
         assert resumed(spec, old) == rest
     else:
         with pytest.raises(feedline.StateError, match="compared the bits of bfloat16"):
+            resumed(spec, old)
+
+
+@pytest.mark.parametrize("price", ["0.10", "0.50"])
+def test_an_old_state_is_refused_only_if_a_filter_missed_decimals(tmp_path, price):
+    pq.write_table(pa.table({"price": [Decimal(price)] * 5}), path := tmp_path / "a.parquet")
+    keeps = {"type": "filter", "field": "price", "values": [float(price)]}
+    new, old, rest = stopped(spec := chain({"type": "parquet", "path": str(path)}, keeps))
+    assert resumed(spec, new) == rest == [{"price": Decimal(price)}] * 2
+    if price == "0.50":
+        assert resumed(spec, old) == rest
+    else:
+        with pytest.raises(feedline.StateError, match="did not find decimals"):
             resumed(spec, old)

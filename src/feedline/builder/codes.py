@@ -156,6 +156,7 @@ _DATA = {
         "A mix stops with its first input, and leaves over a tenth unread, or some rows of a "
         "stream under `lanes`."
     ),
+    "rounded-bound": _warning("A filter's `min` or `max` is a whole number that floats round."),
     "unstable-iterable": _warning("A Python iterable begins with another sample each time."),
     "split-by-rank": _warning("`check_ranks` found that a `python` source differs between ranks."),
     "title-rows": _warning("Lines above the header of a CSV file are left out."),

@@ -18,7 +18,7 @@ from feedline.data.chunk import LENGTH, ORIGIN, SEEN, START, WHOLE, Chunk
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
-from feedline.data.values import keys_of, sizes_of
+from feedline.data.values import EXACT, keys_of, sizes_of
 from feedline.errors import DataError
 from feedline.util.cpus import workers_for
 from feedline.util.threads import in_parallel, new_lock
@@ -92,7 +92,10 @@ class Early:
 
     def values(self, chunk: Chunk, name: str) -> Array:
         found = self._ask(chunk, "value", name)
-        numbers = all(isinstance(each, int | float) for each in found)
+        # NumPy would make floats of integers that no one type holds, such as 64-bit hashes.
+        numbers = all(
+            isinstance(n, float) or (isinstance(n, int) and abs(n) <= EXACT) for n in found
+        )
         keys = np.array(found) if numbers else keys_of(found)
         return keys if chunk.packs is None else np.repeat(keys, offsets.sizes(chunk.packs))
 

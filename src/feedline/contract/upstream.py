@@ -15,6 +15,7 @@ from feedline.data.directory import Directory, Located, packed
 from feedline.data.fields import Field, unify
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
+from feedline.data.values import joined_keys
 from feedline.errors import DataError
 from feedline.util.clock import Clock
 from feedline.util.turns import in_turns
@@ -250,7 +251,7 @@ class Upstream:
         if places is None:
             # Not a view of the plan, which a plugin might change in place.
             return np.require(answers[0], requirements="O")
-        return np.concatenate(answers)[_inner(places, [part.bounds for _, part in parts])]
+        return joined_keys(answers)[_inner(places, [part.bounds for _, part in parts])]
 
 
 def _inner(places: Ints, bounds: Sequence[Ints | None]) -> Ints:

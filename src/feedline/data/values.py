@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from itertools import repeat, takewhile
 from operator import attrgetter, is_not
@@ -20,6 +21,9 @@ from feedline.data.fields import Field, ragged
 from feedline.data.offsets import Array
 from feedline.errors import DataError
 
+EXACT = 2**53
+"""A float64 holds all integers up to this."""
+_KEYS = frozenset({str, bytes, int, float, bool, type(None)})
 _NUMBERS = (int, float, np.number, np.bool_)
 _CARRIED = {each for dtype in CARRIERS.values() for each in (dtype, dtype.newbyteorder())}
 _SMALL = 1 << 13
@@ -51,7 +55,7 @@ def _array(value: Any) -> Array | None:
     except (ValueError, TypeError, RuntimeError):  # Uneven lists, or a sparse or nested tensor.
         return None
     # Integers that no one type holds, such as 64-bit hashes, would be rounded to floats.
-    large = listed and array.dtype.kind == "f" and np.fmax.reduce(np.abs(array)) >= 2**53
+    large = listed and array.dtype.kind == "f" and np.fmax.reduce(np.abs(array)) >= EXACT
     if large and any(isinstance(n, int | np.integer) and int(n) != float(n) for n in value):
         return None
     return array if array.dtype in _CARRIED else None
@@ -128,7 +132,7 @@ def _of_arrays(arrays: Sequence[Array]) -> Spans | None:
     dtypes = {dtype for dtype, shape in forms if all(shape)} or {arrays[0].dtype}
     dtype = np.result_type(*dtypes)
     whole = (a for a in arrays if a.dtype.kind in "iu" and a.size)
-    if dtype.kind == "f" and len(dtypes) > 1 and any(np.abs(a).max() > 2**53 for a in whole):
+    if dtype.kind == "f" and len(dtypes) > 1 and any(np.abs(a).max() > EXACT for a in whole):
         return None
     if arrays[0].ndim == 0:
         return Spans.of(np.array(arrays, dtype))
@@ -194,7 +198,8 @@ def sizes_of(column: Column, name: str) -> Array:
     else:
         try:
             sizes = np.array([_size(value) for value in column] or np.empty(0, np.int64))
-        except TypeError:
+            sizes = sizes.astype(float) if sizes.dtype == object else sizes
+        except (TypeError, OverflowError):
             raise DataError(
                 f'field "{name}" must be a sequence or a number, to serve as a length'
             ) from None
@@ -204,9 +209,15 @@ def sizes_of(column: Column, name: str) -> Array:
 
 
 def _size(value: Any) -> Any:
-    if isinstance(value, _NUMBERS) or getattr(value, "ndim", None) == 0:
-        return value.item() if hasattr(value, "item") else value
-    return len(value)
+    return value if isinstance(value := as_key(value), _NUMBERS) else len(value)
+
+
+def as_key(value: Any) -> Any:
+    """Return a scalar of NumPy or torch, or a decimal, as the Python value that a spec can name."""
+    if type(value) is Decimal:
+        # Spark keeps unsigned 64-bit ids as decimals with no fraction.
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def keys_of(column: Column) -> Array:
@@ -216,7 +227,14 @@ def keys_of(column: Column) -> Array:
             # Or bfloat16 would be compared by its bits.
             return (column.cast("float32") if column.field.dtype == "bfloat16" else column).flat()
         column = column.tolist()
-    keys = np.empty(len(column), object)
-    for at, value in enumerate(column):
-        keys[at] = value.item() if getattr(value, "ndim", None) == 0 else value
+    found = column if _KEYS.issuperset(map(type, column)) else map(as_key, column)
+    return np.fromiter(found, object, len(column))
+
+
+def joined_keys(parts: Sequence[Array]) -> Array:
+    """Lay keys end to end, as Python's own where one type for all would round integers."""
+    keys = np.concatenate(parts)
+    whole = (each for each in parts if each.dtype.kind in "iu")
+    if keys.dtype.kind == "f" and any(((a > EXACT) | (a < -EXACT)).any() for a in whole):
+        return np.concatenate(parts, dtype=object)
     return keys

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import reduce
 from itertools import pairwise
 
@@ -33,7 +33,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "float": (float, np.floating),
     "text": (str,),
     "bytes": (bytes,),
-    "nested": (list, tuple, Mapping, np.ndarray),
+    "nested": (Sized,),
 }
 _TAKES = {
     "hash": ("int", *STRINGS),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from feedline.data.offsets import Array, Ints, Mask
+from feedline.data.values import as_key
 from feedline.errors import DataError
 from feedline.expressions import kinds
 from feedline.expressions.syntax import Path
@@ -75,14 +76,15 @@ def picked(values: Array, path: Path) -> Array:
             if not hasattr(value, "__len__"):
                 raise DataError(f'"{path.field}" holds {_noun(value)}, which has no length')
             value = len(value)
-        found[at] = value.item() if getattr(value, "ndim", None) == 0 else value
+        found[at] = as_key(value)
     return found
 
 
 def _inside(value: Any, step: str | int, name: str) -> Any:
     if isinstance(value, Mapping):
         return value.get(step)
-    if isinstance(step, int) and not isinstance(value, str | bytes) and hasattr(value, "__len__"):
+    indexed = hasattr(value, "__len__") and not isinstance(value, str | bytes | Set)
+    if isinstance(step, int) and indexed:
         return value[step] if -len(value) <= step < len(value) else None
     # Arrow gives a map as a list of pairs.
     if isinstance(value, list) and all(isinstance(each, tuple) for each in value):

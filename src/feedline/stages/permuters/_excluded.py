@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from feedline.contract import Chunk, Stage
 from feedline.contract.places import Places, among
 from feedline.data.offsets import Array, Mask
-from feedline.errors import SpecError, suggest
+from feedline.errors import DataError, SpecError, suggest
 from feedline.util.keys import digest
 from feedline.util.text import decoded
 from feedline.util.words import printable
@@ -77,17 +78,24 @@ class _Values(Listed):
     def holds(self, chunk: Chunk) -> Mask:
         keys = self._stage.upstream.values(chunk, self._name)
         if keys.dtype == object:
-            plain = (key if isinstance(key, str | bytes | int | float) else None for key in keys)
-            return np.fromiter(map(self._all.__contains__, plain), bool, len(keys))
+            for kind in set(map(type, keys)):
+                if not issubclass(kind, str | bytes | int | float | None):
+                    raise DataError(
+                        f'{self._stage}: "{self._name}" holds a {kind.__name__}, which no line of '
+                        "a list can name. Exclude by a field of text or numbers, or by FILE:ROW."
+                    )
+            return np.fromiter(map(self._all.__contains__, keys), bool, len(keys))
         if (listed := self._sorted.get(keys.dtype)) is None:
-            listed = self._sorted[keys.dtype] = np.unique(self._fitting(keys.dtype))
+            listed = self._sorted[keys.dtype] = np.unique(fitting(self._numbers, keys.dtype))
         return among(keys, listed)
 
-    def _fitting(self, dtype: np.dtype) -> Array:
-        if dtype.kind == "f":
-            return np.array(self._numbers, dtype)
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return np.array([int(n) for n in self._numbers if low <= n <= high and n == int(n)], dtype)
+
+def fitting(numbers: Sequence[float], dtype: np.dtype) -> Array:
+    """Return the numbers that keys of this type may equal, since a common type would round them."""
+    if dtype.kind == "f":
+        return np.array(numbers, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array([int(n) for n in numbers if low <= n <= high and n == int(n)], dtype)
 
 
 class _Rows(Listed):

@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any, Self
 
 import numpy as np
@@ -30,10 +32,11 @@ from feedline.contract.sieving import sieve
 from feedline.contract.stalls import watched
 from feedline.data import columns
 from feedline.data.copies import copied
-from feedline.data.fields import ANY, find
+from feedline.data.fields import ANY, Field, find
 from feedline.data.offsets import Array, Mask
+from feedline.data.values import EXACT, is_tensor
 from feedline.errors import DataError
-from feedline.stages.permuters._excluded import Listed, read_list
+from feedline.stages.permuters._excluded import Listed, fitting, read_list
 
 _READ_AT_ONCE = 32
 _DIGEST = "a list with the digest "
@@ -107,6 +110,7 @@ class Filter(Lookups, CorrectedOrder):
             field = self.need(config.field, "field")
             if (config.min, config.max) != (None, None):
                 check_path(self, config.field, "field")
+                self._warn_of_rounding(field.filled or field)
             for at, value in enumerate(config.values or ()):
                 if (field.kind == "text" or field.is_number) and (
                     value is not None and isinstance(value, str) == field.is_number
@@ -142,6 +146,11 @@ class Filter(Lookups, CorrectedOrder):
     def corrections(self) -> Mapping[int, str]:
         name = None if self.config.exclude else self.config.field
         field = find(self.inputs[0].stream.fields, name) if name else None
+        # A fraction that a float holds, such as 0.5, has always equalled its decimal.
+        floats = [each for each in self.config.values or () if isinstance(each, float)]
+        inexact = any(math.isfinite(each) and Decimal(str(each)) != each for each in floats)
+        if inexact and field and field.kind == "object" and not field.filled:
+            return {1: "it did not find decimals such as 0.1 among its values"}
         halves = field and field.is_number and field.dtype == "bfloat16"
         return {1: "it compared the bits of bfloat16, and not the numbers"} if halves else {}
 
@@ -166,6 +175,15 @@ class Filter(Lookups, CorrectedOrder):
         if not self.stream.costly and self.stream.level == "samples":
             for chunk in self.upstream.candidates():
                 yield chunk.take(self._test(chunk)[0].nonzero()[0])
+
+    def _warn_of_rounding(self, field: Field) -> None:
+        """Saved states know the bounds as floats, so they cannot become exact."""
+        whole = field.kind in ("object", "unknown") or (field.is_number and "int64" in field.dtype)
+        for option in "min", "max":
+            if whole and EXACT <= abs(getattr(self.config, option) or 0) < 2**64:
+                message = f"rounds its {option} and the values near it, since it compares floats"
+                help = "write the comparison in where, which is exact for whole numbers"
+                self.warn("rounded-bound", message, help, option)
 
     def _test(self, chunk: Chunk) -> tuple[Mask, Mask]:
         """Return which items pass, and which could not be tested and are skipped."""
@@ -193,9 +211,7 @@ class Filter(Lookups, CorrectedOrder):
                 keep = np.array([_is_in(key, config.values) for key in keys.tolist()], bool)
             else:
                 numbers = [each for each in config.values if isinstance(each, int | float)]
-                keep = np.isin(
-                    keys, np.array(numbers, keys.dtype if keys.dtype.kind == "f" else None)
-                )
+                keep = np.isin(keys, fitting(numbers, keys.dtype))
         if config.min is not None or config.max is not None:
             sizes = chunk.totals(self._measure(chunk))
             keep &= sizes >= (-np.inf if config.min is None else config.min)
@@ -218,9 +234,9 @@ class Filter(Lookups, CorrectedOrder):
             sizes = [
                 k if k is None or isinstance(k, int | float) else len(k) for k in keys.tolist()
             ]
-        except TypeError as error:
+            return np.array(sizes, float)
+        except (TypeError, OverflowError) as error:
             raise DataError(f'{self} cannot compare "{name}" with bounds: {error}') from None
-        return np.array(sizes, float)
 
     def _read_ahead(self, chunk: Chunk) -> Iterator[dict[str, Any] | None]:
         """Yield each sample, or None where it must be read alone, as beside a bad one."""
@@ -253,4 +269,5 @@ def _may_refill(stage: Stage) -> bool:
 
 
 def _is_in(key: Any, values: list[Any]) -> bool:
-    return not isinstance(key, np.ndarray) and key in values
+    several = isinstance(key, np.ndarray) or (is_tensor(key) and key.numel() != 1)
+    return not several and key in values

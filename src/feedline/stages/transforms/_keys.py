@@ -21,13 +21,20 @@ _SEGMENT = re.compile(r"-sub[0-9]+$")
 
 
 class KeyIndex:
-    """The keys in sorted order, each with its row. Text is kept as a digest of 128 bits."""
+    """The keys in sorted order, each with its row. Text is kept as a digest of 128 bits.
+
+    So are whole numbers that lie 2^64 or more apart. Others are kept as their low 64 bits.
+    """
 
     def __init__(self, source: Source, name: str) -> None:
         self._source, self._name = source, name
         key = content_key(source, ["keys", _VERSION, name])
         (self._codes, self._rows), facts = stored(key, self._build)
+        if "span" not in facts and facts["kind"] == _KINDS[int]:
+            # An earlier index is left as it is, since the cache may be read-only.
+            (self._codes, self._rows), facts = self._build()
         self._kind, self._example = facts["kind"], facts["example"]
+        self._span = facts.get("span")
 
     def __str__(self) -> str:
         return f'"{self._name}" of "{self._source.name}", such as {self._example}'
@@ -57,13 +64,17 @@ class KeyIndex:
 
     def _find(self, keys: Array) -> Ints:
         rows, given = np.full(len(keys), -1), _given(keys)
-        codes = _coded(keys[given], self._kind)
+        if self._span:
+            # One outside it might share its low bits with a key, as -1 does with 2^64 - 1.
+            given[given] = (keys[given] >= self._span[0]) & (keys[given] <= self._span[1])
+        codes = _coded(keys[given], bool(self._span))
         places = np.searchsorted(self._codes, codes).clip(max=len(self._codes) - 1)
         rows[given] = np.where(self._codes[places] == codes, self._rows[places], -1)
         return rows
 
-    def _build(self) -> Made:
+    def _build(self, narrow: bool = True) -> Made:
         source, name, first = self._source, self._name, None
+        span: list[int] = []
         coded, numbers = [], []
         for chunk in source.candidates():
             keys = source.values(chunk, name)
@@ -76,7 +87,11 @@ class KeyIndex:
                     f'the key "{name}" of {source} holds {odd!r:.80}. Keys must all be text, all '
                     "bytes or all whole numbers."
                 )
-            coded.append(_coded(keys[given], _kind(first)))
+            if narrow and type(first) is int:
+                ends = [*span, int(keys[given].min()), int(keys[given].max())]
+                if (span := [min(ends), max(ends)])[1] - span[0] >= 2**64:
+                    return self._build(narrow=False)
+            coded.append(_coded(keys[given], bool(span)))
             numbers.append(chunk.row[given])
         if first is None:
             raise DataError(f'{source} has no row with a key in "{name}". Check its path.')
@@ -91,7 +106,7 @@ class KeyIndex:
                 f'the key "{name}" is {key!r:.80} twice: in {source.at(int(pair[0]))}, and in '
                 f"{source.at(int(pair[1]))}. Remove one, or swap input and other."
             )
-        return [codes, rows], {"kind": _kind(first), "example": f"{first!r:.80}"}
+        return [codes, rows], {"kind": _kind(first), "example": f"{first!r:.80}", "span": span}
 
 
 def _kind(key: Any) -> str:
@@ -111,8 +126,8 @@ def _given(keys: Array) -> Mask:
     return np.array([key is not None for key in keys.tolist()], bool)
 
 
-def _coded(keys: Array, kind: str) -> Array:
-    if kind == _KINDS[int]:
+def _coded(keys: Array, narrow: bool) -> Array:
+    if narrow:
         return (keys % 2**64 if keys.dtype == object else keys).astype(np.uint64)
-    raw = keys.tolist() if kind == "bytes" else (k.encode(errors="surrogatepass") for k in keys)
+    raw = (k if type(k) is bytes else str(k).encode(errors="surrogatepass") for k in keys.tolist())
     return np.frombuffer(b"".join(hashlib.blake2b(k, digest_size=16).digest() for k in raw), "S16")

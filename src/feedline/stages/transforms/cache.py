@@ -30,7 +30,7 @@ from feedline.data.columns import Table
 from feedline.data.directory import Located
 from feedline.data.fields import ANY, Field, Fields, find, unify
 from feedline.data.offsets import Array, Ints
-from feedline.data.values import keys_of
+from feedline.data.values import joined_keys, keys_of
 from feedline.errors import DataError, StateError
 from feedline.stages.transforms._stored import Stored, fill, system_error
 from feedline.storage import cache
@@ -295,7 +295,7 @@ class Cache(Lookups, Demands, Prepares, Stores):
             held(stored, part.row, name) if name in stored.fields else passed(part, name)
             for stored, part in parts
         ]
-        return found[0] if places is None else np.concatenate(found)[places]
+        return found[0] if places is None else joined_keys(found)[places]
 
     def _of(self, source: int) -> Stored:
         if source not in self._stored:
