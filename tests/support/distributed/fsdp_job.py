@@ -52,5 +52,7 @@ assert gather_state(loader) == state
 assert trained(resumed, loader) == after
 assert torch.equal(resumed.weight.full_tensor(), model.weight.full_tensor())
 (folder / f"rows-{dist.get_rank()}").write_text(repr(before + after))
-dist.barrier()
+# Kept, or gloo's thread frees its tensors while Python ends, which aborts the process.
+last = dist.barrier(async_op=True)
+last.wait()
 dist.destroy_process_group()
