@@ -66,7 +66,8 @@ class KeyIndex:
         rows, given = np.full(len(keys), -1), _given(keys)
         if self._span:
             # One outside it might share its low bits with a key, as -1 does with 2^64 - 1.
-            given[given] = (keys[given] >= self._span[0]) & (keys[given] <= self._span[1])
+            (low, high), there = self._span, keys[given]
+            given[given] = (there >= low) & (there <= high)
         codes = _coded(keys[given], bool(self._span))
         places = np.searchsorted(self._codes, codes).clip(max=len(self._codes) - 1)
         rows[given] = np.where(self._codes[places] == codes, self._rows[places], -1)
@@ -80,7 +81,8 @@ class KeyIndex:
             keys = source.values(chunk, name)
             if not (given := _given(keys)).any():
                 continue
-            first = keys[given][:1].tolist()[0] if first is None else first
+            keys = keys[given]
+            first = keys[:1].tolist()[0] if first is None else first
             odd = _unlike(keys, _kind(first)) if type(first) in _KINDS else first
             if odd is not None:
                 raise DataError(
@@ -88,10 +90,10 @@ class KeyIndex:
                     "bytes or all whole numbers."
                 )
             if narrow and type(first) is int:
-                ends = [*span, int(keys[given].min()), int(keys[given].max())]
+                ends = [*span, int(keys.min()), int(keys.max())]
                 if (span := [min(ends), max(ends)])[1] - span[0] >= 2**64:
                     return self._build(narrow=False)
-            coded.append(_coded(keys[given], bool(span)))
+            coded.append(_coded(keys, bool(span)))
             numbers.append(chunk.row[given])
         if first is None:
             raise DataError(f'{source} has no row with a key in "{name}". Check its path.')
