@@ -151,3 +151,23 @@ def test_a_tensor_is_tested_as_an_array_is(code):
     rows = python(code, "rows", "[torch.ones(2), 1, torch.ones(0), None]")
     assert ids(rows, {"type": "filter", "field": "v", "values": [1]}) == [1]
     assert ids(rows, {"type": "filter", "where": "v"}) == [0, 1]
+
+
+def test_large_whole_decimals_stay_apart_in_a_column_with_decimal_places(tmp_path):
+    rows = parquet(tmp_path, [Decimal(2**60 + 1), Decimal(2**60 + 2)], pa.decimal128(38, 18))
+    assert ids(rows, {"type": "filter", "field": "v", "values": [2**60 + 1]}) == [0]
+    assert sorted(ids(rows, {"type": "group_batch", "key": "v", "size": 2})) == [[0], [1]]
+
+
+@pytest.mark.parametrize("texts", [["{", "1"], ["{", "{"]], ids=str)
+def test_a_group_that_starts_with_filler_keeps_its_decimal(tmp_path, texts):
+    columns = {"v": [Decimal("0.10")] * 2 + [Decimal("0.20")], "json": [*texts, "2"]}
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    stages = [
+        {"type": "parquet", "path": str(path)},
+        {"type": "decode", "field": "json"},
+        {"type": "group_batch", "key": "v", "size": 2},
+    ]
+    found = run(chain(*stages, runner={"on_error": "skip"}))
+    assert sum(sum(each["is_filler"]) for each in found) == texts.count("{")
+    assert sorted(each["v"] for each in found) == [Decimal("0.10"), Decimal("0.20")]

@@ -215,8 +215,10 @@ def _size(value: Any) -> Any:
 def as_key(value: Any) -> Any:
     """Return a scalar of NumPy or torch, or a decimal, as the Python value that a spec can name."""
     if type(value) is Decimal:
-        # Spark keeps unsigned 64-bit ids as decimals with no fraction.
-        return int(value) if value.as_tuple().exponent == 0 else float(value)
+        # Spark keeps large ids as decimals, with or without decimal places.
+        number = float(value)
+        large = EXACT <= abs(number) < math.inf and value == int(value)
+        return int(value) if large or value.as_tuple().exponent == 0 else number
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
