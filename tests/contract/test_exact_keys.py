@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.helpers import chain, run, table
+from support.plugins import plugin
 from support.transforming import functions, jsonl, mapping, python
 
 import feedline
@@ -171,3 +172,22 @@ def test_a_group_that_starts_with_filler_keeps_its_decimal(tmp_path, texts):
     found = run(chain(*stages, runner={"on_error": "skip"}))
     assert sum(sum(each["is_filler"]) for each in found) == texts.count("{")
     assert sorted(each["v"] for each in found) == [Decimal("0.10"), Decimal("0.20")]
+
+
+def test_decimals_that_are_one_float_stay_apart(tmp_path):
+    close = [Decimal("0.5"), Decimal("0.500000000000000001"), Decimal("0.5")]
+    rows = parquet(tmp_path, close, pa.decimal128(38, 18))
+    assert ids(rows, {"type": "filter", "field": "v", "values": [0.5]}) == [0, 2]
+    assert sorted(ids(rows, {"type": "group_batch", "key": "v", "size": 3})) == [[0, 2], [1]]
+
+
+def test_a_plugin_plans_with_decimals_as_they_are_stored(tmp_path):
+    seen = []
+
+    def arrange(stage, step, window, key, last):
+        seen[:] = stage.upstream.values(window, "v")
+        return window
+
+    looks = plugin(feedline.Windowed, asks=lambda _: ["v"], arrange=arrange)
+    assert ids(parquet(tmp_path, [Decimal("0.10")]), looks) == [0]
+    assert list(map(repr, seen)) == ["Decimal('0.10')"]

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from support.chatting import SIMPLE, assistant, chat_spec, told, user
-from support.helpers import chain, plain
+from support.helpers import chain, plain, table
 from support.media import decode, tar, wav, written
-from support.transforming import functions
+from support.transforming import functions, mapping
 
 import feedline
 from feedline.stages.transforms import cache as stage
@@ -75,13 +75,14 @@ def test_an_old_state_is_refused_if_a_filter_read_corrected_labels(tmp_path):
         resumed(spec, old)
 
 
-def test_an_old_cache_is_doubted_and_serves_an_old_state(tmp_path, monkeypatch):
-    def fill(out, real=stage.fill, **options):
-        real(out, **options)
-        del out.meta["revision"]
+def old_fill(out, real=stage.fill, **options):
+    real(out, **options)
+    del out.meta["revision"]
 
+
+def test_an_old_cache_is_doubted_and_serves_an_old_state(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stage, "fill", fill)
+        patch.setattr(stage, "fill", old_fill)
         _, old, rest = stopped(spec := spec_with(tmp_path, PARTS, CACHE, PACK))
     (message,) = told(spec)[1]
     assert "stale-cache" in message and "misread parts" in message
@@ -132,3 +133,81 @@ def test_an_old_state_is_refused_only_if_a_filter_missed_decimals(tmp_path, pric
     else:
         with pytest.raises(feedline.StateError, match="did not find decimals"):
             resumed(spec, old)
+
+
+LOOK = """
+from decimal import Decimal
+
+def look(sample, values):
+    value = values[sample["id"] % len(values)]
+    return {"v": Decimal(value) if isinstance(value, str) else value}
+"""
+WINDOW, IDS = {"type": "shuffle", "window": 30}, {"type": "collate", "keep": ["id"]}
+
+
+def keyed(folder, origin, values):
+    """Return stages that give 30 rows with these keys, in turn, as "v"."""
+    if origin == "uint64":
+        keys = pa.array([values[at % len(values)] for at in range(30)], pa.uint64())
+        pq.write_table(pa.table({"id": range(30), "v": keys}), folder / "a.parquet")
+        return [{"type": "parquet", "path": str(folder / "a.parquet")}]
+    looks = mapping(functions(folder, LOOK), "look", writes=["v"], args={"values": values})
+    return [table(folder, "rows", n=range(30)), looks] + [CACHE] * (origin == "cache")
+
+
+# Each answer is what the first release's own code did with these keys.
+@pytest.mark.parametrize("by", ["filter", "stratify", "group_batch"])
+@pytest.mark.parametrize(
+    ("origin", "values", "rounded"),
+    [
+        ("map", [2**63 + 1, 2**63 + 2, 5], True),
+        ("map", [2**60 + 1, 2**60 + 2, 0.5], True),
+        ("map", [2**60 + 1, 2**60 + 2, 5], False),
+        ("map", [2**63 + 1, 2**64 - 9999, 5], False),
+        ("cache", [2**63 + 1, 2**63 + 2, 5], False),
+    ],
+)
+def test_an_old_state_is_refused_only_if_its_keys_were_rounded(
+    tmp_path, by, origin, values, rounded
+):
+    later = {
+        "filter": [{"type": by, "field": "v", "values": values[1:]}, WINDOW],
+        "stratify": [{"type": by, "key": "v"}],
+        "group_batch": [{"type": by, "key": "v", "size": 4}],
+    }[by]
+    new, old, rest = stopped(spec := chain(*keyed(tmp_path, origin, values), *later, IDS))
+    assert resumed(spec, new) == rest
+    if rounded:
+        with pytest.raises(feedline.StateError, match=r'"v".*large whole numbers'):
+            resumed(spec, old)
+    else:
+        assert resumed(spec, old) == rest
+
+
+@pytest.mark.parametrize(
+    ("origin", "values", "kept", "fault"),
+    [
+        ("uint64", [2**63 + 1, 2**63 + 2, 5], [2**63 + 2, 5], "large whole numbers"),
+        ("uint64", [2**63 + 1, 2**64 - 9999, 5], [2**63 + 1, 5], None),
+        ("map", ["0.10", "0.50"], [0.1, 0.5], "did not find decimals"),
+        ("map", [0.1, 0.5], [0.1], None),
+    ],
+)
+def test_an_old_state_is_refused_only_if_a_filter_keeps_others(
+    tmp_path, origin, values, kept, fault
+):
+    keeps = {"type": "filter", "field": "v", "values": kept}
+    _, old, rest = stopped(spec := chain(*keyed(tmp_path, origin, values), keeps, WINDOW, IDS))
+    if fault:
+        with pytest.raises(feedline.StateError, match=fault):
+            resumed(spec, old)
+    else:
+        assert resumed(spec, old) == rest
+
+
+def test_an_old_cache_is_not_doubted_for_a_stage_that_only_orders(tmp_path, monkeypatch):
+    spec = chain(*keyed(tmp_path, "map", [1, 2]), {"type": "stratify", "key": "v"}, CACHE)
+    with monkeypatch.context() as patch:
+        patch.setattr(stage, "fill", old_fill)
+        stopped(spec)
+    assert not any("stale-cache" in each for each in told(spec)[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from feedline.batching.branches import Branch
 from feedline.contract.stage import Stage
 from feedline.contract.upstream import lookups
 from feedline.data.chunk import LENGTH, Chunk
-from feedline.data.columns import Column, Spans, Table, to_list
+from feedline.data.columns import Column, Spans, Table
 from feedline.data.fields import find, ragged
 from feedline.data.per_token import flags, ids_by_field
 from feedline.data.values import is_tensor, numeric
@@ -49,9 +48,6 @@ def filler_row(output: Stage, branch: Branch, row: Chunk, model: Table, same_bat
         with suppress(DataError):
             key = lookups(output).values(row, layout.single)[:1]
             table[layout.single] = key.tolist() if key.dtype == object else Spans.of(key)
-            # The plan takes a decimal as a number, and a batch holds it as it is stored.
-            if type(to_list(model[layout.single])[0]) is Decimal:
-                table[layout.single] = [Decimal(str(each)) for each in key.tolist()]
     return table
 
 

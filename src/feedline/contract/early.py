@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property, partial
 from itertools import pairwise
 from time import perf_counter
@@ -209,4 +210,4 @@ def _answers(name: str, column: Any) -> Iterator[tuple[str, list[Any]]]:
 def _is_small(value: Any) -> bool:
     if isinstance(value, str | bytes):
         return len(value) <= 256
-    return value is None or isinstance(value, int | float)
+    return value is None or isinstance(value, int | float | Decimal)

@@ -15,7 +15,7 @@ from feedline.data.chunk import Chunk
 from feedline.data.columns import Spans, Table
 from feedline.data.fields import Field, holds_ids
 from feedline.data.offsets import Array
-from feedline.data.values import keys_of
+from feedline.data.values import as_named, keys_of
 from feedline.errors import DataError, SpecError, suggest
 from feedline.expressions import kinds, texts
 from feedline.expressions.compute import DTYPES, computed
@@ -111,7 +111,7 @@ class Expression:
         return path.length and not path.steps and bool(field.shape or tokens)
 
     def _followed(self, path: Path, values: Array) -> Array:
-        return texts.picked(values, path) if path.steps or path.length else values
+        return texts.picked(values, path) if path.steps or path.length else as_named(values)
 
     def _may_be_null(self, node: Node) -> bool:
         if node.op == "field":

@@ -87,7 +87,8 @@ def _content(source: Source) -> str:
 def doubts(path: Sequence[Stage], indexes: Sequence[Index]) -> Iterator[str]:
     """Yield what may be wrong in parts that an earlier release stored."""
     oldest = min((index.meta.get("revision", 0) for index in indexes), default=math.inf)
-    for stage in path:
+    # A stage with no `read` of its own only chooses and orders rows, which no cache stores.
+    for stage in (each for each in path if type(each).read is not Stage.read):
         for revision, fault in stage.corrections().items() if isinstance(stage, Corrected) else ():
             if oldest < revision:
                 yield f"{stage} has since been corrected: {fault}"

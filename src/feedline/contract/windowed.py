@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.contract.bad_samples import sifted, where
 from feedline.contract.declared import check_size, is_plugin
+from feedline.contract.rounded import OnceRounded
 from feedline.contract.stage import Stage
 from feedline.data.chunk import Chunk
 from feedline.data.offsets import Array, Ints
@@ -152,6 +153,8 @@ class Windowed(Stage):
                     f"See {where(self, item)}."
                 ) from None
             found = np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))
+            if isinstance(self, OnceRounded) and (old := self._as_released(keys)).dtype != object:
+                self._note(len(np.unique(old)) < len(numbers))
         else:
             field = self.inputs[0].stream.fields.get(name)
             if field and field.dtype == "bfloat16" and keys.dtype == np.float32:

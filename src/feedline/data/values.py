@@ -23,7 +23,7 @@ from feedline.errors import DataError
 
 EXACT = 2**53
 """A float64 holds all integers up to this."""
-_KEYS = frozenset({str, bytes, int, float, bool, type(None)})
+_KEYS = frozenset({str, bytes, int, float, bool, Decimal, type(None)})
 _NUMBERS = (int, float, np.number, np.bool_)
 _CARRIED = {each for dtype in CARRIERS.values() for each in (dtype, dtype.newbyteorder())}
 _SMALL = 1 << 13
@@ -219,6 +219,10 @@ def as_key(value: Any) -> Any:
         number = float(value)
         large = EXACT <= abs(number) < math.inf and value == int(value)
         return int(value) if large or value.as_tuple().exponent == 0 else number
+    return _item(value)
+
+
+def _item(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
@@ -229,8 +233,14 @@ def keys_of(column: Column) -> Array:
             # Or bfloat16 would be compared by its bits.
             return (column.cast("float32") if column.field.dtype == "bfloat16" else column).flat()
         column = column.tolist()
-    found = column if _KEYS.issuperset(map(type, column)) else map(as_key, column)
+    found = column if _KEYS.issuperset(map(type, column)) else map(_item, column)
     return np.fromiter(found, object, len(column))
+
+
+def as_named(keys: Array) -> Array:
+    """Return keys as a spec names them, which has no decimals."""
+    decimals = keys.dtype == object and Decimal in set(map(type, keys))
+    return np.fromiter(map(as_key, keys), object, len(keys)) if decimals else keys
 
 
 def joined_keys(parts: Sequence[Array]) -> Array:

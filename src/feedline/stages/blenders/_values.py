@@ -21,6 +21,7 @@ from feedline.contract.source import Blocks, by_blocks, lane_turn
 from feedline.data import offsets
 from feedline.data.chunk import ORIGIN
 from feedline.data.offsets import Array, Ints
+from feedline.data.values import as_named
 from feedline.errors import DataError
 from feedline.storage.index.arrays import Made, stored
 from feedline.util.keys import random_key
@@ -190,6 +191,6 @@ def _distinct(keys: Array) -> tuple[list[str], Ints]:
         return list(map(text_of, found)), which
     listed = keys.tolist()
     if set(map(type, listed)) != {str}:
-        listed = list(map(text_of, listed))
+        listed = list(map(text_of, as_named(keys)))
     numbers = {name: at for at, name in enumerate(dict.fromkeys(listed))}
     return list(numbers), np.fromiter(map(numbers.__getitem__, listed), np.int64, len(listed))

@@ -9,6 +9,7 @@ import pydantic
 
 from feedline.contract import Chunk, Count, InputConfig, Layout, Step, Stream, Window, register
 from feedline.contract.options import need_key
+from feedline.contract.rounded import OnceRounded
 from feedline.contract.spilling import Spilling
 from feedline.contract.upstream import partition
 from feedline.data import offsets
@@ -16,7 +17,7 @@ from feedline.data.offsets import Ints
 
 
 @register("group_batch")
-class GroupBatch(Spilling):
+class GroupBatch(Spilling, OnceRounded):
     """Batches that each hold one group, such as a task, in which `key` is a single value.
 
     It works in rounds. A group's quota is its rows left over those of the smallest unfinished

@@ -13,6 +13,7 @@ import numpy as np
 from feedline.contract import Chunk, Stage
 from feedline.contract.places import Places, among
 from feedline.data.offsets import Array, Mask
+from feedline.data.values import as_named
 from feedline.errors import DataError, SpecError, suggest
 from feedline.util.keys import digest
 from feedline.util.text import decoded
@@ -76,7 +77,7 @@ class _Values(Listed):
         self._sorted: dict[np.dtype, Array] = {}
 
     def holds(self, chunk: Chunk) -> Mask:
-        keys = self._stage.upstream.values(chunk, self._name)
+        keys = as_named(self._stage.upstream.values(chunk, self._name))
         if keys.dtype == object:
             for kind in set(map(type, keys)):
                 if not issubclass(kind, str | bytes | int | float | None):

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -24,17 +23,17 @@ from feedline.contract import (
 from feedline.contract.bad_samples import sifted, skip_or_raise
 from feedline.contract.declared import is_plugin
 from feedline.contract.expression import Expression
-from feedline.contract.hooks import CorrectedOrder
 from feedline.contract.lengths import check_path, check_values
 from feedline.contract.options import imported, need_key
 from feedline.contract.order import feeding
+from feedline.contract.rounded import ROUNDED, OnceRounded
 from feedline.contract.sieving import sieve
 from feedline.contract.stalls import watched
 from feedline.data import columns
 from feedline.data.copies import copied
 from feedline.data.fields import ANY, Field, find
 from feedline.data.offsets import Array, Mask
-from feedline.data.values import EXACT, is_tensor
+from feedline.data.values import EXACT, as_key, as_named, is_tensor
 from feedline.errors import DataError
 from feedline.stages.permuters._excluded import Listed, fitting, read_list
 
@@ -43,7 +42,7 @@ _DIGEST = "a list with the digest "
 
 
 @register("filter")
-class Filter(Lookups, CorrectedOrder):
+class Filter(Lookups, OnceRounded):
     """Keep the items that pass a test, and count the rest as dropped.
 
     Bounds, values, `where` and `exclude` read only the fields that they name. A function reads
@@ -144,18 +143,32 @@ class Filter(Lookups, CorrectedOrder):
         return found
 
     def corrections(self) -> Mapping[int, str]:
-        name = None if self.config.exclude else self.config.field
-        field = find(self.inputs[0].stream.fields, name) if name else None
-        # A fraction that a float holds, such as 0.5, has always equalled its decimal.
-        floats = [each for each in self.config.values or () if isinstance(each, float)]
-        inexact = any(math.isfinite(each) and Decimal(str(each)) != each for each in floats)
-        if inexact and field and field.kind == "object" and not field.filled:
+        if self.config.field is None or self.config.exclude is not None:
+            return {}
+        if (field := self._key_field()).is_number and field.dtype == "bfloat16":
+            return {1: "it compared the bits of bfloat16, and not the numbers"}
+        if self._inexact and field.kind in ("object", "unknown") and not field.filled:
             return {1: "it did not find decimals such as 0.1 among its values"}
-        halves = field and field.is_number and field.dtype == "bfloat16"
-        return {1: "it compared the bits of bfloat16, and not the numbers"} if halves else {}
+        return {1: ROUNDED} if self._large else {}
 
     def touched(self, held: Sequence[Chunk], asked: Collection[str]) -> str | None:
-        return f'"{self.config.field}"'
+        field = self._key_field()
+        decimals = self._inexact and field.kind == "object" and not field.filled
+        self._note(decimals or field.dtype == "bfloat16")
+        return super().touched(held, asked)
+
+    @property
+    def _numbers(self) -> list[float]:
+        return [each for each in self.config.values or () if isinstance(each, int | float)]
+
+    @property
+    def _large(self) -> bool:
+        return any(abs(each) >= EXACT for each in self._numbers)
+
+    @property
+    def _inexact(self) -> set[float]:
+        """The values that no decimal equals as they are written, such as 0.1 but not 0.5."""
+        return {n for n in self._numbers if isinstance(n, float) and Decimal(str(n)) != n}
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.config.exclude is None:
@@ -206,16 +219,26 @@ class Filter(Lookups, CorrectedOrder):
     def _compare(self, chunk: Chunk) -> Mask:
         config, keep = self.config, np.ones(len(chunk), bool)
         if config.values is not None:
-            keys = chunk.firsts(self.upstream.values(chunk, config.field))
-            if keys.dtype == object:
-                keep = np.array([_is_in(key, config.values) for key in keys.tolist()], bool)
-            else:
-                numbers = [each for each in config.values if isinstance(each, int | float)]
-                keep = np.isin(keys, fitting(numbers, keys.dtype))
+            keep = self._among(chunk.firsts(self.upstream.values(chunk, config.field)))
         if config.min is not None or config.max is not None:
             sizes = chunk.totals(self._measure(chunk))
             keep &= sizes >= (-np.inf if config.min is None else config.min)
             keep &= sizes <= (np.inf if config.max is None else config.max)
+        return keep
+
+    def _among(self, keys: Array) -> Mask:
+        values, numbers = self.config.values, self._numbers
+        if keys.dtype != object:
+            keep = np.isin(keys, fitting(numbers, keys.dtype))
+        else:
+            keep = np.array([_is_in(key, values) for key in keys.tolist()], bool)
+            if inexact := self._inexact:
+                near = np.array([type(k) is Decimal and as_key(k) in inexact for k in keys], bool)
+                self._note((near & ~keep).any())
+                keep |= near
+        if self._large and (old := self._as_released(keys)).dtype != object:
+            kept = np.isin(old, np.array(numbers, old.dtype if old.dtype.kind == "f" else None))
+            self._note((kept != keep).any())
         return keep
 
     def _measure(self, chunk: Chunk) -> Array:
@@ -226,7 +249,7 @@ class Filter(Lookups, CorrectedOrder):
         if not self._looked:
             self._looked = True
             check_values(self, chunk, name, "field")
-        keys = self.upstream.values(chunk, name)
+        keys = as_named(self.upstream.values(chunk, name))
         if keys.dtype != object:
             return keys
         try:

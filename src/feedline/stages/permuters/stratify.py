@@ -18,13 +18,14 @@ from feedline.contract import (
 )
 from feedline.contract.options import need_key
 from feedline.contract.order import planned_at_random
+from feedline.contract.rounded import OnceRounded
 from feedline.contract.spilling import Spilling
 from feedline.data import offsets
 from feedline.data.offsets import Ints
 
 
 @register("stratify")
-class Stratify(Spilling):
+class Stratify(Spilling, OnceRounded):
     """Order samples so that every batch holds its share of each class, shuffled within classes.
 
     It only orders: follow it with `batch`. A packed row or a batch has its first sample's class.

@@ -11,6 +11,7 @@ import numpy as np
 from feedline.contract import Chunk, Source
 from feedline.contract.parts import content_key
 from feedline.data.offsets import Array, Ints, Mask
+from feedline.data.values import as_named
 from feedline.errors import DataError
 from feedline.formats.archives.webdataset import KEY, key_and_field
 from feedline.storage.index.arrays import Made, stored
@@ -78,7 +79,7 @@ class KeyIndex:
         span: list[int] = []
         coded, numbers = [], []
         for chunk in source.candidates():
-            keys = source.values(chunk, name)
+            keys = as_named(source.values(chunk, name))
             if not (given := _given(keys)).any():
                 continue
             keys = keys[given]
@@ -103,7 +104,7 @@ class KeyIndex:
         codes.sort()
         if (same := codes[1:] == codes[:-1]).any():
             pair = rows[int(same.argmax()) :][:2]
-            key = source.values(Chunk.of(source.id, pair), name).tolist()[0]
+            key = as_named(source.values(Chunk.of(source.id, pair), name)).tolist()[0]
             raise DataError(
                 f'the key "{name}" is {key!r:.80} twice: in {source.at(int(pair[0]))}, and in '
                 f"{source.at(int(pair[1]))}. Remove one, or swap input and other."

@@ -18,6 +18,7 @@ from feedline.contract.upstream import read
 from feedline.data.columns import Table
 from feedline.data.fields import ANY, Field, find
 from feedline.data.offsets import Array, Ints
+from feedline.data.values import as_named
 from feedline.errors import DataError, KeyPath, SpecError, suggest
 from feedline.stages.transforms._keys import KeyIndex
 
@@ -139,7 +140,7 @@ class Join(Lookups, Demands, Joins):
         return self.other.tokens(Chunk.of(self.other.id, rows.clip(0))) * (rows >= 0)
 
     def rows_of_other(self, samples: Chunk) -> Ints:
-        keys = self.upstream.values(samples, self.config.key)
+        keys = self._keys(samples)
         self._index.check(keys, self.config.key)
         return self._index.find(keys)
 
@@ -147,9 +148,12 @@ class Join(Lookups, Demands, Joins):
     def _drops(self) -> bool:
         return bool(self.config.missing == "drop")
 
+    def _keys(self, samples: Chunk) -> Array:
+        return as_named(self.upstream.values(samples, self.config.key))
+
     def _matches(self, chunk: Chunk) -> Chunk:
         if ((rows := self.rows_of_other(chunk)) < 0).any():
-            key = self.upstream.values(chunk, self.config.key).tolist()[rows.argmin()]
+            key = self._keys(chunk).tolist()[rows.argmin()]
             raise DataError(
                 f"{self}: the key {key!r:.80} matches no {self._index}. To leave such samples "
                 "out, set missing: drop."
@@ -163,7 +167,7 @@ class Join(Lookups, Demands, Joins):
         for chunk in self.upstream.candidates():
             while len(chunk):
                 some, chunk, size = chunk[:size], chunk[size:], min(2 * size, 1 << 16)
-                for _, _, keys in bisected(lambda part: self.upstream.values(part, name), some):
+                for _, _, keys in bisected(self._keys, some):
                     if not isinstance(keys, DataError):
                         self._index.check(keys, name)
                         if (self._index.find(keys) >= 0).any():
