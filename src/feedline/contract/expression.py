@@ -111,7 +111,9 @@ class Expression:
         return path.length and not path.steps and bool(field.shape or tokens)
 
     def _followed(self, path: Path, values: Array) -> Array:
-        return texts.picked(values, path) if path.steps or path.length else as_named(values)
+        if path.steps or path.length:
+            return texts.picked(values, path)
+        return values if self.fields[path.field].kind in kinds.STRINGS else as_named(values)
 
     def _may_be_null(self, node: Node) -> bool:
         if node.op == "field":

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -157,18 +159,19 @@ class Filter(Lookups, OnceRounded):
         self._note(decimals or field.dtype == "bfloat16")
         return super().touched(held, asked)
 
-    @property
+    @cached_property
     def _numbers(self) -> list[float]:
         return [each for each in self.config.values or () if isinstance(each, int | float)]
 
-    @property
+    @cached_property
     def _large(self) -> bool:
         return any(abs(each) >= EXACT for each in self._numbers)
 
-    @property
+    @cached_property
     def _inexact(self) -> set[float]:
         """The values that no decimal equals as they are written, such as 0.1 but not 0.5."""
-        return {n for n in self._numbers if isinstance(n, float) and Decimal(str(n)) != n}
+        floats = (n for n in self._numbers if isinstance(n, float) and math.isfinite(n))
+        return {n for n in floats if Decimal(str(n)) != n}
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.config.exclude is None:
