@@ -57,10 +57,14 @@ class Part:
         return True
 
 
+def giving(path: Sequence[Stage]) -> list[Stage]:
+    """Leave out the stages that only choose and order rows, which have no `read` of their own."""
+    return [each for each in path if type(each).read is not Stage.read]
+
+
 def code_of(path: Sequence[Stage]) -> str:
     """Cover joined data, and the plugins that give or change values apart from transforms."""
-    giving = [each for each in path if type(each).read is not Stage.read]
-    code = plugin_digest(*(type(each) for each in giving if not isinstance(each, Transform)))
+    code = plugin_digest(*(type(each) for each in giving(path) if not isinstance(each, Transform)))
     others = [each.other for each in path if isinstance(each, Joins)]
     joined = [_content(each) for each in others if isinstance(each, Source)]
     return digest([code, joined]) if joined else code
@@ -87,8 +91,7 @@ def _content(source: Source) -> str:
 def doubts(path: Sequence[Stage], indexes: Sequence[Index]) -> Iterator[str]:
     """Yield what may be wrong in parts that an earlier release stored."""
     oldest = min((index.meta.get("revision", 0) for index in indexes), default=math.inf)
-    # A stage with no `read` of its own only chooses and orders rows, which no cache stores.
-    for stage in (each for each in path if type(each).read is not Stage.read):
+    for stage in giving(path):
         for revision, fault in stage.corrections().items() if isinstance(stage, Corrected) else ():
             if oldest < revision:
                 yield f"{stage} has since been corrected: {fault}"

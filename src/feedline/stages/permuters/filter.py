@@ -35,7 +35,7 @@ from feedline.data import columns
 from feedline.data.copies import copied
 from feedline.data.fields import ANY, Field, find
 from feedline.data.offsets import Array, Mask
-from feedline.data.values import EXACT, as_key, as_named, is_tensor
+from feedline.data.values import EXACT, as_named, is_tensor
 from feedline.errors import DataError
 from feedline.stages.permuters._excluded import Listed, fitting, read_list
 
@@ -168,10 +168,10 @@ class Filter(Lookups, OnceRounded):
         return any(abs(each) >= EXACT for each in self._numbers)
 
     @cached_property
-    def _inexact(self) -> set[float]:
+    def _inexact(self) -> list[float]:
         """The values that no decimal equals as they are written, such as 0.1 but not 0.5."""
         floats = (n for n in self._numbers if isinstance(n, float) and math.isfinite(n))
-        return {n for n in floats if Decimal(str(n)) != n}
+        return [n for n in floats if Decimal(str(n)) != n]
 
     def plan(self, step: Step, count: int) -> Chunk | None:
         if self.config.exclude is None:
@@ -235,8 +235,8 @@ class Filter(Lookups, OnceRounded):
             keep = np.isin(keys, fitting(numbers, keys.dtype))
         else:
             keep = np.array([_is_in(key, values) for key in keys.tolist()], bool)
-            if inexact := self._inexact:
-                near = np.array([type(k) is Decimal and as_key(k) in inexact for k in keys], bool)
+            if self._inexact and (named := as_named(keys)) is not keys:
+                near = np.array([_is_in(key, self._inexact) for key in named], bool)
                 self._note((near & ~keep).any())
                 keep |= near
         if self._large and (old := self._as_released(keys)).dtype != object:

@@ -15,7 +15,6 @@ from feedline.contract import (
     InputConfig,
     Lookups,
     Source,
-    Stage,
     Step,
     Stream,
     register,
@@ -23,7 +22,7 @@ from feedline.contract import (
 from feedline.contract.bad_samples import blamed, check_allowed, plan_sound, skip_or_raise
 from feedline.contract.hooks import Demands, Job, Joins, Prepares, Stores
 from feedline.contract.indexed import remember
-from feedline.contract.parts import Part, code_of, cut, doubts, paths
+from feedline.contract.parts import Part, code_of, cut, doubts, giving, paths
 from feedline.contract.upstream import partition
 from feedline.data import columns
 from feedline.data.columns import Table
@@ -104,8 +103,7 @@ class Cache(Lookups, Demands, Prepares, Stores):
         names = [*self._names, lost] if lost and ANY in self._names else self._names
         for source, *path in paths(self.inputs[0]):
             assert isinstance(source, Source)
-            # Stages that only choose and order rows have no `read` of their own.
-            steps = [[s.type_name, s.signature()] for s in path if type(s).read is not Stage.read]
+            steps = [[each.type_name, each.signature()] for each in giving(path)]
             steps += self._own_steps()
             recipe = self._recipes[source.id] = digest([_FORMAT, self.config.version, steps])
             self._parts += cut(source, digest([recipe, names]), code_of([source, *path]))
