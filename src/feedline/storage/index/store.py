@@ -23,9 +23,12 @@ from feedline.util.threads import new_lock
 
 Decode = Callable[[str, bytes, Unit], Any]
 
+_JSON = json.JSONDecoder()
+
 
 def decode_json(codec: str, data: bytes, unit: Unit) -> Any:
-    return json.loads(data)
+    """Parse what Feedline wrote. `loads` takes twice as long, to find its encoding and margins."""
+    return _JSON.raw_decode(data.decode("utf-8", "surrogatepass"))[0]
 
 
 class Store:

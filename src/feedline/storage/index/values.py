@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -19,6 +19,7 @@ from feedline.storage.index.writer import Encoded
 
 CODEC = "values-1"
 
+_dump = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _NARROW = ("uint16", "int16", "int32")
 _DATED: dict[str, Any] = {
     f"{kind.__name__}-iso": kind for kind in (datetime.date, datetime.time, datetime.datetime)
@@ -45,7 +46,8 @@ def encode(name: str, column: Column) -> Spans | Encoded:
 
 def decode(codec: str, data: bytes, unit: Any) -> Any:
     size = data.index(b"\0")
-    return _revived(json.loads(data[:size]), memoryview(data)[size + 1 :])
+    decoder = _decoder(memoryview(data)[size + 1 :]) if size + 1 < len(data) else _WITHOUT_BLOBS
+    return decoder.raw_decode(data[:size].decode())[0]
 
 
 def narrowed(column: Spans) -> Spans:
@@ -65,22 +67,22 @@ def narrowed(column: Spans) -> Spans:
 def packed(value: Any) -> bytes:
     """Return JSON, a zero byte, then the bytes of any arrays. Every JSON object is a tag."""
     blobs = bytearray()
-    return json.dumps(_tagged(value, blobs), separators=(",", ":")).encode() + b"\0" + blobs
+    return _dump(_tagged(value, blobs)).encode() + b"\0" + blobs
 
 
 def _tagged(value: Any, blobs: bytearray) -> Any:
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return {"time": [int(value.astype(np.int64)), value.dtype.name]}
     if isinstance(value, np.generic):
+        if isinstance(value, np.datetime64 | np.timedelta64):
+            return {"time": [int(value.astype(np.int64)), value.dtype.name]}
         value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, list):
         return [_tagged(each, blobs) for each in value]
     if isinstance(value, tuple):
         return {"tuple": _tagged(list(value), blobs)}
     if isinstance(value, dict):
-        return {"dict": _tagged([list(pair) for pair in value.items()], blobs)}
+        return {"dict": [[_tagged(key, blobs), _tagged(it, blobs)] for key, it in value.items()]}
     if isinstance(value, bytes):
         blobs += value
         return {"bytes": [len(blobs) - len(value), len(blobs)]}
@@ -100,13 +102,10 @@ def _tagged(value: Any, blobs: bytearray) -> Any:
     raise TypeError(f"a value of type {type(value).__name__}")
 
 
-def _revived(value: Any, blobs: memoryview) -> Any:
-    if isinstance(value, list):
-        return [_revived(each, blobs) for each in value]
-    if not isinstance(value, dict):
-        return value
-    ((tag, inner),) = value.items()
-    parts: Sequence[Any] = _revived(inner, blobs)
+def _revived(blobs: memoryview, pairs: list[tuple[str, Any]]) -> Any:
+    ((tag, parts),) = pairs
+    if tag == "dict":
+        return dict(parts)
     if tag == "bytes":
         return bytes(blobs[parts[0] : parts[1]])
     if tag == "time":
@@ -125,4 +124,11 @@ def _revived(value: Any, blobs: memoryview) -> Any:
 
         tensor = torch.from_numpy(parts[0])
         return tensor.bfloat16() if parts[1] else tensor
-    return dict(parts) if tag == "dict" else tuple(parts)
+    return tuple(parts)
+
+
+def _decoder(blobs: memoryview) -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=partial(_revived, blobs))
+
+
+_WITHOUT_BLOBS = _decoder(memoryview(b""))
