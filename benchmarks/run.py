@@ -21,6 +21,7 @@ ON_REQUEST += (
     "balance",
     "where",
     "dataset",
+    "chats",
 )
 EXPORT_TARGET = 0.85
 

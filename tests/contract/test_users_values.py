@@ -222,6 +222,16 @@ def test_dtypes_changes_no_value_in_a_list(code):
         run(chain(source, batch(2), {"type": "collate", "dtypes": {"v": "uint8"}}))
 
 
+def test_a_cache_keeps_nested_values_and_their_bytes(code):
+    values = r"""[
+        {"dict": [["a", 1]], "bytes": [0, 1]}, {(1, b"key"): (b"", [b"\0\xff", {"tuple": ()}])},
+        [b""], [{"a": np.arange(4, dtype="u1").reshape(2, 2)}, b"after", np.zeros((0, 2))],
+        {None: "\0\ud800", 2**70: [True, -0.0, float("nan")]}, [], {}, None,
+    ]"""
+    with feedline.load(chain(python(code, "each", values), {"type": "cache"})) as loader:
+        assert repr(list(loader)) == repr(code.each(values))
+
+
 def test_a_cache_keeps_times_and_decimals(code):
     values = """[
         datetime.datetime(2024, 10, 27, 2, 30, 0, 7),
