@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import re
@@ -8,6 +9,7 @@ import sys
 import threading
 from contextlib import contextmanager
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 from rich.progress import Progress
@@ -400,3 +402,19 @@ def test_many_shards_are_read_under_a_limit_of_256_open_files(tmp_path, count):
         assert sorted(int(each) for batch in batches for each in batch["cls"]) == list(range(count))
 
     assert exit_code(forked(read)) == 0
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_value_that_rots_in_a_large_index_is_not_read_in_part(tmp_path, cache, cached):
+    rows = [{"v": {"text": "a" * 100_000}}, {"v": 1234567}]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    stages = [{"type": "map", "fn": "builtins:dict"}, {"type": "cache"}] * cached
+    spec = chain({"type": "jsonl", "path": str(path)}, *stages)
+    assert run(spec) == rows
+    for index in filter(Path.is_file, cache.rglob("*")):
+        # With its time kept, a large index is not checked again.
+        before = index.stat()
+        index.write_bytes(index.read_bytes().replace(b"1234567", b"123x567"))
+        os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ValueError, match="Extra data"):
+        run(spec)

@@ -27,8 +27,8 @@ _JSON = json.JSONDecoder()
 
 
 def decode_json(codec: str, data: bytes, unit: Unit) -> Any:
-    """Parse what Feedline wrote. `loads` takes twice as long, to find its encoding and margins."""
-    return _JSON.raw_decode(data.decode("utf-8", "surrogatepass"))[0]
+    """Parse what Feedline wrote. `loads` would spend time on finding its encoding."""
+    return _JSON.decode(data.decode("utf-8", "surrogatepass"))
 
 
 class Store:

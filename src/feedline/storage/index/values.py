@@ -47,7 +47,7 @@ def encode(name: str, column: Column) -> Spans | Encoded:
 def decode(codec: str, data: bytes, unit: Any) -> Any:
     size = data.index(b"\0")
     decoder = _decoder(memoryview(data)[size + 1 :]) if size + 1 < len(data) else _WITHOUT_BLOBS
-    return decoder.raw_decode(data[:size].decode())[0]
+    return decoder.decode(data[:size].decode())
 
 
 def narrowed(column: Spans) -> Spans:
