@@ -45,14 +45,14 @@ def test_a_loop_that_waits_gets_a_thread_for_each_processor_and_keeps_them(tmp_p
     with feedline.load(delayed(tmp_path, 200, each_row=0.06)) as loader:
         seen = [(plain(batch), len(threads())) for batch in loader]
         assert [batch for batch, _ in seen] == expected
-        assert (seen[0][1], max(count for _, count in seen)) == (2, 16)
+        assert (seen[0][1], max(count for _, count in seen)) == (1, 16)
         next(held := iter(loader))
         assert len(threads()) == 16
         held.close()
 
 
 def test_a_loop_that_never_waits_keeps_two_threads_unless_it_asks_for_more(tmp_path):
-    for runner, expected in ({}, 2), ({"workers": 5}, 5):
+    for runner, expected in ({}, 2), ({"workers": 1}, 1), ({"workers": 5}, 5):
         with feedline.load(delayed(tmp_path, 100_000, runner)) as loader:
             batches = iter(loader)
             for _ in range(4):

@@ -35,9 +35,9 @@ class Pace:
 
     @classmethod
     def of(cls, workers: int | None) -> Pace:
-        """Threads that nobody needs hold batches and fight for the GIL, so few start unasked."""
+        """Threads that nobody needs hold batches and fight for the GIL, so one starts unasked."""
         most = workers_for(workers)
-        return cls(min(most, 2) if workers is None else most, most)
+        return cls(min(most, 1) if workers is None else most, most)
 
     def learn(self, fetched: Fetched, seconds: float, block_bytes: int) -> None:
         if count := len(fetched.batches):
@@ -93,6 +93,10 @@ class Prefetcher:
             if self._in_hand and self._limit:
                 self._room.notify()
             self._in_hand = 0
+            # The second thread plans ahead. Any sooner, it would take the GIL from the first batch.
+            if self._flowing and not self.stopped and self._pace.threads == 1:
+                self._pace.threads = min(self._pace.most_threads, 2)
+                self.start()
             while not self.stopped and not (self._slots and self._slots[0].done):
                 self._ready.wait(_BLOCK_SECONDS if self._grow() else None)
             if self.stopped:
