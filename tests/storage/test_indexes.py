@@ -405,7 +405,8 @@ def test_many_shards_are_read_under_a_limit_of_256_open_files(tmp_path, count):
 
 
 @pytest.mark.parametrize("cached", [False, True])
-def test_a_value_that_rots_in_a_large_index_is_not_read_in_part(tmp_path, cache, cached):
+@pytest.mark.parametrize("rot", [b"123x567", b"123\xff567", b"[234567"])
+def test_rot_in_a_large_index_is_an_error_whose_help_mends_it(tmp_path, cache, cached, rot):
     rows = [{"v": {"text": "a" * 100_000}}, {"v": 1234567}]
     (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     stages = [{"type": "map", "fn": "builtins:dict"}, {"type": "cache"}] * cached
@@ -414,7 +415,11 @@ def test_a_value_that_rots_in_a_large_index_is_not_read_in_part(tmp_path, cache,
     for index in filter(Path.is_file, cache.rglob("*")):
         # With its time kept, a large index is not checked again.
         before = index.stat()
-        index.write_bytes(index.read_bytes().replace(b"1234567", b"123x567"))
+        index.write_bytes(index.read_bytes().replace(b"1234567", rot))
         os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(ValueError, match="Extra data"):
+    with pytest.raises(feedline.DataError, match=r'field "v" .* is damaged.*`touch`') as caught:
         run(spec)
+    assert caught.value.transient and str(cache / "indexes-v1") in str(caught.value)
+    for index in (cache / "indexes-v1").rglob("*"):
+        index.touch()
+    assert run(spec) == rows

@@ -18,8 +18,9 @@ from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError
 from feedline.storage.files import File
 from feedline.storage.index.copying import bytes_at
-from feedline.storage.index.file import Unit
+from feedline.storage.index.file import Unit, damaged
 from feedline.storage.index.reconcile import field_of, fields_of, reconcile
+from feedline.storage.index.values import CODEC
 from feedline.storage.index.writer import unit_bytes
 
 # Words of a line of the table that the `resolve` kernel reads.
@@ -137,7 +138,13 @@ class StoredColumn:
             return self._from_arrow(part, rows - self._firsts[part])
         if codec := entry.get("codec"):
             data = bytes_at(pieces)
-            return [None if each is None else self._decode(codec, each, unit) for each in data]
+            try:
+                return [None if each is None else self._decode(codec, each, unit) for each in data]
+            except ValueError as error:
+                # Only what Feedline itself wrote is sure to have parsed once.
+                if "file" in entry or codec not in ("json", CODEC):
+                    raise
+                raise damaged(f'field "{self.name}" of {unit}') from error
         field, nulls = field_of(entry), (pieces[:, COUNT] < 0).tolist()
         if field.kind != "array":
             return self._values(field, pieces, owners)

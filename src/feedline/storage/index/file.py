@@ -133,6 +133,16 @@ def build_index(key: str, scan: Callable[[IndexWriter], None]) -> Index:
     )
 
 
+def damaged(what: str) -> DataError:
+    """Return the error for damage that an index's time hid from `open_index`."""
+    folder = cache.entry("indexes", "any").parents[1]
+    return DataError(
+        f"the index that holds {what} is damaged. Check that disk, and `touch` every file under "
+        f"{folder}. The next start checks each, and builds damaged ones again.",
+        transient=True,
+    )
+
+
 def _seal(crc: int) -> int:
     """The modification time that vouches for a checksum: a moment in 2020, which no write gives."""
     return 1_580_000_000 + crc % 20_000_000
