@@ -24,8 +24,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "feedline"
 
 
+def folder_of(kind: str) -> Path:
+    return cache_folder() / f"{kind}-v{VERSION}"
+
+
 def entry(kind: str, key: str) -> Path:
-    return cache_folder().joinpath(f"{kind}-v{VERSION}", key[:2], key)
+    return folder_of(kind).joinpath(key[:2], key)
 
 
 def on_disk(found: os.stat_result) -> int:

@@ -135,7 +135,7 @@ def build_index(key: str, scan: Callable[[IndexWriter], None]) -> Index:
 
 def damaged(what: str) -> DataError:
     """Return the error for damage that an index's time hid from `open_index`."""
-    folder = cache.entry("indexes", "any").parents[1]
+    folder = cache.folder_of("indexes")
     return DataError(
         f"the index that holds {what} is damaged. Check that disk, and `touch` every file under "
         f"{folder}. The next start checks each, and builds damaged ones again.",
