@@ -258,13 +258,15 @@ def test_no_thread_outlives_a_break_a_close_or_a_dropped_loader():
     assert not threads()
 
 
-@pytest.mark.parametrize("ending", ["interrupt", "exit"])
+@pytest.mark.parametrize("ending", ["interrupt", "exit", "hook"])
 def test_the_process_ends_promptly_with_an_iterator_open(tmp_path, ending):
     spec = chain(corpus(tmp_path, 0, [900] * 50), {"type": "repeat"}, {"type": "batch", "size": 64})
     program = (
         f"import feedline\nheld = iter(feedline.load({spec!r}))\nnext(held)\nprint(flush=True)\n"
     )
     program += "for batch in held: pass" * (ending == "interrupt")
+    # A hook keeps the program's variables alive until Python has begun to empty the modules.
+    program += "import sys; sys.excepthook = lambda *error: None" * (ending == "hook")
     with subprocess.Popen(
         [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as child:

@@ -130,13 +130,17 @@ class Loader:
                     if block.error is not None:
                         raise block.error
             self._end_epoch(prefetcher.schedule)
+        except GeneratorExit:
+            # A loop that is left open ends at exit, already stopped, when globals may be gone.
+            raise
         except SpecError as error:
             raise self._graph.located(error) from error.__cause__
         except DataError:
             self._failed = True
             raise
         finally:
-            prefetcher.stop()
+            if not prefetcher.stopped:
+                prefetcher.stop()
 
     def __len__(self) -> int:
         """Return this rank's steps in this epoch, which may cost one planning pass.
