@@ -169,9 +169,10 @@ class ColumnarSource(TableSource):
     def look(self, unit: Unit, index: Index) -> Iterable[Doubt]:
         if name := self.misread(unit.files[0]):
             message = f'an earlier Feedline indexed wrong values of "{name}"'
+            path = cache.entry("indexes", index.key).relative_to(cache.cache_folder())
             help = (
-                f"delete indexes-v{cache.VERSION}/{index.key[:2]}/{index.key} from the cache "
-                "folder, or all indexes if other files have such values too"
+                f"delete {path} from the cache folder, or all indexes if other files have such "
+                "values too"
             )
             yield Doubt("stale-index", message, help)
 
