@@ -271,6 +271,49 @@ def test_parquet_keeps_times_that_python_cannot_hold_among_those_that_it_can(tmp
     assert written.cast(original.schema).equals(original)
 
 
+def test_parquet_keeps_maps_and_hashes_though_whole_pieces_hold_none(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.export.writers.parquet._ROW_GROUP", 100)
+    scores, hashes = pa.map_(pa.string(), pa.float64()), pa.uint64()
+    typed = {
+        "scores": (scores, [], [("a", 0.5), ("a", None)]),
+        "blobs": (pa.map_(pa.string(), pa.binary()), [], [("a", b"b")]),
+        "deep": (pa.map_(pa.int64(), pa.list_(scores)), [(1, [[]])], [(2, [[("b", 1.5)], None])]),
+        "hash": (hashes, 1, 2**64 - 1),
+        "bands": (pa.list_(hashes), [1], [None, 2**63]),
+        "meta": (pa.struct({"hash": hashes, "by": scores}), (1, None), (2**63, [("c", 2.0)])),
+    }
+    columns = {
+        name: pa.array([plain] * 100 + [telling, None] * 3 + [plain] * 100, kind)
+        for name, (kind, plain, telling) in typed.items()
+    }
+    export(tmp_path, stored(tmp_path, **columns), "parquet")
+    file = pq.ParquetFile(tmp_path / "out" / "s0-00000.parquet")
+    assert file.num_row_groups > 2
+    assert file.read().equals(pa.table(columns))
+
+
+def test_parquet_does_not_write_bytes_into_a_list_of_text(tmp_path):
+    export(tmp_path, made(tmp_path, r"[{'parts': ['a', b'\xff']}]"), "parquet")
+    written = pq.read_table(tmp_path / "out" / "s0-00000.parquet")
+    assert written.to_pydict() == {"parts": [[b"a", b"\xff"]]}
+
+
+def test_parquet_keeps_arrays_and_times_inside_other_values(tmp_path):
+    inside = "{'box': np.eye(2), 'scores': torch.ones(1), 'at': [np.datetime64(1, 'ns'), None]}"
+    export(tmp_path, made(tmp_path, f"[({inside}, np.array([1, 2], 'M8[ns]'))]"), "parquet")
+    written = pq.read_table(tmp_path / "out" / "s0-00000.parquet").flatten()
+    assert written["item0.box"].to_pylist() == [[[1, 0], [0, 1]]]
+    assert written["item0.scores"].to_pylist() == [[1]]
+    times = pa.list_(pa.timestamp("ns"))
+    assert written["item0.at"].equals(pa.chunked_array([[[1, None]]], times))
+    assert written["item1"].equals(pa.chunked_array([[[1, 2]]], times))
+
+
+def test_webdataset_writes_an_array_of_times_in_json_as_text(tmp_path):
+    export(tmp_path, made(tmp_path, "[{'a': {'at': np.array([1], 'M8[ns]')}}]"), "webdataset")
+    assert json.loads(members(tmp_path)[0]) == {"at": ["1970-01-01T00:00:00.000000001"]}
+
+
 def test_webdataset_writes_every_time_as_text(tmp_path):
     export(tmp_path, stored(tmp_path, at=pa.array([1000, 1001], pa.timestamp("ns"))), "webdataset")
     start = "1970-01-01T00:00:00.000001"
@@ -304,6 +347,12 @@ def test_parquet_widens_bfloat16_and_gives_all_row_groups_the_last_rows_types(
     [
         ("parquet", "[datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)]", "one type"),
         ("parquet", "[datetime.datetime(2020, 1, 1), 5]", "one type"),
+        ("parquet", "[{'a': [datetime.date(2020, 1, 1), 5]}]", "one type"),
+        ("parquet", "[{'a': [datetime.date.min, datetime.datetime.max]}]", "one type"),
+        ("parquet", "[datetime.datetime.now(zone) for zone in (None, datetime.UTC)]", "one type"),
+        ("parquet", "[{'a': {'b': n}} for n in (2**63, -1)]", "one type"),
+        ("parquet", "[{'a': {'b': n}} for n in [-1] * 99 + [None] * 99 + [2**63]]", "one type"),
+        ("parquet", "[{'a': {1: 2}}]", "keys of a dict must be text"),
         ("webdataset", "[np.timedelta64(1, 'ns')]", "no form for timedelta64. Turn it into"),
         ("webdataset", "[{'a': None}]", "cannot hold an empty sample"),
         ("webdataset", "[{'a/b': 1}]", "cannot be a file's extension"),

@@ -110,6 +110,8 @@ def _content(name: str, value: Any) -> bytes:
 
 def _listed(value: Any) -> Any:
     # As a Python value, a time in nanoseconds would be a bare count.
+    if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
+        return list(value) if value.ndim else value[()]
     if isinstance(value, np.datetime64) and type(value.item()) is int:
         return str(value)
     if hasattr(value, "tolist") and not isinstance(
