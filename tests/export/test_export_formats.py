@@ -243,7 +243,9 @@ def test_a_warning_that_comes_while_writing_is_shown_once(tmp_path, monkeypatch,
 
 def made(folder, rows):
     """Return a spec whose samples are the value of an expression."""
-    module = functions(folder, f"import datetime, numpy as np, torch\nrows = lambda: {rows}")
+    module = functions(
+        folder, f"import datetime, decimal, numpy as np, torch\nrows = lambda: {rows}"
+    )
     return chain({"type": "python", "target": f"{module.__name__}:rows"})
 
 
@@ -352,6 +354,8 @@ def test_parquet_widens_bfloat16_and_gives_all_row_groups_the_last_rows_types(
         ("parquet", "[datetime.datetime.now(zone) for zone in (None, datetime.UTC)]", "one type"),
         ("parquet", "[{'a': {'b': n}} for n in (2**63, -1)]", "one type"),
         ("parquet", "[{'a': {'b': n}} for n in [-1] * 99 + [None] * 99 + [2**63]]", "one type"),
+        ("parquet", "[decimal.Decimal(10**20 + 1)] * 16 + [0.5]", "decimals and floats"),
+        ("parquet", "[datetime.time(1, tzinfo=datetime.UTC)]", "time of day has no zone"),
         ("parquet", "[{'a': {1: 2}}]", "keys of a dict must be text"),
         ("webdataset", "[np.timedelta64(1, 'ns')]", "no form for timedelta64. Turn it into"),
         ("webdataset", "[{'a': None}]", "cannot hold an empty sample"),

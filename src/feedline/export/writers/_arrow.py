@@ -22,7 +22,7 @@ Rule = Callable[[Place, Any], Any]
 REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 # Arrow merges no map with a piece of empty lists, so a map stays a list of these until the end.
-_ENTRY = ["\0key", "\0value"]
+_ENTRY = ["(map key)", "(map value)"]
 
 
 def converted(column: Column) -> Any:
@@ -112,7 +112,10 @@ def _times(values: list[Any]) -> Any:
     def kind(value: Any) -> tuple[type, bool]:
         return type(value), getattr(value, "tzinfo", None) is None
 
-    if len(set(map(kind, values)) - {kind(None)}) < 2:
+    kinds = set(map(kind, values)) - {kind(None)}
+    if (datetime.time, False) in kinds:
+        raise TypeError("a time of day has no zone there")
+    if len(kinds) < 2:
         return pa.array(values)
     runs = [pa.table({"value": list(run)}) for _, run in itertools.groupby(values, kind)]
     return pa.concat_tables(runs, promote_options="permissive")["value"].combine_chunks()
@@ -161,6 +164,7 @@ class Common:
         self._schema = pa.schema([])
         self._unsigned: set[Place] = set()
         self._maps: set[Place] = set()
+        self._decimal: dict[Place, bool] = {}
 
     def add(self, piece: Any) -> None:
         self._schema = pa.unify_schemas([self._schema, piece.schema], promote_options="permissive")
@@ -170,6 +174,11 @@ class Common:
                     self._unsigned.add(place)
                 if place[-1] == _ENTRY[0]:
                     self._maps.add(place[:-2])
+                # Arrow would merge the two by rounding.
+                decimal = pa.types.is_decimal(leaf.type)
+                fractional = decimal or pa.types.is_floating(leaf.type)
+                if fractional and self._decimal.setdefault(place, decimal) != decimal:
+                    raise pa.ArrowTypeError(f'"{name}" holds both decimals and floats')
 
     def joined(self, pieces: list[Any]) -> Any:
         pieces = [self._schema.empty_table(), *pieces]
