@@ -41,6 +41,18 @@ def as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
+def as_builtin(value: Any) -> Any:
+    """As `tolist`, for any value."""
+    if not hasattr(value, "tolist"):
+        return value
+    if getattr(getattr(value, "dtype", None), "kind", "") not in ("m", "M"):
+        return value.tolist()
+    if value.ndim:
+        return list(value)
+    # A time that Python cannot hold would become a bare count.
+    return value[()] if type(value.item()) is int else value.item()
+
+
 def _array(value: Any) -> Array | None:
     """Return a number, a flat list of numbers, an array or a tensor as an array; else None."""
     if listed := isinstance(value, list | tuple):

@@ -15,7 +15,8 @@ from feedline.contract import register
 from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table
 from feedline.data.offsets import Ints
-from feedline.export.writers._arrow import REFUSALS, Common, converted
+from feedline.export.writers._arrow import REFUSALS, converted
+from feedline.export.writers._common_types import Common
 
 _ROW_GROUP = 32 << 20
 _HELP = "Give it one type with a map stage, or leave it out."

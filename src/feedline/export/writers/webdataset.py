@@ -17,7 +17,7 @@ from feedline.contract import register
 from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table, to_list
 from feedline.data.offsets import Ints
-from feedline.data.values import as_array
+from feedline.data.values import as_array, as_builtin
 from feedline.formats.archives.webdataset import KEY
 
 _RENUMBER = f"Leave {KEY} out, with `fields` on the source, and the samples are numbered instead."
@@ -110,14 +110,12 @@ def _content(name: str, value: Any) -> bytes:
 
 def _listed(value: Any) -> Any:
     # As a Python value, a time in nanoseconds would be a bare count.
-    if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
-        return list(value) if value.ndim else value[()]
     if isinstance(value, np.datetime64) and type(value.item()) is int:
         return str(value)
     if hasattr(value, "tolist") and not isinstance(
         value, np.timedelta64 | np.longdouble | np.clongdouble
     ):
-        return value.tolist()
+        return as_builtin(value)
     if hasattr(value, "isoformat"):
         return value.isoformat()
     raise TypeError(f"JSON has no form for {type(value).__name__}")

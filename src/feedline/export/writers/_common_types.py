@@ -1,0 +1,93 @@
+"""Give all the Arrow tables that make up a file one type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline.export.writers._arrow import ENTRY
+
+Place = tuple[str | None, ...]
+"""The way to a value: the name of a field or key, or None for the items of a list."""
+Rule = Callable[[Place, Any], Any]
+
+
+def _leaves(values: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    if isinstance(values, pa.ChunkedArray):
+        for chunk in values.chunks:
+            yield from _leaves(chunk, place)
+    elif pa.types.is_struct(values.type):
+        for field, each in zip(values.type, values.flatten(), strict=True):
+            yield from _leaves(each, (*place, field.name))
+    elif pa.types.is_nested(values.type):
+        yield from _leaves(values.values, (*place, None))
+    else:
+        yield place, values
+
+
+def _rebuilt(values: Any, place: Place, rule: Rule) -> Any:
+    """Apply a rule to an array and all those inside it, the innermost first."""
+    kind, nulls = values.type, values.is_null()
+    if pa.types.is_struct(kind) and kind.num_fields:
+        fields = [_rebuilt(values.field(it.name), (*place, it.name), rule) for it in kind]
+        values = pa.StructArray.from_arrays(fields, kind.names, mask=nulls)
+    elif pa.types.is_fixed_size_list(kind):
+        items = _rebuilt(values.values, (*place, None), rule)
+        values = pa.FixedSizeListArray.from_arrays(items, kind.list_size, mask=nulls)
+    elif isinstance(values, pa.ListArray | pa.LargeListArray):
+        items = _rebuilt(values.values, (*place, None), rule)
+        values = type(values).from_arrays(values.offsets, items, mask=nulls)
+    return rule(place, values)
+
+
+def _applied(table: Any, places: set[Place], rule: Rule) -> Any:
+    for at, name in enumerate(table.column_names):
+        if any(place[0] == name for place in places):
+            chunks = [_rebuilt(chunk, (name,), rule) for chunk in table[at].chunks]
+            table = table.set_column(at, name, pa.chunked_array(chunks))
+    return table
+
+
+class Common:
+    """The types that hold all the pieces of a file."""
+
+    def __init__(self) -> None:
+        self._schema = pa.schema([])
+        self._unsigned: set[Place] = set()
+        self._maps: set[Place] = set()
+        self._decimal: dict[Place, bool] = {}
+
+    def add(self, piece: Any) -> None:
+        self._schema = pa.unify_schemas([self._schema, piece.schema], promote_options="permissive")
+        for name in piece.column_names:
+            for place, leaf in _leaves(piece[name], (name,)):
+                if leaf.type == pa.uint64() and (pc.max(leaf).as_py() or 0) >= 2**63:
+                    self._unsigned.add(place)
+                if place[-1] == ENTRY[0]:
+                    self._maps.add(place[:-2])
+                # Arrow would merge the two by rounding.
+                decimal = pa.types.is_decimal(leaf.type)
+                fractional = decimal or pa.types.is_floating(leaf.type)
+                if fractional and self._decimal.setdefault(place, decimal) != decimal:
+                    raise pa.ArrowTypeError(f'"{name}" holds both decimals and floats')
+
+    def joined(self, pieces: list[Any]) -> Any:
+        pieces = [self._schema.empty_table(), *pieces]
+        pieces = [_applied(each, self._unsigned, self._as_unsigned) for each in pieces]
+        table = pa.concat_tables(pieces, promote_options="permissive")
+        return _applied(table, self._maps, self._as_map)
+
+    def _as_unsigned(self, place: Place, values: Any) -> Any:
+        """Arrow would merge uint64 with a piece of small numbers into int64."""
+        whole = place in self._unsigned and pa.types.is_integer(values.type)
+        return values.cast(pa.uint64()) if whole else values
+
+    def _as_map(self, place: Place, values: Any) -> Any:
+        if place not in self._maps:
+            return values
+        return pa.MapArray.from_arrays(
+            values.offsets, *values.values.flatten(), mask=values.is_null()
+        )
