@@ -294,6 +294,23 @@ def test_parquet_keeps_maps_and_hashes_though_whole_pieces_hold_none(tmp_path, m
     assert file.read().equals(pa.table(columns))
 
 
+@pytest.mark.parametrize("before", [0, 100])
+def test_parquet_keeps_a_map_though_whole_pieces_hold_only_keys(tmp_path, monkeypatch, before):
+    monkeypatch.setattr("feedline.export.writers.parquet._ROW_GROUP", 100)
+    scores = pa.map_(pa.string(), pa.float64())
+    typed = {
+        "scores": (scores, [("a", None), ("b", None)], [("a", 0.5)]),
+        "names": (pa.map_(pa.int64(), pa.string()), [(1, None)], [(2, "b")]),
+        "deep": (pa.map_(pa.int64(), scores), [(1, [("a", None)])], [(2, [("b", 1.5)])]),
+    }
+    columns = {
+        name: pa.array([bare] * before + [full, None] * 8 + [bare, [], None] * 100, kind)
+        for name, (kind, bare, full) in typed.items()
+    }
+    export(tmp_path, stored(tmp_path, **columns), "parquet")
+    assert pq.read_table(tmp_path / "out" / "s0-00000.parquet").equals(pa.table(columns))
+
+
 def test_parquet_does_not_write_bytes_into_a_list_of_text(tmp_path):
     export(tmp_path, made(tmp_path, r"[{'parts': ['a', b'\xff']}]"), "parquet")
     written = pq.read_table(tmp_path / "out" / "s0-00000.parquet")
@@ -356,6 +373,8 @@ def test_parquet_widens_bfloat16_and_gives_all_row_groups_the_last_rows_types(
         ("parquet", "[{'a': {'b': n}} for n in [-1] * 99 + [None] * 99 + [2**63]]", "one type"),
         ("parquet", "[decimal.Decimal(10**20 + 1)] * 16 + [0.5]", "decimals and floats"),
         ("parquet", "[datetime.time(1, tzinfo=datetime.UTC)]", "time of day has no zone"),
+        ("parquet", "[{'a': [p]} for p in [('k', 'v')] * 16 + [('k', 1)] * 16]", "one type"),
+        ("parquet", "[{'a': [p]} for p in [('k', 1)] * 16 + [('k', None, 'v')] * 16]", "one type"),
         ("parquet", "[{'a': {1: 2}}]", "keys of a dict must be text"),
         ("webdataset", "[np.timedelta64(1, 'ns')]", "no form for timedelta64. Turn it into"),
         ("webdataset", "[{'a': None}]", "cannot hold an empty sample"),

@@ -15,10 +15,11 @@ Place = tuple[str | None, ...]
 Rule = Callable[[Place, Any], Any]
 
 
-def _leaves(values: Any, place: Place) -> Iterator[tuple[Place, Any]]:
-    if isinstance(values, pa.ChunkedArray):
-        for chunk in values.chunks:
-            yield from _leaves(chunk, place)
+def _leaves(values: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    if isinstance(values, pa.Table):
+        for name in values.column_names:
+            for chunk in values[name].chunks:
+                yield from _leaves(chunk, (name,))
     elif pa.types.is_struct(values.type):
         for field, each in zip(values.type, values.flatten(), strict=True):
             yield from _leaves(each, (*place, field.name))
@@ -61,24 +62,39 @@ class Common:
         self._decimal: dict[Place, bool] = {}
 
     def add(self, piece: Any) -> None:
-        self._schema = pa.unify_schemas([self._schema, piece.schema], promote_options="permissive")
-        for name in piece.column_names:
-            for place, leaf in _leaves(piece[name], (name,)):
-                if leaf.type == pa.uint64() and (pc.max(leaf).as_py() or 0) >= 2**63:
-                    self._unsigned.add(place)
-                if place[-1] == ENTRY[0]:
-                    self._maps.add(place[:-2])
-                # Arrow would merge the two by rounding.
-                decimal = pa.types.is_decimal(leaf.type)
-                fractional = decimal or pa.types.is_floating(leaf.type)
-                if fractional and self._decimal.setdefault(place, decimal) != decimal:
-                    raise pa.ArrowTypeError(f'"{name}" holds both decimals and floats')
+        self._maps |= {place[:-2] for place, _ in _leaves(piece) if place[-1] == ENTRY[0]}
+        known = self._noted(self._schema.empty_table()) if self._maps else self._schema
+        self._schema = pa.unify_schemas([known, self._noted(piece)], promote_options="permissive")
+
+    def _noted(self, piece: Any) -> Any:
+        """Take note of what Arrow's merging would lose, and return the schema to merge."""
+        piece = _applied(piece, self._maps, self._as_entries)
+        for place, leaf in _leaves(piece):
+            if leaf.type == pa.uint64() and (pc.max(leaf).as_py() or 0) >= 2**63:
+                self._unsigned.add(place)
+            # Arrow would merge the two by rounding.
+            decimal = pa.types.is_decimal(leaf.type)
+            fractional = decimal or pa.types.is_floating(leaf.type)
+            if fractional and self._decimal.setdefault(place, decimal) != decimal:
+                raise pa.ArrowTypeError(f'"{place[0]}" holds both decimals and floats')
+        return piece.schema
 
     def joined(self, pieces: list[Any]) -> Any:
         pieces = [self._schema.empty_table(), *pieces]
+        pieces = [_applied(each, self._maps, self._as_entries) for each in pieces]
         pieces = [_applied(each, self._unsigned, self._as_unsigned) for each in pieces]
         table = pa.concat_tables(pieces, promote_options="permissive")
         return _applied(table, self._maps, self._as_map)
+
+    def _as_entries(self, place: Place, values: Any) -> Any:
+        """A piece of a map whose values are all null came out as lists of a key and a null."""
+        if place[:-1] not in self._maps or not isinstance(values, pa.ListArray):
+            return values
+        if values.value_lengths().unique().to_pylist() in ([], [2]):
+            keys, rest = (pc.list_element(values, side) for side in (0, 1))
+            if not keys.null_count and rest.null_count == len(rest):
+                return pa.StructArray.from_arrays([keys, pa.nulls(len(keys))], ENTRY)
+        raise pa.ArrowTypeError(f'"{place[0]}" holds both maps and other lists')
 
     def _as_unsigned(self, place: Place, values: Any) -> Any:
         """Arrow would merge uint64 with a piece of small numbers into int64."""
