@@ -311,6 +311,13 @@ def test_parquet_keeps_a_map_though_whole_pieces_hold_only_keys(tmp_path, monkey
     assert pq.read_table(tmp_path / "out" / "s0-00000.parquet").equals(pa.table(columns))
 
 
+@pytest.mark.parametrize("calls", [[None] * 3, [{"id": None, "name": "f"}] * 3])
+def test_parquet_widens_a_key_beside_a_list_with_nothing_but_nulls_in_one_place(tmp_path, calls):
+    chats = [{"calls": calls, "score": None}] * 16 + [{"calls": [], "score": 0.5}]
+    export(tmp_path, made(tmp_path, repr([{"chat": each} for each in chats])), "parquet")
+    assert pq.read_table(tmp_path / "out" / "s0-00000.parquet").to_pydict() == {"chat": chats}
+
+
 def test_parquet_does_not_write_bytes_into_a_list_of_text(tmp_path):
     export(tmp_path, made(tmp_path, r"[{'parts': ['a', b'\xff']}]"), "parquet")
     written = pq.read_table(tmp_path / "out" / "s0-00000.parquet")

@@ -52,6 +52,31 @@ def _applied(table: Any, places: set[Place], rule: Rule) -> Any:
     return table
 
 
+def _cast(values: Any, kind: Any) -> Any:
+    """Arrow's own cast of a struct cuts short the nulls inside the fields that keep their type."""
+    if values.type == kind:
+        return values
+    if pa.types.is_null(values.type):
+        return pa.nulls(len(values), kind)
+    nulls = values.is_null()
+    if pa.types.is_struct(kind):
+        found = {field.name: values.field(field.name) for field in values.type}
+        return pa.StructArray.from_arrays(_fields(found, len(values), kind), kind.names, mask=nulls)
+    if not isinstance(values, pa.ListArray | pa.LargeListArray):
+        return values.cast(kind)
+    if pa.types.is_map(kind):
+        entries = _cast(
+            values.values, pa.struct(zip(ENTRY, (kind.key_type, kind.item_type), strict=True))
+        )
+        return pa.MapArray.from_arrays(values.offsets, *entries.flatten(), mask=nulls)
+    lists = pa.LargeListArray if pa.types.is_large_list(kind) else pa.ListArray
+    return lists.from_arrays(values.offsets, _cast(values.values, kind.value_type), mask=nulls)
+
+
+def _fields(found: dict[str, Any], count: int, wanted: Any) -> list[Any]:
+    return [_cast(found.get(each.name, pa.nulls(count)), each.type) for each in wanted]
+
+
 class Common:
     """The types that hold all the pieces of a file."""
 
@@ -79,12 +104,15 @@ class Common:
                 raise pa.ArrowTypeError(f'"{place[0]}" holds both decimals and floats')
         return piece.schema
 
-    def joined(self, pieces: list[Any]) -> Any:
-        pieces = [self._schema.empty_table(), *pieces]
-        pieces = [_applied(each, self._maps, self._as_entries) for each in pieces]
-        pieces = [_applied(each, self._unsigned, self._as_unsigned) for each in pieces]
-        table = pa.concat_tables(pieces, promote_options="permissive")
-        return _applied(table, self._maps, self._as_map)
+    def schema(self) -> Any:
+        empty = _applied(self._schema.empty_table(), self._unsigned, self._as_unsigned)
+        return _applied(empty, self._maps, self._as_map).schema
+
+    def widened(self, piece: Any, schema: Any) -> Iterator[Any]:
+        """Yield a piece as record batches of the whole file's `schema`."""
+        for batch in _applied(piece, self._maps, self._as_entries).to_batches():
+            found = dict(zip(batch.column_names, batch.columns, strict=True))
+            yield pa.record_batch(_fields(found, len(batch), schema), schema=schema)
 
     def _as_entries(self, place: Place, values: Any) -> Any:
         """A piece of a map whose values are all null came out as lists of a key and a null."""

@@ -54,17 +54,18 @@ class Parquet(Writer):
 
 
 def _write(path: Path, common: Common, tables: Iterator[Any]) -> None:
-    schema = common.joined([]).schema
+    schema = common.schema()
     # Dictionaries only cost time on text and blobs, which seldom repeat, and zstd finds the rest.
     with (
         path.open("wb") as stream,
         pq.ParquetWriter(stream, schema, compression="zstd", use_dictionary=False) as out,
     ):
-        held, size = [], 0
+        held: list[Any] = []
+        size = 0
         for table in tables:
-            held.append(table)
+            held += common.widened(table, schema)
             if (size := size + table.nbytes) >= _ROW_GROUP:
-                out.write_table(common.joined(held))
+                out.write_table(pa.Table.from_batches(held))
                 held, size = [], 0
         if held:
-            out.write_table(common.joined(held))
+            out.write_table(pa.Table.from_batches(held))
