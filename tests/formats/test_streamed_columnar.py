@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.blocks import Streamed, check, good_rows
+from support.helpers import plain
 from support.tables import PACKERS, write
 
 from feedline.errors import DataError
@@ -44,6 +45,15 @@ def test_parquet_gives_its_indexed_rows(tmp_path):
     assert len(check("parquet", paths, sizes=(1, 120, 10**6))) == 18
     assert len(check("parquet", paths, sizes=[9], fields=["text", "id"])) == 18
     assert set(Streamed("parquet", paths, fields=["z"]).fields) == set(TABLE.column_names)
+
+
+@pytest.mark.parametrize("value", [[None] * 5, [{"id": None, "name": "f"}] * 5])
+def test_a_map_may_hold_what_is_always_null(tmp_path, value):
+    rows = [[(key, value) for key in "abc"[: n % 4]] if n != 5 else None for n in N]
+    maps = pa.array(rows, pa.map_(pa.string(), pa.scalar(value).type))
+    path = parquet(tmp_path / "a", {"map": maps}, row_group_size=4)
+    for size in 1, 12, 10**6:
+        assert Streamed("parquet", path, size).column("map") == plain(rows)
 
 
 def test_row_groups_tile_the_file(tmp_path):

@@ -62,7 +62,11 @@ def _listed(values: Any) -> tuple[Ints, Any] | None:
     """Return the lengths and the elements of lists or maps."""
     kind = values.type
     if pa.types.is_map(kind):
-        values = values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+        # Not a cast, which gets the length of what is always null wrong.
+        entries, own = values.values, values.buffers()[:2]
+        values = pa.Array.from_buffers(
+            pa.list_(entries.type), len(values), own, offset=values.offset, children=[entries]
+        )
     elif not pa.types.is_nested(kind) or pa.types.is_struct(kind) or pa.types.is_union(kind):
         return None
     return _lengths(pc.list_value_length(values)), values.flatten()
