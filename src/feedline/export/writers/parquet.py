@@ -16,7 +16,7 @@ from feedline.contract.writer import Part, Unfit, Writer
 from feedline.data.columns import Table
 from feedline.data.offsets import Ints
 from feedline.export.writers._arrow import REFUSALS, converted
-from feedline.export.writers._common_types import Common
+from feedline.export.writers._common_types import Common, widened
 
 _ROW_GROUP = 32 << 20
 _HELP = "Give it one type with a map stage, or leave it out."
@@ -48,13 +48,12 @@ class Parquet(Writer):
                     count += 1
                 spill.seek(0)
                 tables = (pickle.load(spill) for _ in range(count))
-                _write(folder / f"{part.name}.parquet", common, tables)
+                _write(folder / f"{part.name}.parquet", common.schema(), tables)
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
                 raise Unfit(f"a field does not fit a Parquet column: {error}. {_HELP}") from None
 
 
-def _write(path: Path, common: Common, tables: Iterator[Any]) -> None:
-    schema = common.schema()
+def _write(path: Path, schema: Any, tables: Iterator[Any]) -> None:
     # Dictionaries only cost time on text and blobs, which seldom repeat, and zstd finds the rest.
     with (
         path.open("wb") as stream,
@@ -63,7 +62,7 @@ def _write(path: Path, common: Common, tables: Iterator[Any]) -> None:
         held: list[Any] = []
         size = 0
         for table in tables:
-            held += common.widened(table, schema)
+            held += widened(table, schema)
             if (size := size + table.nbytes) >= _ROW_GROUP:
                 out.write_table(pa.Table.from_batches(held))
                 held, size = [], 0
