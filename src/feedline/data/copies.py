@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from itertools import islice
-from operator import length_hint
+from functools import partial
+from itertools import compress, islice
+from operator import is_not, length_hint
 from typing import Any
 
 import numpy as np
@@ -16,44 +17,73 @@ from feedline.errors import FeedlineError
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _NESTING = frozenset({list, tuple, dict, OrderedDict, defaultdict})
+_MUTABLE = _NESTING - {tuple} | {bytearray, set, deque}
+# A tuple cannot be filled later, so tuples straight within tuples are copied by recursion.
+_MOST_TUPLES = 100
 # Samples may share a large array, such as a volume from which each takes a patch.
 _MOST_BYTES = 4 << 20
 
 
 def copied(value: Any, most: float = _MOST_BYTES) -> Any:
     """Copy Python's own containers, and the arrays and tensors of up to `most` bytes in them."""
-    return value if type(value) in _SCALARS else _copied(value, most, {}, 16)
-
-
-def _copied(value: Any, most: float, seen: dict[int, Any], depth: int) -> Any:
-    if (kind := type(value)) in _SCALARS or not depth:
-        return value
-    if kind is np.ndarray:
-        return value.copy("K") if value.flags.writeable and value.nbytes <= most else value
-    if kind not in _NESTING:
-        if is_tensor(value) and value.numel() * value.element_size() <= most:
-            return value.clone()
-        return value.copy() if kind in (bytearray, set, deque) else value
-    listed = kind is list or kind is tuple
-    if _SCALARS.issuperset(map(type, value if listed else value.values())):
-        return value[:] if listed else value.copy()
-    if kind is tuple:
-        return tuple(_copied(each, most, seen, depth - 1) for each in value)
-    # A tree's nodes may point back to their parents.
-    if id(value) not in seen:
-        twin = seen[id(value)] = value.copy()
-        for key, each in enumerate(value) if listed else value.items():
-            twin[key] = _copied(each, most, seen, depth - 1)
-    return seen[id(value)]
+    if (kind := type(value)) in _NESTING:
+        return _deep(value, partial(_shallow, most))
+    return value if kind in _SCALARS else _shallow(most, value)
 
 
 def snapshot(value: Any) -> Any:
     """Copy all that `same` can see a change in, whatever its size. A subclass becomes plain."""
-    if isinstance(value, list | tuple):
-        flat = _SCALARS.issuperset(map(type, value))
-        return (list if isinstance(value, list) else tuple)(value if flat else map(snapshot, value))
+    return value if type(value) in _SCALARS else _deep(value, _plain)
+
+
+def _deep(value: Any, shallow: Callable[[Any], Any]) -> Any:
+    """Copy level by level and each container once, since a tree may point back to its root."""
+    seen: dict[int, tuple[Any, Any]] = {}
+    unfilled: list[Any] = []
+    found = _twin(value, shallow, seen, unfilled)
+    for twin in unfilled:
+        for key, each in enumerate(twin) if type(twin) is list else twin.items():
+            if type(each) not in _SCALARS:
+                twin[key] = _twin(each, shallow, seen, unfilled)
+    return found
+
+
+def _twin(
+    value: Any,
+    shallow: Callable[[Any], Any],
+    seen: dict[int, tuple[Any, Any]],
+    unfilled: list[Any],
+    tuples: int = 0,
+) -> Any:
+    if id(value) in seen:
+        return seen[id(value)][0]
+    if (kind := type(twin := shallow(value))) not in _NESTING:
+        return twin
+    if _SCALARS.issuperset(map(type, twin if kind is list or kind is tuple else twin.values())):
+        return twin
+    if kind is not tuple:
+        unfilled.append(twin)
+    elif tuples < _MOST_TUPLES:
+        twin = tuple([_twin(each, shallow, seen, unfilled, tuples + 1) for each in twin])
+    # The original is held too, so that nothing else takes its id.
+    seen[id(value)] = twin, value
+    return twin
+
+
+def _shallow(most: float, value: Any) -> Any:
+    if (kind := type(value)) in _MUTABLE:
+        return value.copy()
+    if kind is np.ndarray:
+        return value.copy("K") if value.flags.writeable and value.nbytes <= most else value
+    small = is_tensor(value) and value.numel() * value.element_size() <= most
+    return value.clone() if small else value
+
+
+def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: snapshot(each) for key, each in value.items()}
+        return dict(value if type(value) is dict else value.items())
+    if isinstance(value, (list, tuple)):
+        return list(value) if isinstance(value, list) else tuple(value)
     # Not deepcopy, which takes all the memory that a tensor is a view of.
     if is_tensor(value):
         return value.clone() if "strided" in str(value.layout) and not value.is_nested else value
@@ -67,12 +97,25 @@ def snapshot(value: Any) -> Any:
 
 
 def same(one: Any, other: Any) -> bool:
-    if one is other:
-        return True
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(same, one, other))
+    pairs, seen = [(one, other)], set()
+    for one, other in pairs:
+        if one is other or (ids := (id(one), id(other))) in seen:
+            continue
+        seen.add(ids)
+        if isinstance(one, dict) and isinstance(other, dict):
+            if one.keys() != other.keys():
+                return False
+            pairs += [(one[key], other[key]) for key in one]
+        elif isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+            if len(one) != len(other):
+                return False
+            pairs += compress(zip(one, other, strict=True), map(is_not, one, other))
+        elif not _equal(one, other):
+            return False
+    return True
+
+
+def _equal(one: Any, other: Any) -> bool:
     if hasattr(one, "shape") or hasattr(other, "shape"):
         if type(one) is not type(other):
             one, other = as_array(one), as_array(other)
