@@ -67,22 +67,28 @@ def narrowed(column: Spans) -> Spans:
 def packed(value: Any) -> bytes:
     """Return JSON, a zero byte, then the bytes of any arrays. Every JSON object is a tag."""
     blobs = bytearray()
-    return _dump(_tagged(value, blobs)).encode() + b"\0" + blobs
+    try:
+        return _dump(_tagged(value, blobs)).encode() + b"\0" + blobs
+    except RecursionError:
+        raise TypeError("lists or dicts that are nested too deeply") from None
 
 
-def _tagged(value: Any, blobs: bytearray) -> Any:
+def _tagged(value: Any, blobs: bytearray, within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, np.generic):
         if isinstance(value, np.datetime64 | np.timedelta64):
             return {"time": [int(value.astype(np.int64)), value.dtype.name]}
         value = value.item()
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if isinstance(value, list):
-        return [_tagged(each, blobs) for each in value]
-    if isinstance(value, tuple):
-        return {"tuple": _tagged(list(value), blobs)}
-    if isinstance(value, dict):
-        return {"dict": [[_tagged(key, blobs), _tagged(it, blobs)] for key, it in value.items()]}
+    if isinstance(value, (list, tuple, dict)):
+        if id(value) in within:
+            raise TypeError(f"a {type(value).__name__} that leads back to itself")
+        within = (*within, id(value))
+        if isinstance(value, dict):
+            pairs = [[_tagged(key, blobs), _tagged(it, blobs, within)] for key, it in value.items()]
+            return {"dict": pairs}
+        items = [_tagged(each, blobs, within) for each in value]
+        return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, bytes):
         blobs += value
         return {"bytes": [len(blobs) - len(value), len(blobs)]}
