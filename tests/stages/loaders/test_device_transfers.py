@@ -1,6 +1,7 @@
 """All that a batch holds reaches the device, and is safe to use there."""
 
 import collections
+import dataclasses
 import subprocess
 import sys
 import types
@@ -90,6 +91,30 @@ def test_whatever_a_collate_function_returns_is_moved(tmp_path, device):
     if device != "meta":
         assert [each.tolist() for each in rows] == [[0, 1, 2]] * 9
         assert torch.allclose(image.cpu(), torch.tensor(-1.2))
+
+
+@dataclasses.dataclass
+class Node:
+    parent: object
+    kids: list
+    row: torch.Tensor
+
+
+def trees(samples):
+    found = {"image": samples[0]["image"]}
+    for kind in (dict, Node):
+        root = found[kind] = kind(parent=None, kids=(kids := []), row=torch.arange(3))
+        kids += [kind(parent=root, kids=kids, row=torch.arange(n)) for n in range(30)]
+    return {**found, "held": types.SimpleNamespace(tree=found[dict])}
+
+
+def test_a_tree_whose_nodes_point_back_is_moved_with_its_shape(tmp_path, device):
+    (batch,) = feedline.load(on("auto", collated(tmp_path, "trees"), normalize=HALF))
+    for root, parts in ((batch[dict], dict), (batch[Node], vars), (batch["held"].tree, dict)):
+        kids = parts(root)["kids"]
+        assert [len(each["row"]) for each in map(parts, kids)] == list(range(30))
+        assert all(each["parent"] is root and each["kids"] is kids for each in map(parts, kids))
+        assert {parts(each)["row"].device.type for each in (root, *kids)} == {device}
 
 
 def unnamed(samples):

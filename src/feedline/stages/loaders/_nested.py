@@ -21,30 +21,56 @@ def mapped(value: Any, change: Callable[[Any, Names], Any], names: Names = ()) -
     A leaf's names are its key or attribute, which the items of a list or tuple share, and then
     its field in a named tuple.
     """
-    if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-        # Its batch sizes must stay on the host.
-        parts = ("data", "sorted_indices", "unsorted_indices")
-        return value._replace(**mapped({key: getattr(value, key) for key in parts}, change))
-    if isinstance(value, Mapping):
-        changed = {key: mapped(each, change, (key,)) for key, each in value.items()}
-        if not isinstance(value, MutableMapping):
-            return changed
-        same = copy.copy(value)
-        same.update(changed)
-        return same
-    if isinstance(value, list | tuple | deque | UserList):
-        if set(map(type, value)) <= _PLAIN:
-            return value
-        if make := getattr(value, "_make", None):
-            pairs = zip(value, getattr(value, "_fields", ()), strict=True)
-            return make(mapped(each, change, (*names, key)) for each, key in pairs)
-        return type(value)([mapped(each, change, names) for each in value])
-    if keys := _attributes(value):
-        same = copy.copy(value)
-        for key in keys:
-            object.__setattr__(same, key, mapped(getattr(value, key), change, (key,)))
-        return same
-    return change(value, names)
+    return _Walk(change).copy(value, names)
+
+
+class _Walk:
+    def __init__(self, change: Callable[[Any, Names], Any]) -> None:
+        self._change = change
+        self._twins: dict[int, tuple[Any, Any]] = {}
+        self._circular = False
+
+    def copy(self, value: Any, names: Names) -> Any:
+        if type(value) in _PLAIN:
+            return self._change(value, names)
+        if id(value) in self._twins:
+            self._circular = True
+            return self._twins[id(value)][0]
+        made = self._made(value, names)
+        # Each place gets a copy of its own, unless there is no end to the places.
+        if not self._circular:
+            self._twins.pop(id(value), None)
+        return made
+
+    def _begin(self, value: Any, twin: Any) -> Any:
+        """Note a copy before it is filled, since a tree's nodes may point back to it."""
+        self._twins[id(value)] = twin, value
+        return twin
+
+    def _made(self, value: Any, names: Names) -> Any:
+        if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+            # Its batch sizes must stay on the host.
+            parts = ("data", "sorted_indices", "unsorted_indices")
+            return value._replace(**{key: self.copy(getattr(value, key), (key,)) for key in parts})
+        if isinstance(value, Mapping):
+            twin = self._begin(value, copy.copy(value) if isinstance(value, MutableMapping) else {})
+            twin.update({key: self.copy(each, (key,)) for key, each in value.items()})
+            return twin
+        if isinstance(value, list | tuple | deque | UserList):
+            if set(map(type, value)) <= _PLAIN:
+                return value
+            if make := getattr(value, "_make", None):
+                pairs = zip(value, getattr(value, "_fields", ()), strict=True)
+                return make(self.copy(each, (*names, key)) for each, key in pairs)
+            items = self._begin(value, []) if type(value) is list else []
+            items += [self.copy(each, names) for each in value]
+            return items if type(value) is list else type(value)(items)
+        if keys := _attributes(value):
+            twin = self._begin(value, copy.copy(value))
+            for key in keys:
+                object.__setattr__(twin, key, self.copy(getattr(value, key), (key,)))
+            return twin
+        return self._change(value, names)
 
 
 def moves_itself(value: Any) -> bool:
@@ -66,6 +92,11 @@ def _attributes(value: Any) -> list[str]:
 
 
 def _holds_tensors(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_holds_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor)
+    found, seen = [value], set()
+    for each in found:
+        if isinstance(each, torch.Tensor):
+            return True
+        if isinstance(each, dict | list | tuple) and id(each) not in seen:
+            seen.add(id(each))
+            found += each.values() if isinstance(each, dict) else each
+    return False
