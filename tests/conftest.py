@@ -41,6 +41,17 @@ def samples():
     return SAMPLES
 
 
+@pytest.fixture
+def full_stack():
+    """For input that is nested until the stack is full, where no finalizer could run.
+
+    A collection at that depth would fail the test for the garbage of earlier ones.
+    """
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def pytest_collection_finish():
     # Later collections of garbage need not walk torch and the tests themselves.
     gc.freeze()

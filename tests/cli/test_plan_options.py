@@ -108,6 +108,7 @@ def test_against_lists_just_what_an_edit_changes(tmp_path, spec):
     ],
     ids=lambda content: repr(content)[:45],
 )  # fmt: skip
+@pytest.mark.usefixtures("full_stack")
 def test_a_file_of_the_wrong_kind_is_named_in_a_plain_error(tmp_path, spec, flag, content):
     given = tmp_path / "given"
     if content is not None:

@@ -98,6 +98,7 @@ def test_a_change_at_any_depth_reaches_no_other_sample(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES[:-1])
+@pytest.mark.usefixtures("full_stack")
 def test_nor_does_it_from_an_iterable(shape):
     assert run(chain(source("yielded", shape), calls("bumps"))) == [{"n": 1}] * 4
 
@@ -119,6 +120,7 @@ def test_one_that_is_filled_again_is_refused(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES[:-1])
+@pytest.mark.usefixtures("full_stack")
 def test_a_cache_says_why_it_cannot_store_one(shape):
     cause = "nested too deeply" if shape == "deep" else "a dict that leads back to itself"
     with pytest.raises(feedline.DataError, match=f'cannot store "v", which holds .*{cause}'):

@@ -149,6 +149,7 @@ def test_random_rows_equal_what_pythons_parser_reads(tmp_path, seed, monkeypatch
     ],
     ids=lambda value: str(value[:20]),
 )
+@pytest.mark.usefixtures("full_stack")
 def test_a_bad_row_is_named_by_its_line_or_skipped_alone(tmp_path, line, cause):
     good = [{"a": at} for at in range(40)]
     text = json_lines(good[:30]).encode() + b"\n" + line + b"\n" + json_lines(good[30:]).encode()

@@ -139,6 +139,7 @@ def test_a_folder_called_output_does_not_capture_the_override(write):
         ("  data: web", [], "bad-defaults", "configs/x.yaml:2:3", "_self_"),
     ],
 )
+@pytest.mark.usefixtures("full_stack")
 def test_faults_in_defaults_are_located(
     configs, write, faults, defaults, overrides, code, where, hint
 ):

@@ -137,6 +137,7 @@ def test_offline_only_the_place_of_data_may_be_unset(write, resolvers, offline):
         ("'${vN}'", 2000, "too-deep"),
     ],
 )
+@pytest.mark.usefixtures("full_stack")
 def test_huge_expansion_is_refused(write, faults, link, count, code):
     lines = [f"v{n}: {link.replace('N', str(n + 1))}\n" for n in range(count)]
     [found] = faults(write("".join(lines) + f"v{count}: text"))

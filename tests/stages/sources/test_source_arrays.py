@@ -254,6 +254,7 @@ def test_a_large_compressed_array_is_unpacked_in_bounded_memory(tmp_path):
         assert [int(each["x"][-1]) for each in loader] == list(range(160))
 
 
+@pytest.mark.usefixtures("full_stack")
 def test_headers_that_state_huge_sizes_are_refused_at_once(tmp_path):
     def npy(shape):
         return npy_with({"descr": "<f8", "fortran_order": False, "shape": shape})

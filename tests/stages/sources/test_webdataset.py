@@ -264,6 +264,7 @@ def test_the_plan_uses_columns_without_reading_the_shards(tmp_path):
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("full_stack")
 def test_a_value_that_cannot_fill_its_column_is_a_bad_row(read, member, path, said):
     with pytest.raises(feedline.DataError, match=rf"shard0\.tar, sample a at byte 0: .*{said}"):
         read([member], columns={"x": path})

@@ -297,6 +297,7 @@ def test_a_path_that_is_no_file_is_refused(tmp_path, value, message):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("full_stack")
 def test_a_damaged_value_names_its_row_and_cause(tmp_path, name, value, message):
     with pytest.raises(feedline.DataError, match=f'row 0 of .*a.tar.*"{name}".*{message}'):
         one(tmp_path, name, value)
