@@ -171,6 +171,39 @@ def test_a_field_of_two_types_is_an_error_for_parquet(tmp_path):
     assert "does not fit a Parquet column" in export(tmp_path, spec, "parquet", code=1).stderr
 
 
+LINKED = """
+import numpy as np
+
+def rows(shape):
+    root = {} if shape in ("tree", "deep") else np.empty(2, object) if shape == "array" else []
+    if shape == "tree":
+        root["kids"] = [{"parent": root} for _ in range(50)]
+    elif shape == "deep":
+        for _ in range(20_000):
+            root = {"a": root}
+    elif shape == "array":
+        root[0] = root[1] = root
+    else:
+        root += [root, root]
+    return [{"v": {"mixed": [1, root], "pairs": [("a", root)]}.get(shape, root)}] * 3
+"""
+
+
+@pytest.mark.usefixtures("full_stack")
+@pytest.mark.parametrize("shape", ["tree", "list", "mixed", "pairs", "array", "deep"])
+@pytest.mark.parametrize(
+    ("format", "told"),
+    [
+        ("parquet", "does not fit a Parquet column: it leads back to itself, or has over 128"),
+        ("webdataset", "cannot be written to a tar"),
+    ],
+)
+def test_a_value_that_has_no_end_is_refused_with_its_row(tmp_path, shape, format, told):
+    (tmp_path / "endless.py").write_text(LINKED)
+    spec = chain({"type": "python", "target": "endless:rows", "args": [shape]})
+    assert f'row 0: field "v" {told}' in export(tmp_path, spec, format, code=1).stderr
+
+
 def grouped(tmp_path, groups):
     rows = range(len(groups))
     source = table(tmp_path, "in", features=[[at, at / 2] for at in rows], label=rows, group=groups)

@@ -17,13 +17,18 @@ REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionEr
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 # Arrow merges no map with a piece of empty lists, so a map stays a list of these until the end.
 ENTRY = ["(map key)", "(map value)"]
+# Arrow reads no schema that is deeper.
+_MOST_LEVELS = 128
+# Most values end above this level, and so need no walk to find their depth.
+_CHECKED_LEVEL = 3
+_NESTING = (dict, list, tuple, np.ndarray)
 
 
-def converted(column: Column) -> Any:
+def converted(column: Column, level: int = 0) -> Any:
     if not isinstance(column, Spans):
         shaped = all(getattr(value, "ndim", 0) for value in column)
         if (spans := numeric(column) if shaped else None) is None:
-            return _inferred(list(map(as_builtin, column)))
+            return _inferred(list(map(as_builtin, column)), level)
         column = spans
     if column.field.dtype == "bfloat16":
         column = column.cast("float32")
@@ -40,20 +45,23 @@ def _lists(items: Any, lengths: Any, nulls: Any = None) -> Any:
     return pa.ListArray.from_arrays(bounds.astype(np.int32), items, mask=nulls)
 
 
-def _inferred(values: list[Any]) -> Any:
+def _inferred(values: list[Any], level: int) -> Any:
     """Go down to single values: in a list, Arrow would force all into the type of the first."""
     kinds = set(map(type, values)) - {type(None)}
+    if level == _CHECKED_LEVEL or (level < _CHECKED_LEVEL and len(kinds) > 1):
+        _check_depth(values, level)
     if kinds and all(issubclass(kind, dict) for kind in kinds):
-        return _structs(values)
+        return _structs(values, level + 1)
     if kinds and all(issubclass(kind, list | tuple | set) for kind in kinds):
         rows = [each or () for each in values]
         items, lengths = list(itertools.chain.from_iterable(rows)), list(map(len, rows))
-        return _lists(_entries(items) or _inferred(items), lengths, _nulls(values))
+        inner = _entries(items, level + 1) or _inferred(items, level + 1)
+        return _lists(inner, lengths, _nulls(values))
     if any(issubclass(kind, _TIMES) for kind in kinds):
         return _times(list(map(as_builtin, values)))
     one_number = len(kinds) == 1 and all(issubclass(kind, np.number) for kind in kinds)
     if not one_number and any(hasattr(kind, "tolist") for kind in kinds):
-        return converted(values)
+        return converted(values, level)
     try:
         return pa.array(values)
     except OverflowError:
@@ -62,26 +70,41 @@ def _inferred(values: list[Any]) -> Any:
         return pa.array(values, pa.uint64())
 
 
+def _check_depth(values: list[Any], level: int) -> None:
+    """A value that leads back to itself would fill the memory, or crash Arrow."""
+    for _ in range(level, _MOST_LEVELS + 1):
+        if not any(issubclass(kind, _NESTING) for kind in set(map(type, values))):
+            return
+        holders = {id(each): each for each in values if isinstance(each, _NESTING)}
+        values = []
+        for each in holders.values():
+            if not isinstance(each, np.ndarray):
+                values += each.values() if isinstance(each, dict) else each
+            elif each.dtype.hasobject:
+                values += each.flat
+    raise ValueError(f"it leads back to itself, or has over {_MOST_LEVELS} levels")
+
+
 def _nulls(values: list[Any]) -> Any:
     return pa.array([each is None for each in values])
 
 
-def _structs(values: list[Any]) -> Any:
+def _structs(values: list[Any], level: int) -> Any:
     rows = [each or {} for each in values]
     names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
     if not all(isinstance(name, str | bytes) for name in names):
         raise TypeError("the keys of a dict must be text")
     if not names:
         return pa.array(values)
-    fields = [_inferred([row.get(name) for row in rows]) for name in names]
+    fields = [_inferred([row.get(name) for row in rows], level) for name in names]
     return pa.StructArray.from_arrays(fields, names, mask=_nulls(values))
 
 
-def _entries(items: list[Any]) -> Any:
+def _entries(items: list[Any], level: int) -> Any:
     """Return pairs that no list can hold, as those of most maps; else None."""
     if not all(type(each) is tuple and len(each) == 2 for each in items):
         return None
-    keys, values = sides = [_inferred([each[side] for each in items]) for side in (0, 1)]
+    keys, values = sides = [_inferred([each[side] for each in items], level) for side in (0, 1)]
     numbers = all(pa.types.is_integer(it.type) or pa.types.is_floating(it.type) for it in sides)
     alike = numbers or values.type in (keys.type, pa.null())
     if alike or keys.null_count or pa.types.is_nested(keys.type):

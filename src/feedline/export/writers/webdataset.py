@@ -101,7 +101,7 @@ def _content(name: str, value: Any) -> bytes:
         if type(value) is int:
             return b"%d" % value
         return json.dumps(value, ensure_ascii=False, default=_listed).encode()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise Unfit(
             f'field "{name}" cannot be written to a tar: {error}. Turn it into text, bytes or '
             "numbers with a map stage, or leave it out."
