@@ -57,7 +57,12 @@ def _twin(
 ) -> Any:
     if id(value) in seen:
         return seen[id(value)][0]
-    if (kind := type(twin := shallow(value))) not in _NESTING:
+    # The common kinds spare a call.
+    if (kind := type(value)) is dict or kind is list:
+        twin = value.copy()
+    else:
+        twin = value if kind is tuple else shallow(value)
+    if (kind := type(twin)) not in _NESTING:
         return twin
     if _SCALARS.issuperset(map(type, twin if kind is list or kind is tuple else twin.values())):
         return twin
