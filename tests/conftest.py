@@ -10,6 +10,7 @@ from support.hub import hub  # noqa: F401 (a fixture)
 from support.servers import s3, web  # noqa: F401 (fixtures)
 
 from feedline.runner.ranks import LAUNCHERS
+from feedline.util.garbage import uncollected
 
 SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
 
@@ -47,9 +48,8 @@ def full_stack():
 
     A collection at that depth would fail the test for the garbage of earlier ones.
     """
-    gc.disable()
-    yield
-    gc.enable()
+    with uncollected():
+        yield
 
 
 def pytest_collection_finish():
