@@ -86,7 +86,7 @@ def _shallow(most: float, value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return dict(value if type(value) is dict else value.items())
+        return dict(value.items())
     if isinstance(value, (list, tuple)):
         return list(value) if isinstance(value, list) else tuple(value)
     # Not deepcopy, which takes all the memory that a tensor is a view of.
