@@ -32,6 +32,7 @@ from feedline.storage.index.store import Store, decode_json
 from feedline.storage.index.writer import IndexWriter
 from feedline.storage.paths import Finder
 from feedline.util.code import plugin_digest
+from feedline.util.garbage import uncollected
 from feedline.util.keys import digest
 from feedline.util.words import plural, printable
 
@@ -146,7 +147,8 @@ class IndexedSource(Prepares, Source):
         self._indexes = [*indexes]
         self.bad_rows = sum(index.bad_count for index in indexes)
         self._check_bad_rows(indexes)
-        self.store = Store(self._units, indexes, self.decode)
+        with uncollected():
+            self.store = Store(self._units, indexes, self.decode)
         self.rows = self.store.rows
         found = {name: column.field for name, column in self.store.columns.items()}
         self.fields = found or self.fields

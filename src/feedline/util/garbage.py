@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+_NEVER = 2**31 - 1
+_usual = gc.get_threshold()[0]
+
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Make very many objects without the collector looking them over again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
+    """Make very many objects without the collector looking them over again and again.
+
+    Any thread may call this, so it leaves `gc.disable` to the user: a pause that ended after their
+    call could not tell it from its own.
+    """
+    global _usual
+    if pausing := (threshold := gc.get_threshold()[0]) != _NEVER:
+        _usual = threshold
+        gc.set_threshold(_NEVER)
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        if pausing:
+            _resume()
+
+
+def _resume() -> None:
+    if gc.get_threshold()[0] == _NEVER:
+        gc.set_threshold(_usual)
+
+
+# The thread that would end the pause is not in the child.
+os.register_at_fork(after_in_child=_resume)
 
 
 @cache

@@ -18,7 +18,6 @@ from feedline.storage.files import File
 from feedline.storage.index.column import Part, StoredColumn, read_together
 from feedline.storage.index.file import Index, Unit
 from feedline.storage.unmapped import Unmapped
-from feedline.util.garbage import uncollected
 from feedline.util.threads import new_lock
 
 Decode = Callable[[str, bytes, Unit], Any]
@@ -34,7 +33,6 @@ def decode_json(codec: str, data: bytes, unit: Unit) -> Any:
 class Store:
     """Rows are numbered through all units. A data file is opened when it is first read."""
 
-    @uncollected()
     def __init__(
         self, units: Sequence[Unit], indexes: Sequence[Index], decode: Decode = decode_json
     ) -> None:
