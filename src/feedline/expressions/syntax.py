@@ -9,11 +9,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from feedline.errors import suggest
+from feedline.util.threads import new_lock
 
 MOST_CHARACTERS = 20_000
 MOST_DEPTH = 50
 
 Span = tuple[int, int]
+
+_FILE = "<expression>"
+# The filters are the whole process's, and two threads could put back each other's.
+_filters = new_lock()
 
 _SIGNS = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%",
@@ -100,10 +105,10 @@ class _Parser:
     def tree(self) -> ast.expr:
         whole = self._indent, self._indent + len(self._line.rstrip())
         try:
-            with warnings.catch_warnings():
+            with _filters, warnings.catch_warnings():
                 # Python warns of the backslash in a pattern such as '\d', and keeps it.
-                warnings.simplefilter("ignore")
-                return ast.parse(self._line, mode="eval").body
+                warnings.filterwarnings("ignore", module=_FILE)
+                return ast.parse(self._line, _FILE, "eval").body
         except (SyntaxError, ValueError) as error:
             at = self._indent + (getattr(error, "offset", None) or len(self._line)) - 1
             at = max(min(at, whole[1] - 1), 0)

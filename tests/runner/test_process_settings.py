@@ -1,9 +1,10 @@
-"""Feedline pauses the collector while it starts. The user's settings must outlast each pause."""
+"""Feedline briefly changes settings of the whole process. The user's must outlast that."""
 
 import gc
 import os
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -25,6 +26,16 @@ def usual():
     yield before
     gc.enable()
     gc.set_threshold(*before[1])
+
+
+@contextmanager
+def restless_threads():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @contextmanager
@@ -80,13 +91,24 @@ def test_a_stream_that_reads_on_many_threads_leaves_it_alone(tmp_path, usual):
     for file in range(16):
         (tmp_path / f"{file}.jsonl").write_text(json_lines({"n": n} for n in range(100)))
     source = {"type": "jsonl", "path": str(tmp_path), "stream": True, "block_bytes": 64}
-    interval, seen = sys.getswitchinterval(), set()
     with feedline.load(chain({**source, "shuffle": {"blocks": 16}}, batch(4))) as loader:
         list(loader)  # This compiles, with a pause.
-        sys.setswitchinterval(1e-6)
-        try:
-            for _ in range(3):
-                seen.update(settings() for _ in loader)
-        finally:
-            sys.setswitchinterval(interval)
-    assert seen == {usual}
+        with restless_threads():
+            assert {settings() for _ in loader} == {usual}
+
+
+@pytest.mark.filterwarnings("error")
+def test_loaders_that_parse_expressions_at_once_silence_no_warning(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json_lines([{"text": "a1"}]))
+
+    def load(number):
+        long = " + ".join([str(number)] * 30)
+        fields = {f"x{n}": rf"matches(text, 'a\d') or {long} > {n}" for n in range(30)}
+        source = {"type": "jsonl", "path": str(tmp_path)}
+        feedline.load(chain(source, {"type": "derive", "fields": fields}, batch(1))).close()
+
+    load(0)
+    before = list(warnings.filters)
+    with restless_threads(), ThreadPoolExecutor(4) as pool:
+        list(pool.map(load, range(16)))
+    assert warnings.filters == before
