@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import chats
 import images
 import numpy as np
 import peer_datasets
@@ -268,6 +269,16 @@ def datasets_batches(scale, workers, job):
     return in_workers(table.with_format("arrow"), workers, **options)
 
 
+def datasets_chats(scale, threads):
+    import pyarrow as pa
+    from datasets import IterableDataset
+
+    pa.set_cpu_count(threads)
+    streamed = IterableDataset.from_json(str(chats.path(scale)))
+    while True:
+        yield from streamed.iter(chats.BATCH)
+
+
 @dataclass(frozen=True)
 class Peer:
     title: str
@@ -306,6 +317,10 @@ PEERS = {
     "datasets-rows": Peer(
         "Hugging Face datasets", rows, "datasets",
         partial(datasets_batches, job=peer_datasets.table), differs="reads its own Arrow copy",
+    ),
+    "datasets-chats": Peer(
+        "Hugging Face datasets", chats, "datasets", datasets_chats, "threads",
+        "parses with Arrow, which may reorder keys and turn integers into floats",
     ),
     "webdataset-tar": Peer(
         "WebDataset", tar, "webdataset", partial(webdataset_shards, decode=None), differs=_NEAR
