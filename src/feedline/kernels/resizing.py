@@ -15,26 +15,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from feedline.kernels.jit import inline, kernel
+from feedline.kernels.jit import Ints, inline, kernel
 
 Bytes = NDArray[np.uint8]
 
 _LINES = 8
 _BYTE, _SHORT, _INT, _WORD = map(ir.IntType, (8, 16, 32, 64))
 _SUMS = ir.VectorType(_INT, 4 * _LINES)
-
-
-def resize(pixels: Bytes, height: int, width: int) -> Bytes:
-    """Take pixels of four bytes, channels last. Return the first three, channels first."""
-    assert pixels.size and (pixels.shape[2], pixels.strides[2]) == (4, 1)
-    if pixels.shape[1] == 1:  # They are read in pairs.
-        pixels = pixels.repeat(2, axis=1)
-    elif pixels.strides[1] != 4:
-        # Copied a pixel at a time, not a byte.
-        pixels = np.ascontiguousarray(pixels.view(np.uint32)).view(np.uint8)
-    out = np.empty((3, height, width), np.uint8)
-    _resize(pixels, out)
-    return out
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -122,25 +109,34 @@ def _weights(have: int, want: int) -> Any:
     return firsts, weights, bits
 
 
-@kernel("void(Array(u1, 3, 'A', readonly=True), u1[:, :, ::1])", allocates=True)
-def _resize(pixels: Bytes, out: Bytes) -> None:
-    """Each pass resizes the lines and writes them as columns, so two leave the picture upright."""
-    lines, have, step = pixels.shape[0], pixels.shape[1], pixels.strides[0]
-    height, width = out.shape[1], out.shape[2]
-    columns = np.empty((width, lines + -lines % _LINES), np.uint32)
+@kernel("void(i8[:, ::1], u1[:, :, :, ::1])", allocates=True)
+def resize(jobs: Ints, out: Bytes) -> None:
+    """Resize pictures of four bytes a pixel, and put a part of each in `out`, channels first.
+
+    A job is a picture's address, height, width and line step; its new height and width; the top
+    and left of the part; whether to flip that; and its place in `out`. Each of two passes resizes
+    the lines and writes them as columns, which leaves the picture upright.
+    """
+    height, width = out.shape[2], out.shape[3]
     upright = np.empty((height, width + -width % _LINES), np.uint32)
-    for turn in range(2):
-        source, made = (columns.ctypes.data, upright) if turn else (pixels.ctypes.data, columns)
-        firsts, weights, bits = _weights(have, len(made))
-        for line in range(0, lines, _LINES):
-            for i in range(len(made)):
-                to = made.ctypes.data + i * made.strides[0] + 4 * line
-                start = source + line * step + 4 * firsts[i]
-                edge = 4 * (max(have - 2, 0) - firsts[i])
-                own = weights.ctypes.data + i * weights.strides[0]
-                _blend(to, start, step, lines - line, edge, own, weights.shape[1] // 2, bits)
-        lines, have, step = width, lines, columns.strides[0]
-    for y in range(height):
-        words, red, green, blue = upright[y], out[0, y], out[1, y], out[2, y]
-        for x in range(width):
-            red[x], green[x], blue[x] = words[x], words[x] >> 8, words[x] >> 16
+    for job in range(len(jobs)):
+        source, lines, have, step, tall, want, top, first, flip, at = jobs[job]
+        columns = np.empty((width, lines + -lines % _LINES), np.uint32)
+        for turn in range(2):
+            made = upright if turn else columns
+            firsts, weights, bits = _weights(have, want)
+            pairs = weights.shape[1] // 2
+            for line in range(0, lines, _LINES):
+                for i in range(len(made)):
+                    to = made.ctypes.data + i * made.strides[0] + 4 * line
+                    pixel = first + (len(made) - 1 - i if flip else i)
+                    start = source + line * step + 4 * firsts[pixel]
+                    edge = 4 * (max(have - 2, 0) - firsts[pixel])
+                    own = weights.ctypes.data + pixel * weights.strides[0]
+                    _blend(to, start, step, lines - line, edge, own, pairs, bits)
+            source, step = np.int64(columns.ctypes.data), columns.strides[0]
+            lines, have, want, first, flip = width, lines, tall, top, 0
+        for y in range(height):
+            words, red, green, blue = upright[y], out[at, 0, y], out[at, 1, y], out[at, 2, y]
+            for x in range(width):
+                red[x], green[x], blue[x] = words[x], words[x] >> 8, words[x] >> 16

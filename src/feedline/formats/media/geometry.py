@@ -70,19 +70,41 @@ class Cut:
     centre: Size | None
     flipped: bool
 
+    @property
+    def kept(self) -> Size:
+        return self.centre or self.size
+
+    @property
+    def margins(self) -> Size:
+        """How much of `size` the centre leaves out. Below 0, it adds a border."""
+        (height, width), kept = self.size, self.kept
+        return height - kept[0], width - kept[1]
+
+    @property
+    def corner(self) -> Size:
+        """The top and left of the centre, once any border is added."""
+        down, across = self.margins
+        return max(round(down / 2), 0), max(round(across / 2), 0)
+
+    def boxed(self, pixels: Array) -> Array:
+        """Return the box of upright pixels that may be a scaled `whole`."""
+        if not (box := self.box):
+            return pixels
+        down, across = len(pixels) / self.whole[0], pixels.shape[1] / self.whole[1]
+        top = min(round(box[1] * down), len(pixels) - 1)
+        left = min(round(box[0] * across), pixels.shape[1] - 1)
+        return pixels[
+            top : max(round(box[3] * down), top + 1), left : max(round(box[2] * across), left + 1)
+        ]
+
     def apply(self, pixels: Array, scale: Callable[[Array, Size], Array], pad: int = 0) -> Array:
-        """Return a view, channels first, of upright pixels that may be a scaled `whole`."""
-        if box := self.box:
-            down, across = (have / was for have, was in zip(pixels.shape, self.whole, strict=False))
-            top = min(round(box[1] * down), len(pixels) - 1)
-            left = min(round(box[0] * across), pixels.shape[1] - 1)
-            pixels = pixels[
-                top : max(round(box[3] * down), top + 1),
-                left : max(round(box[2] * across), left + 1),
-            ]
-        pixels = scale(pixels, self.size)
-        if self.centre:
-            pixels = _centre(pixels, self.centre, pad)
+        """Return a view, channels first, of all that the cut makes of upright pixels."""
+        pixels = scale(self.boxed(pixels), self.size)
+        if any(short := [max(-each, 0) for each in self.margins]):
+            sides = [*((each // 2, each - each // 2) for each in short), (0, 0)]
+            pixels = np.pad(pixels, sides, constant_values=pad)
+        (top, left), (height, width) = self.corner, self.kept
+        pixels = pixels[top : top + height, left : left + width]
         return (pixels[:, ::-1] if self.flipped else pixels).transpose(2, 0, 1)
 
 
@@ -106,12 +128,3 @@ def _random_box(whole: Size, recipe: Recipe, rng: np.random.Generator) -> Box:
     w, h = min(width, max(round(height * wide), 1)), min(height, max(round(width / narrow), 1))
     left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
-
-
-def _centre(pixels: Array, size: Size, pad: int) -> Array:
-    short = [max(want - have, 0) for want, have in zip(size, pixels.shape, strict=False)]
-    if any(short):
-        sides = [*((each // 2, each - each // 2) for each in short), (0, 0)]
-        pixels = np.pad(pixels, sides, constant_values=pad)
-    top, left = (round((have - want) / 2) for want, have in zip(size, pixels.shape, strict=False))
-    return pixels[top : top + size[0], left : left + size[1]]

@@ -18,6 +18,7 @@ from feedline.data.values import as_array
 from feedline.errors import DataError
 from feedline.formats.media.geometry import TURNS, Cut, Recipe, Size
 from feedline.formats.media.metadata import bare_jpeg_size, without_metadata
+from feedline.formats.media.stacking import Unscaled
 
 try:
     import simplejpeg
@@ -35,8 +36,8 @@ _DAMAGE = (OSError, SyntaxError, ValueError, IndexError, EOFError, struct.error)
 
 
 class Picture(NamedTuple):
-    pixels: Array
-    """A view, as uint8 and channels first."""
+    pixels: Array | Unscaled
+    """A view, as uint8 and channels first, or what a `Stack` makes one of."""
     cut: Cut
     turn: int
     lost: str
@@ -56,8 +57,8 @@ def decode(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> Pictu
         if image is not value and image.mode != "CMYK" and (least := _least(cut)):
             image.draft(None, least if turn >= 5 else least[::-1])
         pixels = TURNS[turn](_pixels(image, value, recipe.channels))
-        pixels = cut.apply(pixels, partial(scaled, channels=recipe.channels))
-        return Picture(pixels, cut, turn, _lost(image) if image.mode[0] in "IF" else "")
+        lost = _lost(image) if image.mode[0] in "IF" else ""
+        return Picture(_kept(pixels, cut, recipe.channels), cut, turn, lost)
 
     return using(value, picture)
 
@@ -72,7 +73,7 @@ def _bare_jpeg(value: Any, recipe: Recipe, rng: np.random.Generator | None) -> P
     # The decoder scales down by 2, 4 or 8.
     step = 1 << min(size[0] // least[0], size[1] // least[1], 8).bit_length() - 1
     if (pixels := _quickly(value, -(-size[0] // step), -(-size[1] // step))) is not None:
-        return Picture(cut.apply(pixels, partial(scaled, channels=3)), cut, 1, "")
+        return Picture(_kept(pixels, cut, 3), cut, 1, "")
     if rng and state:
         rng.bit_generator.state = state
     return None
@@ -229,14 +230,20 @@ def _lost(image: Image.Image) -> str:
     return f"{low:g} to {high:g}" if dim or 2 * gone > np.count_nonzero(values) else ""
 
 
+def _kept(pixels: Array, cut: Cut, channels: int) -> Array | Unscaled:
+    box = cut.boxed(pixels)
+    if channels == 3 and box.shape[:2] != cut.size and min(cut.margins) >= 0:
+        return Unscaled(box, cut)
+    return cut.apply(pixels, partial(scaled, channels=channels))
+
+
 def scaled(pixels: Array, size: Size, channels: int) -> Array:
     """Resize with bilinear antialiasing."""
     if pixels.shape[:2] == size:
         return pixels[..., :channels]
     if channels == 3:
-        from feedline.kernels.resizing import resize
-
-        return resize(pixels, *size).transpose(1, 2, 0)
+        cut = Cut((len(pixels), pixels.shape[1]), None, size, None, False)
+        return Unscaled(pixels, cut).array().transpose(1, 2, 0)
     image = Image.frombytes(_MODES[channels], pixels.shape[1::-1], pixels.tobytes())
     image = image.resize(size[::-1], Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(*size, -1)

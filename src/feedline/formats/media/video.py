@@ -298,7 +298,7 @@ def _pictures(
         if not count:
             whole, turn = _upright(track, frame)
             cut = recipe.cut(whole, rng)
-            shape = clip.frames, recipe.channels, *(cut.centre or cut.size)
+            shape = clip.frames, recipe.channels, *cut.kept
             if np.prod(shape, dtype=float) > MOST_VALUES:
                 raise DataError(
                     f"the clip has over {MOST_VALUES:,} values, which is the limit. Resize it, or "

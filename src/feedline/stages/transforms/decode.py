@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from feedline.data.samples import generator
 from feedline.errors import DataError
 from feedline.formats.media.framing import CutShort
 from feedline.formats.media.geometry import Recipe, Size
+from feedline.formats.media.stacking import Stack, Unscaled
 from feedline.formats.tables import blobs
 from feedline.stages.transforms._decode_options import PICTURES, DecodeConfig, need_extra
 from feedline.stages.transforms._media_rows import Row, is_several, rows_of
@@ -215,6 +217,9 @@ class Decode(CorrectedOrder, Transform):
                     f"keeps almost nothing of {row}, whose values are {picture.lost}, in 8 bits"
                 )
                 self.warn("lost-depth", message, "set as: mask to get the stored integers")
+            # Or all of a list's images would be alive at their full size.
+            if isinstance(row.value, list | tuple):
+                return picture._replace(pixels=_delivered(picture.pixels))
             return picture
 
         def beside(row: Row, recipe: Recipe, picture: Any) -> Any:
@@ -283,16 +288,17 @@ class Decode(CorrectedOrder, Transform):
         return self._referrer.use(row.value, row.origin, subject, decode, paths)
 
     def _column(self, name: str, values: Iterator[Any], count: int) -> Column:
-        """Copy arrays as they come, so that no more than one whole image is alive at a time."""
+        """Copy arrays as they come, so that no more than a few whole images are alive at a time."""
         field, at = self._written[name], 0
         if field.kind != "array":
             return [_delivered(each, copy=True) for each in values]
-        out = np.empty((count, *(size or 0 for size in field.shape)), field.dtype)
+        stack = Stack(np.empty((count, *(size or 0 for size in field.shape)), field.dtype))
         for at, value in enumerate(values):
             if isinstance(value, list):
-                return [*out[:at], *(_delivered(each, copy=True) for each in (value, *values))]
-            out[at] = value
-        return Spans.of(out)
+                rest = (_delivered(each, copy=True) for each in chain([value], values))
+                return [*stack.filled()[:at], *rest]
+            stack.put(at, value)
+        return Spans.of(stack.filled())
 
     def _drawn_apart(self) -> Stage | None:
         """Return the stage that crops or flips this one's images, or masks, by its own draws."""
@@ -331,6 +337,8 @@ def _delivered(value: Any, copy: bool = False, inner: bool = False) -> Any:
     """Batching makes tensors of a column's arrays, but does not look inside a row's own list."""
     if isinstance(value, list):
         return [_delivered(each, copy, True) for each in value]
+    if isinstance(value, Unscaled):
+        value, copy = value.array(), False
     if not isinstance(value, np.ndarray):
         return value
     value = value.copy() if copy else value
