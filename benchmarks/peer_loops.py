@@ -18,6 +18,7 @@ import peer_datasets
 import ragged
 import rows
 import tar
+import texts
 import tokens
 import torch
 from corpora import home, read_megatron
@@ -269,14 +270,14 @@ def datasets_batches(scale, workers, job):
     return in_workers(table.with_format("arrow"), workers, **options)
 
 
-def datasets_chats(scale, threads):
+def datasets_lines(scale, threads, workload):
     import pyarrow as pa
     from datasets import IterableDataset
 
     pa.set_cpu_count(threads)
-    streamed = IterableDataset.from_json(str(chats.path(scale)))
+    streamed = IterableDataset.from_json(str(workload.path(scale)))
     while True:
-        yield from streamed.iter(chats.BATCH)
+        yield from streamed.iter(workload.BATCH)
 
 
 @dataclass(frozen=True)
@@ -319,8 +320,12 @@ PEERS = {
         partial(datasets_batches, job=peer_datasets.table), differs="reads its own Arrow copy",
     ),
     "datasets-chats": Peer(
-        "Hugging Face datasets", chats, "datasets", datasets_chats, "threads",
-        "parses with Arrow, which may reorder keys and turn integers into floats",
+        "Hugging Face datasets", chats, "datasets", partial(datasets_lines, workload=chats),
+        "threads", "parses with Arrow, which may reorder keys and turn integers into floats",
+    ),
+    "datasets-texts": Peer(
+        "Hugging Face datasets", texts, "datasets", partial(datasets_lines, workload=texts),
+        "threads",
     ),
     "webdataset-tar": Peer(
         "WebDataset", tar, "webdataset", partial(webdataset_shards, decode=None), differs=_NEAR
