@@ -188,3 +188,42 @@ def test_a_folder_is_read_in_natural_order_without_what_is_not_data(tmp_path):
     write(tmp_path / "empty.jsonl", "")
     write(tmp_path / "none.json", "[ ]")
     assert rows("jsonl", tmp_path) == [{"a": 2}, {"a": 10}]
+
+
+SPELLED = [
+    *("-0", "-0.0", "1E5", "1e999", "-1e-999", "0.1e-6", "1e16", "2.4703282292062328e-324"),
+    *("9007199254740993.0000001", "18446744073709551616", "-" + "9" * 400, "NaN", "-Infinity"),
+    *('"é😀"', r'"\ud83d\ude00"', r'"\ude00 \ud83d"', r'"\/\u0000"', '"\x7f\u2028"', "null"),
+]
+
+
+def spelled(rng, depth):
+    if not depth or rng.random() < 0.3:
+        return rng.choice(SPELLED)
+    inner = [spelled(rng, depth - 1) for _ in range(rng.randrange(4))]
+    if rng.random() < 0.5:
+        return f"[{', '.join(inner)}]"
+    return "{" + ",".join(f'"{rng.choice("baé")}":\t{each}' for each in inner) + "}"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fields", [None, ["b"]])
+def test_any_spelling_of_nested_values_gives_what_pythons_parser_does(tmp_path, stream, fields):
+    rng = random.Random(0)
+    lines = [f'{{"a": {spelled(rng, 3)}, "b": {spelled(rng, 2)}}}' for _ in range(500)]
+    expected = [{name: json.loads(line)[name] for name in fields or "ab"} for line in lines]
+    path = write(tmp_path / "a.jsonl", "\n".join(lines))
+    assert exactly(rows("jsonl", path, stream=stream, fields=fields)) == exactly(expected)
+
+
+def test_a_sample_with_a_nested_nan_equals_what_pythons_parser_gives(tmp_path):
+    line = '{"meta": {"score": NaN}}'
+    assert rows("jsonl", write(tmp_path / "a.jsonl", line)) == [json.loads(line)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("odd", ["", "é😀", "a\0b", "\0", "half \ud83d", "long" * 999, None])
+def test_a_large_batch_of_short_texts_has_each_as_written(tmp_path, odd, stream):
+    texts = [odd if at in (0, 77, 78, 299) else f"ë{at}" * (at % 3) for at in range(300)]
+    path = write(tmp_path / "a.jsonl", json_lines({"text": each} for each in texts))
+    assert batch("jsonl", path, stream=stream)["text"] == texts

@@ -21,6 +21,7 @@ from feedline.formats.tables.rows import MOST_FIELDS, Rows
 from feedline.storage.files import File
 from feedline.storage.index import arrow
 from feedline.storage.index.writer import Encoded
+from feedline.util import sample_json
 
 _TOO_DEEP = f"values are nested over {MOST_DEPTH} deep, which is the limit"
 _MOST_CELLS = 20_000_000
@@ -29,7 +30,7 @@ _FILLED = re.compile(rb"\S[^\n]*")
 _SPREAD = re.compile(rb"\s*(?:\[\s*(?:\{|\]\s*\Z)|\{[ \t\r]*\n\s*\")")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _TYPES = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
-_dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_NOT_NUMBERS = dict, list, str
 _NOUNS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -127,7 +128,7 @@ def _lines(data: bytes, first: int) -> Iterator[tuple[int, Any]]:
 def _parse(line: bytes) -> Any:
     """Return a line's value, or the `DataError` that says why it has none."""
     try:
-        value = json.loads(line.decode())
+        value = sample_json.parse(line)
     except (ValueError, RecursionError) as error:
         return DataError(_cause(error))
     if line.count(b"[") + line.count(b"{") > MOST_DEPTH and too_deep(value):
@@ -148,6 +149,11 @@ def as_rows(file: File, parsed: Iterable[tuple[int, Any]], fields: Collection[st
     bad = []
     for line, value in parsed:
         if isinstance(value, dict):
+            # Written at once, since a block's lists and dicts would set off Python's collector.
+            for name, each in value.items():
+                kind = type(each)
+                if kind is dict or (kind is list and each and type(each[0]) in _NOT_NUMBERS):
+                    value[name] = None if fields and name not in fields else sample_json.dump(each)
             rows.append(value)
             continue
         if not isinstance(value, DataError):
@@ -165,6 +171,7 @@ def as_rows(file: File, parsed: Iterable[tuple[int, Any]], fields: Collection[st
 
 
 def column(values: list[Any]) -> Any:
+    """Take parsed values, or as bytes the JSON of those that no Arrow column would hold."""
     if (kind := _type(values)) is not None:
         try:
             return pa.array(values, kind)
@@ -172,7 +179,7 @@ def column(values: list[Any]) -> Any:
             return Encoded(Field("text"), values)
         except (OverflowError, pa.ArrowInvalid):
             pass  # An integer that the type cannot hold exactly.
-    dumped = [None if value is None else _dump(value) for value in values]
+    dumped = [v if v is None or type(v) is bytes else sample_json.dump(v) for v in values]
     return Encoded(Field("object"), dumped, "json")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,16 +17,14 @@ from feedline.storage.files import File
 from feedline.storage.index.column import Part, StoredColumn, read_together
 from feedline.storage.index.file import Index, Unit
 from feedline.storage.unmapped import Unmapped
+from feedline.util import sample_json
 from feedline.util.threads import new_lock
 
 Decode = Callable[[str, bytes, Unit], Any]
 
-_JSON = json.JSONDecoder()
-
 
 def decode_json(codec: str, data: bytes, unit: Unit) -> Any:
-    """Parse what Feedline wrote. `loads` would spend time on finding its encoding."""
-    return _JSON.decode(data.decode("utf-8", "surrogatepass"))
+    return sample_json.parse(data, "surrogatepass")
 
 
 class Store:
