@@ -78,6 +78,7 @@ def test_a_missing_class_is_an_error_that_names_its_row(tmp_path):
         ({"field": "text", "min": 2}, [0, 1]),
         ({"field": "least", "values": [0, 5.0]}, [1, 2, 3]),
         ({"field": "maybe", "min": 0}, [0, 3]),
+        ({"field": "maybe", "values": [1.0, -1]}, [0, 2]),
         ({"fn": "filter_rules:long_enough"}, [0, 3]),
     ],
     ids=str,

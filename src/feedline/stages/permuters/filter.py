@@ -39,6 +39,7 @@ from feedline.data.values import EXACT, as_named, is_tensor
 from feedline.errors import DataError
 from feedline.stages.permuters._excluded import Listed, fitting, read_list
 
+_HASHED = frozenset({str, bytes, int, float, bool, type(None)})
 _READ_AT_ONCE = 32
 _DIGEST = "a list with the digest "
 
@@ -168,6 +169,10 @@ class Filter(Lookups, OnceRounded):
         return any(abs(each) >= EXACT for each in self._numbers)
 
     @cached_property
+    def _values(self) -> frozenset[Any]:
+        return frozenset(self.config.values)
+
+    @cached_property
     def _inexact(self) -> list[float]:
         """The values that no decimal equals as they are written, such as 0.1 but not 0.5."""
         floats = (n for n in self._numbers if isinstance(n, float) and math.isfinite(n))
@@ -233,6 +238,8 @@ class Filter(Lookups, OnceRounded):
         values, numbers = self.config.values, self._numbers
         if keys.dtype != object:
             keep = np.isin(keys, fitting(numbers, keys.dtype))
+        elif _HASHED.issuperset(map(type, keys)):
+            keep = np.fromiter(map(self._values.__contains__, keys), bool, len(keys))
         else:
             keep = np.array([_is_in(key, values) for key in keys.tolist()], bool)
             if self._inexact and (named := as_named(keys)) is not keys:

@@ -17,7 +17,7 @@ from feedline.data.offsets import Array, Ints
 from feedline.data.values import keys_of, sizes_of
 from feedline.errors import DataError
 from feedline.storage.files import File
-from feedline.storage.index.copying import bytes_at
+from feedline.storage.index.copying import bytes_at, texts_at
 from feedline.storage.index.file import Unit, damaged
 from feedline.storage.index.reconcile import field_of, fields_of, reconcile
 from feedline.storage.index.values import CODEC
@@ -160,13 +160,10 @@ class StoredColumn:
     def _values(self, field: Field, pieces: Ints, owners: tuple[Any, ...]) -> Column:
         if field.kind == "array":
             return Spans(field, pieces, None, owners)
-        data = bytes_at(pieces)
         if field.kind != "text":
-            return data
+            return bytes_at(pieces)
         try:
-            return [
-                None if each is None else each.decode("utf-8", "surrogatepass") for each in data
-            ]
+            return texts_at(pieces)
         except UnicodeDecodeError as error:
             raise DataError(f'field "{self.name}" is not UTF-8 text: {error}') from None
 
