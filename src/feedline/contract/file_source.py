@@ -36,6 +36,8 @@ from feedline.util.keys import digest
 from feedline.util.words import printable
 
 _MOST_FILES = 1 << 21
+# Rows planned at a time. More gain little, and make a state slow to save.
+_MOST_PLANNED = 1 << 14
 # For each lane: the present pass, and those that a state or a look at the first rows goes back to.
 _MOST_WALKS = 3
 _INSTEAD = {
@@ -86,7 +88,7 @@ class FileSource(BlockSource):
                 raise self.fault("needs-rows", message, help, option)
         # Each stage may plan so far ahead. A few together stay within one round, and one pass.
         held = min(self._width * self.block_bytes / 4, self._pass_bytes / self.context.lanes)
-        ahead = int(held / max(self.row_bytes, 1)) + 1
+        ahead = min(int(held / max(self.row_bytes, 1)) + 1, _MOST_PLANNED)
         return replace(super().describe(), unsized=True, costly=True, streamed=True, ahead=ahead)
 
     def jobs(self) -> Sequence[Job]:
@@ -314,7 +316,8 @@ class FileSource(BlockSource):
         """Split samples by block, as `partition` does."""
         if not len(chunk):
             return [], None
-        held = np.fromiter(map(id, chunk.extras[HELD]), np.int64, len(chunk))
+        # The bytes of an array of objects are their addresses.
+        held = np.frombuffer(chunk.extras[HELD].tobytes(), np.intp)
         keys = np.unique(held, return_inverse=True)[1] * _MOST_FILES + (chunk.row >> FILE_SHIFT)
         parts, places = partition(chunk, np.unique(keys, return_inverse=True)[1])
         return [self._block(part) for _, part in parts], places

@@ -97,8 +97,10 @@ class Mixer(Repeats):
             endless=all(endless) if config.on_exhausted == "stop" else any(endless),
             unsized=any(stream.unsized for stream in streams),
             costly=any(stream.costly for stream in streams),
+            computes=any(stream.computes for stream in streams),
             streamed=any(stream.streamed for stream in streams),
             blocks=any(stream.blocks for stream in streams),
+            ahead=max(stream.ahead for stream in streams),
         )
 
     def passes(self, index: int) -> float | None:

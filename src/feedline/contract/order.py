@@ -13,6 +13,7 @@ from feedline.contract.scheduled import Scheduled
 from feedline.contract.stage import Stage
 from feedline.contract.upstream import lookups
 from feedline.data.chunk import LENGTH, Chunk
+from feedline.data.stream import Stream
 from feedline.data.widths import mixes_widths
 from feedline.errors import SpecError, StateError
 from feedline.plan.order import State
@@ -29,6 +30,7 @@ class StageOrder:
         self.stage, self.name, self.type_name = stage, stage.name, stage.type_name
         self.signature, self.start = stage.signature, stage.start
         self.share = len(stage.source_ids) / len(stage.context.sources)
+        self.ahead = min((each.ahead for each in _slow(stage)), default=Stream.ahead)
         self.volatile = (
             stage.stream.costly or stage.stream.unsized or any(map(_may_change, feeding(stage)))
         )
@@ -95,10 +97,13 @@ def planned(stage: Stage) -> Stage:
 
 
 def new_epoch(stage: Stage, number: int, chunk: int) -> Epoch:
-    streams = [each.stream for each in feeding(stage)]
-    ahead = [min(each.ahead, 256) for each in streams if each.costly or each.unsized]
     one_thread = stage.context.runner.workers in (0, 1)
-    return Epoch(stage.context.seed, number, min([chunk, *ahead]), bool(ahead), one_thread)
+    return Epoch(stage.context.seed, number, chunk, bool(_slow(stage)), one_thread)
+
+
+def _slow(stage: Stage) -> list[Stream]:
+    """Return the outputs, up to this one, whose planning reads or computes samples."""
+    return [each.stream for each in feeding(stage) if each.stream.costly or each.stream.unsized]
 
 
 def first_reader(stage: Stage) -> Reader:

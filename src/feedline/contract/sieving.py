@@ -15,9 +15,9 @@ def sieve(
 ) -> Chunk | None:
     """Plan up to `count` items that pass. `test` marks those, and the ones that are bad."""
     missed = step.epoch.scratch.setdefault((step.name, "missed"), [0])
-    # Where looking costs, only as far again as the run that was just dropped.
-    costs = stage.stream.costly or stage.stream.unsized
-    reach = min(missed[0], step.epoch.chunk) if costs else 4096
+    reach = step.ahead if step.epoch.slow else 4096
+    # Where looking runs code, only as far again as the run that was just dropped.
+    reach = min(missed[0], reach) if stage.stream.computes else reach
     if not len(ahead := step.input.peek(max(count, reach and min(step.input.ready(), reach)))):
         step.input.finish()
         return None

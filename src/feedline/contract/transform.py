@@ -119,7 +119,7 @@ class Transform(Lookups, Demands):
         if not self.planned:
             return replace(stream, fields=fields)
         size = stream.size if self.context.runner.on_error == "raise" else None
-        return replace(stream, fields=fields, size=size, costly=True)
+        return replace(stream.computed(), fields=fields, size=size)
 
     def demand(self, names: set[str]) -> set[str]:
         if not (forced := {name for name in names if name == ANY or self._writes(name)}):

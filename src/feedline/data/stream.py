@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from feedline.data.chunk import Level
@@ -28,9 +28,14 @@ class Stream:
     streamed: bool = False
     """Whether a source before it has `stream: true`."""
     ahead: int = 256
-    """Where planning is costly: the most samples to plan at a time."""
+    """Where planning is costly: the most samples to plan at a time. Later stages keep to it."""
     lanes: int = 0
     """After a lanes stage, its count."""
+    computes: bool = False
+    """Whether planning runs code on each sample, which costs more than reading a stream."""
+
+    def computed(self) -> Stream:
+        return replace(self, costly=True, computes=True, ahead=min(self.ahead, Stream.ahead))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ class Order(Protocol):
     type_name: str
     share: float
     """The part of all sources that feed it."""
+    ahead: int
+    """Where an epoch's planning is slow: the most references that this stage plans at a time."""
     volatile: bool
     """Whether its items rest on users' code, and so may differ when they are planned again."""
 

@@ -6,14 +6,18 @@ snapshot, for just that many items.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from feedline.data.chunk import Chunk
 from feedline.errors import FeedlineError
-from feedline.plan.reader import Reader
+from feedline.plan.reader import Reader, TooFar
 from feedline.plan.revisions import enter
 from feedline.plan.snapshots import Epoch, Position, Revision, Snapshot
 from feedline.plan.step import Step
+
+# So many references may always be planned at once.
+_FEW = 256
 
 
 def begin(revision: Revision, epoch: Epoch) -> Position:
@@ -28,11 +32,11 @@ def start(snapshot: Snapshot, skip: int = 0) -> Position:
 
 
 class _Segment:
-    __slots__ = ("_begin", "_chunk", "_count", "_next", "snapshot")
+    __slots__ = ("_begin", "_chunk", "_count", "_few", "_next", "snapshot", "weight")
 
-    def __init__(self, snapshot: Snapshot, count: int = 1) -> None:
+    def __init__(self, snapshot: Snapshot, count: int = 1, few: int = 2**62) -> None:
         self.snapshot = self._begin = snapshot
-        self._count = count
+        self._count, self._few, self.weight = count, few, 0.0
         self._chunk: Chunk | None = None
         self._next: _Segment | None = None
 
@@ -78,18 +82,39 @@ class _Segment:
     def _plan(self) -> Chunk:
         snapshot = self.snapshot
         if snapshot.ended:
-            self._next = _Segment(_restart(snapshot, snapshot.lap + 1), self._count)
+            self._next = _Segment(_restart(snapshot, snapshot.lap + 1), self._count, self._few)
             return Chunk.empty()
-        self._begin, chunk, after = _advance(snapshot, self._count)
+        chunk, after = self._within_bounds()
         # Start small, for a quick first batch, and grow to where Python's share is negligible.
-        most = snapshot.epoch.chunk
+        most, refs = snapshot.ahead, max(len(chunk.refs), 1)
         # Each of a thousand inputs holds a segment, so theirs are smaller.
         share = int(8 * most * snapshot.revision.order.share)
-        fits = min(most, max(share, 256)) * len(chunk) // max(len(chunk.refs), 1)
+        fits = min(most, max(share, _FEW)) * len(chunk) // refs
         least = 64 if chunk.packs is None and chunk.batches is None else 1
         count = min(max(4 * len(chunk), self._count, least), max(fits, 1))
-        self._next = _Segment(after, count if len(chunk) else self._count)
+        sizes = (count, max(_FEW * len(chunk) // refs, 1)) if chunk else (self._count, self._few)
+        self._next = _Segment(after, *sizes)
         return chunk
+
+    def _within_bounds(self) -> tuple[Chunk, Snapshot]:
+        """Plan fewer items where they would keep many rounds of a stream in memory.
+
+        That happens after a strict filter, or where rows are far larger than the first were.
+        """
+        snapshot = self.snapshot
+        while True:
+            bounded = snapshot.epoch.slow and self._count > self._few
+            limit = 4 * snapshot.ahead if bounded else math.inf
+            try:
+                self._begin, chunk, after, weight = _advance(snapshot, self._count, limit)
+                break
+            except TooFar:
+                self._count = max(self._count // 4, self._few)
+        if not snapshot.inputs:
+            # A source gives fewer than it was asked for at the end of a round, however small.
+            weight = snapshot.ahead if len(chunk) < self._count else len(chunk)
+        self.weight = weight / max(len(chunk), 1)
+        return chunk, after
 
     def _exact(self, offset: int) -> tuple[Snapshot, int, _Segment]:
         """Return the last snapshot at or before an item, how far on that is, and its window."""
@@ -137,29 +162,33 @@ def _restart(old: Snapshot, lap: int) -> Snapshot:
     )
 
 
-def _advance(snapshot: Snapshot, count: int) -> tuple[Snapshot, Chunk, Snapshot]:
-    """Plan until there are items or the pass ends. Return them, between their two snapshots."""
+def _advance(
+    snapshot: Snapshot, count: int, limit: float
+) -> tuple[Snapshot, Chunk, Snapshot, float]:
+    """Plan until there are items or the pass ends.
+
+    Return them between their two snapshots, and the weight of what they were chosen from.
+    """
     consumed = idle = 0
     while True:
-        chunk, after, more = _step(snapshot, count)
+        chunk, after, readers = _step(snapshot, count, limit)
         if len(chunk) or after.ended:
-            return snapshot, chunk, after
-        consumed += more
+            return snapshot, chunk, after, sum(each.weight for each in readers)
+        consumed += (more := sum(each.consumed for each in readers))
         idle = 0 if more or after.dropped is not snapshot.dropped else idle + 1
         snapshot.revision.order.check_progress(consumed, idle)
         snapshot = after
 
 
-def _step(old: Snapshot, count: int) -> tuple[Chunk, Snapshot, int]:
+def _step(old: Snapshot, count: int, limit: float) -> tuple[Chunk, Snapshot, list[Reader]]:
     """Call the stage once, stopping where its revision does."""
     until = old.revision.until
     room = until[1] - old.given if until and until[0] == old.pass_ else 0
-    step = Step(old)
+    step = Step(old, limit)
     given = old.rest or old.revision.order.plan(step, min(count, room or count))
-    inputs, consumed = list(old.inputs), 0
+    inputs, readers = list(old.inputs), list(step.inputs.values())
     for index, reader in step.inputs.items():
         inputs[index] = reader.position
-        consumed += reader.consumed
     chunk, rest = Chunk.empty() if given is None else given, None
     if 0 < room < len(chunk):
         chunk, rest = chunk[:room], chunk[room:]
@@ -171,4 +200,4 @@ def _step(old: Snapshot, count: int) -> tuple[Chunk, Snapshot, int]:
         # An edit may keep the first part of a window as it is, and have the other grouped again.
         anchor=old.anchor if old.rest and "drain" in step.state else None,
     )
-    return chunk, _settle(after, rest, (old.anchor or old) if rest else None), consumed
+    return chunk, _settle(after, rest, (old.anchor or old) if rest else None), readers

@@ -12,17 +12,26 @@ from feedline.plan.snapshots import Position, Segment
 _EMPTY_PASSES = 40
 
 
+class TooFar(BaseException):
+    """Ends a stage's call, so that the planner asks it for less. No stage may catch it."""
+
+
 class Reader:
     """One input of a stage, in `step.inputs`. It reads from a position."""
 
-    __slots__ = ("_passes", "_sizes", "consumed", "position")
+    __slots__ = ("_limit", "_passes", "_sizes", "_walked", "consumed", "position", "weight")
 
     def __init__(
-        self, position: Position, passes: float | None = None, sizes: dict[str, int] | None = None
+        self,
+        position: Position,
+        passes: float | None = None,
+        sizes: dict[str, int] | None = None,
+        limit: float = math.inf,
     ) -> None:
         self.position = position
-        self._passes, self._sizes = passes, sizes
+        self._passes, self._sizes, self._limit = passes, sizes, limit
         self.consumed = 0
+        self.weight = self._walked = 0.0
 
     def peek(self, count: int) -> Chunk:
         """Return the same items as `read`, without taking them."""
@@ -35,7 +44,7 @@ class Reader:
     def read(self, count: int) -> Chunk:
         """Take the next `count` items, or fewer if the input ends."""
         chunk, found, self.position = self._walk(count, True)
-        self.consumed += found
+        self.consumed, self.weight = self.consumed + found, self._walked
         return chunk
 
     def skip(self, count: int) -> int:
@@ -46,7 +55,7 @@ class Reader:
             _, found, self.position = self._walk(min(count - skipped, self.ready() or 1), False)
             if not found:
                 break
-            skipped += found
+            skipped, self.weight = skipped + found, self._walked
         self.consumed += skipped
         return skipped
 
@@ -68,7 +77,7 @@ class Reader:
 
     def _walk(self, count: int, keep: bool) -> tuple[Chunk, int, Position]:
         (segment, offset), found, parts = self.position, 0, []
-        empty = 0
+        empty, self._walked = 0, self.weight
         while found < count:
             snapshot = segment.snapshot
             if snapshot.ended:
@@ -82,9 +91,12 @@ class Reader:
                 if keep:
                     whole = stop - offset == size
                     parts.append(segment.chunk if whole else segment.chunk[offset:stop])
+                self._walked += (stop - offset) * segment.weight
                 found, offset = found + stop - offset, stop
             elif offset >= allowed:
                 break
+            elif self._walked > self._limit:
+                raise TooFar
             else:
                 segment, offset = segment.next, offset - size
         return (

@@ -22,7 +22,7 @@ class Epoch:
     seed: int
     number: int
     chunk: int
-    """About how many references to plan at a time. It never changes the result."""
+    """The most that any snapshot's `ahead` may be."""
     slow: bool = False
     """Whether planning reads or computes samples."""
     one_thread: bool = False
@@ -87,11 +87,19 @@ class Snapshot:
     def at(self) -> Point:
         return self.pass_, self.given, 2 * self.reopened + self.ended
 
+    @property
+    def ahead(self) -> int:
+        """About how many references to plan at a time. It never changes the result."""
+        chunk = self.epoch.chunk
+        return min(chunk, self.revision.order.ahead) if self.epoch.slow else chunk
+
 
 class Segment(Protocol):
     """A chunk of a stage's output, planned on first use from the snapshot before it."""
 
     snapshot: Snapshot
+    weight: float
+    """Once it is planned: about how many of a stream's usual rows each item keeps in memory."""
 
     @property
     def chunk(self) -> Chunk: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -38,12 +39,13 @@ class Generator:
 class _Readers(dict[int, Reader]):
     """Made on first use, since a mixer may have thousands of inputs and need few."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, limit: float) -> None:
+        self._snapshot, self._limit = snapshot, limit
 
     def __missing__(self, index: int) -> Reader:
         position, revision = self._snapshot.inputs[index], self._snapshot.revision
-        self[index] = reader = Reader(position, revision.order.passes(index), revision.sizes)
+        passes = revision.order.passes(index)
+        self[index] = reader = Reader(position, passes, revision.sizes, self._limit)
         return reader
 
 
@@ -54,15 +56,15 @@ class Step:
     number. `position` is how many items the stage has given in this pass.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, limit: float = math.inf) -> None:
         self._order = snapshot.revision.order
         self.state: State = copy.deepcopy(snapshot.state) if snapshot.state else {}
-        self.inputs: Mapping[int, Reader] = _Readers(snapshot)
+        self.inputs: Mapping[int, Reader] = _Readers(snapshot, limit)
         self.position = snapshot.given
         """How many items the stage has given in this pass."""
         self.name = self._order.name
         self.pass_ = snapshot.pass_
-        self.epoch = snapshot.epoch
+        self.epoch, self.ahead = snapshot.epoch, snapshot.ahead
         self.lane, self.lanes = snapshot.epoch.lane, snapshot.epoch.lanes
         self.dropped = snapshot.dropped
 

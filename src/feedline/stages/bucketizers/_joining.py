@@ -102,7 +102,7 @@ def _look_ahead(
         return Chunk.empty(), np.empty(0, np.int64), np.empty(0, bool)
     # Only a guess at how far to look, on which the rows do not depend.
     guess = step.epoch.scratch.setdefault((step.name, "mean"), [float(wanted)])
-    count = min(int(wanted / guess[0] * 1.05) + 2, 4 * step.epoch.chunk)
+    count = min(int(wanted / guess[0] * 1.05) + 2, 4 * step.ahead)
     # No further than what is planned, where that is enough, since joining segments is a copy.
     # A stream is measured a whole segment at a time, which keeps a tokenizer's threads busy.
     streamed, ready = stage.stream.streamed, step.input.ready() or 1
@@ -115,4 +115,4 @@ def _look_ahead(
             return ahead, lengths, bad
         if not total and count > 1 << 22:
             raise never_yields(stage, count)
-        count = count + max(count, step.epoch.chunk) if streamed else 4 * count
+        count = count + max(count, step.ahead) if streamed else 4 * count

@@ -120,7 +120,7 @@ class Filter(Lookups, OnceRounded):
                     message = f'can never find {value!r} in "{config.field}", which is {field}'
                     help = "write text in quotes, and numbers without"
                     raise self.fault("bad-value", message, help, "values", at)
-        return replace(stream, size=None, costly=stream.costly or config.fn is not None)
+        return replace(stream if config.fn is None else stream.computed(), size=None)
 
     def asks(self) -> Collection[str]:
         if self.config.fn is not None:

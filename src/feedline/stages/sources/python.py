@@ -90,7 +90,7 @@ class Python(Demands, Previews, Source):
                 )
                 raise self.fault("needs-rows", message, help, option)
         costly = self._iterable or self._planned_with
-        return replace(super().describe(), unsized=self._iterable, costly=costly)
+        return replace(super().describe(), unsized=self._iterable, costly=costly, computes=costly)
 
     def signature(self) -> dict[str, Any]:
         return without_args(super().signature())
