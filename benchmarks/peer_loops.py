@@ -17,6 +17,7 @@ import numpy as np
 import peer_datasets
 import ragged
 import rows
+import scores
 import tar
 import texts
 import tokens
@@ -280,6 +281,19 @@ def datasets_lines(scale, threads, workload):
         yield from streamed.iter(workload.BATCH)
 
 
+def datasets_scores(scale, threads):
+    """Arrow filters the rows and hands over the batches, which is the library's fastest way."""
+    import pyarrow as pa
+    from datasets import IterableDataset
+
+    pa.set_cpu_count(threads)
+    files = sorted(map(str, scores.folder(scale).glob("*.parquet")))
+    streamed = IterableDataset.from_parquet(files, filters=[("score", ">=", scores.LEAST)])
+    while True:
+        for table in streamed.with_format("arrow").iter(scores.BATCH):
+            yield {name: torch.tensor(table[name].to_numpy()) for name in table.column_names}
+
+
 @dataclass(frozen=True)
 class Peer:
     title: str
@@ -326,6 +340,9 @@ PEERS = {
     "datasets-texts": Peer(
         "Hugging Face datasets", texts, "datasets", partial(datasets_lines, workload=texts),
         "threads",
+    ),
+    "datasets-scores": Peer(
+        "Hugging Face datasets", scores, "datasets", datasets_scores, "threads", "does not shuffle"
     ),
     "webdataset-tar": Peer(
         "WebDataset", tar, "webdataset", partial(webdataset_shards, decode=None), differs=_NEAR
