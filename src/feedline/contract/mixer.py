@@ -100,6 +100,7 @@ class Mixer(Repeats):
             computes=any(stream.computes for stream in streams),
             streamed=any(stream.streamed for stream in streams),
             blocks=any(stream.blocks for stream in streams),
+            # The planner takes the least of all slow stages, so a quick input sets no limit here.
             ahead=max(stream.ahead for stream in streams),
         )
 

@@ -31,9 +31,7 @@ class StageOrder:
         self.signature, self.start = stage.signature, stage.start
         self.share = len(stage.source_ids) / len(stage.context.sources)
         self.ahead = min((each.ahead for each in _slow(stage)), default=Stream.ahead)
-        self.volatile = (
-            stage.stream.costly or stage.stream.unsized or any(map(_may_change, feeding(stage)))
-        )
+        self.volatile = stage.stream.slow or any(map(_may_change, feeding(stage)))
 
     def inputs(self) -> list[StageOrder]:
         return [StageOrder(planned(each)) for each in self.stage.inputs]
@@ -103,7 +101,7 @@ def new_epoch(stage: Stage, number: int, chunk: int) -> Epoch:
 
 def _slow(stage: Stage) -> list[Stream]:
     """Return the outputs, up to this one, whose planning reads or computes samples."""
-    return [each.stream for each in feeding(stage) if each.stream.costly or each.stream.unsized]
+    return [each.stream for each in feeding(stage) if each.stream.slow]
 
 
 def first_reader(stage: Stage) -> Reader:

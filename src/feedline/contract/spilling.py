@@ -23,7 +23,7 @@ class Spilling(Windowed):
     def plan(self, step: Step, count: int) -> Chunk | None:
         stream = self.inputs[0].stream
         rows = sum(self.context.sources[at].rows or 0 for at in self.source_ids)
-        if self.window < 2**62 or rows < LARGE or stream.costly or stream.unsized:
+        if self.window < 2**62 or rows < LARGE or stream.slow:
             return super().plan(step, count)
         # Or the snapshot before the window would keep all of the input's segments too.
         segment, offset = step.input.position

@@ -34,7 +34,13 @@ class Stream:
     computes: bool = False
     """Whether planning runs code on each sample, which costs more than reading a stream."""
 
+    @property
+    def slow(self) -> bool:
+        """Whether planning reads or computes samples, if only to find where they end."""
+        return self.costly or self.unsized
+
     def computed(self) -> Stream:
+        """Describe the same items after code that the plan must run on each."""
         return replace(self, costly=True, computes=True, ahead=min(self.ahead, Stream.ahead))
 
 

@@ -133,7 +133,7 @@ class _Export:
                 for part in self._parts()
             }
         every = (stage.stream for graph in self.graphs for stage in graph.stages)
-        if any(stream.costly or stream.unsized for stream in every):
+        if any(stream.slow for stream in every):
             return None
         return {(part.output, part.number): len(part.rows) for part in self._parts()}
 

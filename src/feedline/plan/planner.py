@@ -82,7 +82,7 @@ class _Segment:
     def _plan(self) -> Chunk:
         snapshot = self.snapshot
         if snapshot.ended:
-            self._next = _Segment(_restart(snapshot, snapshot.lap + 1), self._count, self._few)
+            self._next = self._again(_restart(snapshot, snapshot.lap + 1))
             return Chunk.empty()
         chunk, after = self._within_bounds()
         # Start small, for a quick first batch, and grow to where Python's share is negligible.
@@ -92,9 +92,13 @@ class _Segment:
         fits = min(most, max(share, _FEW)) * len(chunk) // refs
         least = 64 if chunk.packs is None and chunk.batches is None else 1
         count = min(max(4 * len(chunk), self._count, least), max(fits, 1))
-        sizes = (count, max(_FEW * len(chunk) // refs, 1)) if chunk else (self._count, self._few)
-        self._next = _Segment(after, *sizes)
+        few = max(_FEW * len(chunk) // refs, 1)
+        self._next = _Segment(after, count, few) if chunk else self._again(after)
         return chunk
+
+    def _again(self, snapshot: Snapshot) -> _Segment:
+        """Follow an empty segment, which tells nothing of sizes, with one that asks as much."""
+        return _Segment(snapshot, self._count, self._few)
 
     def _within_bounds(self) -> tuple[Chunk, Snapshot]:
         """Plan fewer items where they would keep many rounds of a stream in memory.

@@ -120,7 +120,7 @@ class Bucketize(Lookups, Scheduled, Windowed):
         return [names] if isinstance(names, str) else list(names)
 
     def open(self) -> None:
-        if self.config.too_long == "error" and not self.stream.costly and not self.stream.unsized:
+        if self.config.too_long == "error" and not self.stream.slow:
             for chunk in self.upstream.candidates():
                 self.under(max(self.settings()))._check_fit(
                     chunk, self._costs(sifted(self, chunk, self._measure)[0]).sum(axis=1)

@@ -152,9 +152,7 @@ class Pack(Lookups, Scheduled, Regroups, DropsPadding, Windowed):
 
     def open(self) -> None:
         config, stream = self.config, self.stream
-        if (config.method, config.too_long) == ("best_fit", "error") and not (
-            stream.costly or stream.unsized
-        ):
+        if (config.method, config.too_long) == ("best_fit", "error") and not stream.slow:
             for chunk in self.upstream.candidates():
                 self.under(max(self.settings()))._check_fit(chunk, self._measure(chunk)[0])
 

@@ -76,7 +76,7 @@ class Watch:
         """Mark the rows that filters let through, where that is known. A cache computes all."""
         stage = self._stage
         types, stream = {each.type_name for each in feeding(stage)}, stage.inputs[0].stream
-        known = stream.level == "samples" and not (stream.costly or stream.unsized)
+        known = stream.level == "samples" and not stream.slow
         if not known or "filter" not in types or "take" in types:
             return {}
         kept = {at: np.zeros(stage.context.sources[at].rows, bool) for at in stage.source_ids}
