@@ -282,7 +282,7 @@ def datasets_lines(scale, threads, workload):
 
 
 def datasets_scores(scale, threads):
-    """Arrow filters the rows and hands over the batches, which is the library's fastest way."""
+    """Arrow filters the rows and hands over the batches. The NumPy and torch formats are slower."""
     import pyarrow as pa
     from datasets import IterableDataset
 
