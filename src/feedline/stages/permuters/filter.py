@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
@@ -22,7 +21,7 @@ from feedline.contract import (
     Target,
     register,
 )
-from feedline.contract.bad_samples import sifted, skip_or_raise
+from feedline.contract.bad_samples import bisected, sifted, skip_or_raise
 from feedline.contract.declared import is_plugin
 from feedline.contract.expression import Expression
 from feedline.contract.lengths import check_path, check_values
@@ -30,7 +29,7 @@ from feedline.contract.options import imported, need_key
 from feedline.contract.order import feeding
 from feedline.contract.rounded import ROUNDED, OnceRounded
 from feedline.contract.sieving import sieve
-from feedline.contract.stalls import watched
+from feedline.contract.stalls import followed, watched
 from feedline.data import columns
 from feedline.data.copies import copied
 from feedline.data.fields import ANY, Field, find
@@ -132,7 +131,7 @@ class Filter(Lookups, OnceRounded):
     def open(self) -> None:
         if self.config.fn is not None:
             self._function = imported(self, self.config.fn, "fn")
-            self._refilled = any(map(_may_refill, feeding(self)))
+            self._at_once = 1 if any(map(_may_refill, feeding(self))) else _READ_AT_ONCE
         if self._where:
             self._where.open()
         if self.config.exclude is not None:
@@ -215,13 +214,18 @@ class Filter(Lookups, OnceRounded):
         if self.config.fn is None:
             return sifted(self, chunk, self._compare)
         keep, bad = np.zeros((2, len(chunk)), bool)
-        for at, sample in enumerate(self._read_ahead(chunk)):
-            item = chunk[at : at + 1]
-            try:
-                keep[at] = self._call(item, self._samples(item)[0] if sample is None else sample)
-            except DataError as error:
-                skip_or_raise(self, item, error)
-                bad[at] = True
+        for first, run, found in self._runs(chunk):
+            if isinstance(found, DataError):
+                skip_or_raise(self, run, found)
+                bad[first] = True
+                continue
+            with watched(self, run):
+                for at, sample in enumerate(followed(found), first):
+                    try:
+                        keep[at] = self._call(sample)
+                    except DataError as error:
+                        skip_or_raise(self, chunk[at : at + 1], error)
+                        bad[at] = True
         return keep, bad
 
     def _compare(self, chunk: Chunk) -> Mask:
@@ -271,23 +275,19 @@ class Filter(Lookups, OnceRounded):
         except (TypeError, OverflowError) as error:
             raise DataError(f'{self} cannot compare "{name}" with bounds: {error}') from None
 
-    def _read_ahead(self, chunk: Chunk) -> Iterator[dict[str, Any] | None]:
-        """Yield each sample, or None where it must be read alone, as beside a bad one."""
-        for first in range(0, len(chunk), _READ_AT_ONCE):
-            part, found = chunk[first : first + _READ_AT_ONCE], None
-            with suppress(DataError):
-                found = None if self._refilled else self._samples(part)
-            yield from [None] * len(part) if found is None else found
+    def _runs(self, chunk: Chunk) -> Iterator[tuple[int, Chunk, list[dict[str, Any]] | DataError]]:
+        for first in range(0, len(chunk), self._at_once):
+            yield from bisected(self._samples, chunk[first : first + self._at_once], first)
 
     def _samples(self, chunk: Chunk) -> list[dict[str, Any]]:
         table = {name: columns.to_list(it) for name, it in self.upstream.read(chunk, None).items()}
         return [{name: copied(it[at]) for name, it in table.items()} for at in range(len(chunk))]
 
-    def _call(self, item: Chunk, sample: dict[str, Any]) -> bool:
+    def _call(self, sample: dict[str, Any]) -> bool:
         try:
-            with watched(self, item):
-                if not isinstance(kept := self._function(sample), Coroutine | Generator):
-                    return bool(kept)
+            kept = self._function(sample)
+            if type(kept) is bool or not isinstance(kept, Coroutine | Generator):
+                return bool(kept)
         except Exception as error:
             raise DataError(f"{self}: {self.config.fn} raised {error!r}") from error
         # Either would count as true, whatever the function's answer.
