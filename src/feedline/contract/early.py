@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,13 @@ from feedline.contract.bad_samples import bisected, blamed
 from feedline.contract.stage import Stage
 from feedline.data import offsets
 from feedline.data.chunk import LENGTH, ORIGIN, SEEN, START, WHOLE, Chunk
-from feedline.data.columns import Spans, Table
+from feedline.data.columns import CARRIERS, Column, Spans, Table, to_list
+from feedline.data.copies import immutable
 from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
 from feedline.data.values import EXACT, keys_of, sizes_of
 from feedline.errors import DataError
+from feedline.plan.snapshots import Epoch
 from feedline.util.cpus import workers_for
 from feedline.util.threads import in_parallel, new_lock
 
@@ -29,8 +32,18 @@ _WORTH_A_THREAD = 0.005
 _MEMO_BYTES = 64 << 20
 _ENTRY_BYTES = 400
 
-Facts = dict[tuple[str, str], Any]
-"""A row's sizes and small values, by ("size" or "value", field)."""
+Answers = dict[tuple[str, str], list[Any]]
+"""The sizes and small values of rows that were computed together, by ("size" or "value", field)."""
+Facts = tuple[Answers | DataError, int]
+"""Those, and a row's place among them."""
+
+
+class _Results(NamedTuple):
+    """What is kept of rows that were computed together."""
+
+    lists: dict[str, list[Any]]
+    form: tuple[tuple[str, bool], ...]
+    """Each field, and whether it holds sequences. Empty unless all fields are kept."""
 
 
 def distinct(samples: Chunk) -> tuple[Chunk, Ints]:
@@ -48,23 +61,33 @@ def _whole(samples: Chunk) -> Ints:
 
 
 class _Memo:
-    """Keeps the latest entries, in two generations of bounded size."""
+    """Keeps what was computed for the latest rows, in two generations of bounded size.
+
+    A row's entry is one integer, since the collector would walk over a container for each.
+    """
 
     def __init__(self) -> None:
-        self._young: dict[bytes, Any] = {}
-        self._old: dict[bytes, Any] = {}
+        self._generations: list[tuple[dict[bytes, int], list[Any]]] = [({}, [])]
         self._size = 0
         self._lock = new_lock()
 
     def get(self, key: bytes) -> Any:
-        return self._young.get(key) or self._old.get(key)
+        """Return what was put for a row, and the row's place in that; or None."""
+        for entries, runs in self._generations:
+            if (entry := entries.get(key)) is not None:
+                return runs[entry >> 32], entry & 0xFFFFFFFF
+        return None
 
-    def put(self, key: bytes, value: Any, size: int) -> None:
+    def put(self, keys: list[bytes], run: Any, size: int) -> None:
+        size += _ENTRY_BYTES * len(keys)
         with self._lock:
-            if self._size > _MEMO_BYTES:
-                self._old, self._young, self._size = self._young, {}, 0
-            self._young[key] = value
-            self._size += size + _ENTRY_BYTES
+            if self._size + size > _MEMO_BYTES:
+                self._generations, self._size = [({}, []), self._generations[0]], 0
+            entries, runs = self._generations[0]
+            first = len(runs) << 32
+            runs.append(run)
+            entries.update(zip(keys, range(first, first + len(keys)), strict=True))
+            self._size += size
 
 
 class Early:
@@ -72,16 +95,25 @@ class Early:
 
     def __init__(self, stage: Stage, compute: Callable[[Chunk], Table], names: set[str]) -> None:
         self._stage, self._compute, self._names = stage, compute, names - {ANY}
-        self._facts, self._arrays = _Memo(), _Memo()
+        self._facts, self._kept = _Memo(), _Memo()
         self._row_seconds = 0.0
+        self._begun: set[int] = set()
+
+    def begin(self, epoch: Epoch) -> None:
+        """Forget all when a lane starts anew, since what users' code reads may have changed."""
+        if (slot := (self._stage.name, "early")) not in epoch.scratch:
+            epoch.scratch[slot] = True
+            if epoch.lane in self._begun:
+                self._facts, self._kept, self._begun = _Memo(), _Memo(), set()
+            self._begun.add(epoch.lane)
 
     def faults(self, chunk: Chunk) -> dict[int, DataError]:
         """Return the error of each item that has a bad row."""
         items = np.arange(len(chunk))
         if chunk.batches is not None:
             items = np.repeat(items, offsets.sizes(chunk.batches))
-        pairs = zip(items.tolist(), self._known(chunk), strict=True)
-        return {item: facts for item, facts in pairs if isinstance(facts, DataError)}
+        pairs = zip(items.tolist(), self._known(chunk, self._keys(chunk)), strict=True)
+        return {item: error for item, (error, _) in pairs if isinstance(error, DataError)}
 
     def sizes(self, chunk: Chunk, name: str) -> Array:
         sizes = np.array(self._ask(chunk, "size", name) or np.empty(0, np.int64))
@@ -101,30 +133,32 @@ class Early:
         return keys if chunk.packs is None else np.repeat(keys, offsets.sizes(chunk.packs))
 
     def tokens(self, chunk: Chunk) -> Ints:
-        known = [facts if isinstance(facts, dict) else {} for facts in self._known(chunk)]
-        return np.array([facts.get(("size", "input_ids"), 0) for facts in known], np.int64)
+        known, key = self._known(chunk, self._keys(chunk)), ("size", "input_ids")
+        found = [it[key][at] if isinstance(it, dict) and key in it else 0 for it, at in known]
+        return np.array(found, np.int64)
 
     def recall(self, chunk: Chunk) -> Table | None:
-        """Return the results of these rows, if they are all sequences that planning left here."""
-        rows = [self._arrays.get(key) for key in self._keys(chunk)]
-        if not rows or None in rows:
+        """Return the results of these rows, if planning left all of them here."""
+        rows = list(map(self._kept.get, self._keys(chunk)))
+        if None in rows or len(forms := {kept.form for kept, _ in rows}) != 1:
             return None
-        return {
-            name: Spans.of(
-                np.concatenate([row[name] for row in rows]),
-                np.array([len(row[name]) for row in rows]),
-            )
-            for name in rows[0]
-        }
+        table: Table = {}
+        for name, sequences in forms.pop():
+            table[name] = found = [kept.lists[name][at] for kept, at in rows]
+            if sequences:
+                table[name] = Spans.of(np.concatenate(found), np.array(list(map(len, found))))
+        return table or None
 
     def _ask(self, chunk: Chunk, what: str, name: str) -> list[Any]:
-        found, rows = [], chunk.lowered("rows")
-        for at, facts in enumerate(self._known(chunk)):
+        found, rows, keys, asked = [], chunk.lowered("rows"), self._keys(chunk), (what, name)
+        for at, (answers, place) in enumerate(self._known(chunk, keys)):
             try:
-                if isinstance(facts, DataError):
-                    raise facts.reworded(str(facts)) from facts.__cause__
-                if (what, name) in facts:
-                    found.append(facts[what, name])
+                if isinstance(answers, DataError):
+                    raise answers.reworded(str(answers)) from answers.__cause__
+                if asked in answers and (answer := answers[asked][place]) is not ...:
+                    found.append(answer)
+                elif what == "value" and (text := self._text(keys[at], name)):
+                    found.append(text)
                 else:
                     column = self._stage.read(rows[at : at + 1], [name])[name]
                     answer = sizes_of(column, name) if what == "size" else keys_of(column)
@@ -133,14 +167,18 @@ class Early:
                 raise blamed(self._stage, rows[at : at + 1], error) from error.__cause__
         return found
 
+    def _text(self, key: bytes, name: str) -> str | bytes | None:
+        kept, place = self._kept.get(key) or (None, 0)
+        value = kept.lists[name][place] if kept and name in kept.lists else None
+        return value if isinstance(value, str | bytes) else None
+
     def _keys(self, chunk: Chunk) -> list[bytes]:
         data = (_whole(chunk) if self._stage.stream.level == "samples" else chunk.refs).tobytes()
         bounds = np.arange(len(chunk.refs) + 1) if chunk.packs is None else chunk.packs
         return [data[a:b] for a, b in pairwise((bounds * chunk.refs[:1].nbytes).tolist())]
 
-    def _known(self, chunk: Chunk) -> list[Facts | DataError]:
-        keys, rows = self._keys(chunk), chunk.lowered("rows")
-        known = [self._facts.get(key) for key in keys]
+    def _known(self, chunk: Chunk, keys: list[bytes]) -> list[Facts]:
+        known, rows = list(map(self._facts.get, keys)), chunk.lowered("rows")
         if chunk.batches is not None and self._stage.stream.level == "batches":
             # A batch at a time, since the transform may be one of whole batches.
             for at, (start, stop) in enumerate(pairwise(chunk.batches.tolist())):
@@ -177,26 +215,39 @@ class Early:
             raise DataError(f'{self._stage} gave no field "{min(lacking)}"')
         return made
 
-    def _note(self, keys: list[bytes], made: Table | DataError) -> list[Any]:
+    def _note(self, keys: list[bytes], made: Table | DataError) -> list[Facts]:
         if isinstance(made, DataError):
             if not made.transient:
-                self._facts.put(keys[0], made, 1 << 16)
-            return [made]
-        # The entry that is always there keeps a row with no facts from looking unknown.
-        known: list[Facts] = [{("row", ""): True} for _ in keys]
-        for name in made.keys() & {*self._names, "input_ids"}:
-            for what, answers in _answers(name, made[name]):
-                for facts, answer in zip(known, answers, strict=True):
-                    if answer is not ...:
-                        facts[what, name] = answer
-        for key, facts in zip(keys, known, strict=True):
-            self._facts.put(key, facts, 0)
-        spans = {n: c for n, c in made.items() if isinstance(c, Spans) and c.field.is_ragged}
-        if len(spans) == len(made) and all(c.field.dtype != "bfloat16" for c in spans.values()):
-            lists = [column.tolist() for column in spans.values()]
-            for key, row in zip(keys, zip(*lists, strict=True), strict=False):
-                self._arrays.put(key, dict(zip(made, row, strict=True)), sum(a.nbytes for a in row))
-        return known
+                self._facts.put(keys, made, 1 << 16)
+            return [(made, 0)]
+        names = made.keys() & {*self._names, "input_ids"}
+        answers = {(what, n): found for n in names for what, found in _answers(n, made[n])}
+        self._facts.put(keys, answers, 0)
+        self._keep(keys, made)
+        return list(zip(repeat(answers), range(len(keys))))
+
+    def _keep(self, keys: list[bytes], made: Table) -> None:
+        """Spare a second run: at fetch, or at least for a text that is too long to be a fact."""
+        sizes = {name: self._bytes_to_keep(column) for name, column in made.items()}
+        form = tuple((name, isinstance(column, Spans)) for name, column in made.items())
+        fit = {name: size for name, size in sizes.items() if size is not None}
+        if len(fit) < len(made):
+            form = ()
+            fit = {n: fit[n] for n in fit.keys() & self._names if isinstance(made[n], list)}
+        if fit:
+            lists = {name: list(to_list(made[name])) for name in fit}
+            self._kept.put(keys, _Results(lists, form), sum(fit.values()))
+
+    def _bytes_to_keep(self, column: Column) -> int | None:
+        """Return about how much memory a column takes, or None if it must not be kept."""
+        if isinstance(column, Spans):
+            if not column.field.is_ragged or column.field.dtype == "bfloat16":
+                return None
+            return int(column.lengths.sum()) * column.inner * CARRIERS[column.field.dtype].itemsize
+        # At fetch, a batch may be computed with other rows, such as filler.
+        if self._stage.stream.level == "batches" or not immutable(column):
+            return None
+        return size if (size := sum(map(sys.getsizeof, column))) < _MEMO_BYTES else None
 
 
 def _answers(name: str, column: Any) -> Iterator[tuple[str, list[Any]]]:

@@ -142,6 +142,8 @@ class Transform(Lookups, Demands):
         return {**super().signature(), "content": self._content}
 
     def plan(self, step: Step, count: int) -> Chunk | None:
+        if self._early:
+            self._early.begin(step.epoch)
         if self._early is None or self.context.runner.on_error == "raise":
             return super().plan(step, count)
         return plan_sound(self, step, count, self._early.faults)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import partial
 from itertools import compress, islice
 from operator import is_not, length_hint
@@ -15,7 +17,8 @@ import numpy as np
 from feedline.data.values import as_array, is_tensor
 from feedline.errors import FeedlineError
 
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_SCALARS = frozenset[type]({str, bytes, int, float, bool, type(None)})
+_IMMUTABLE = (*_SCALARS, np.number, np.bool_, Decimal, date, time, timedelta)
 _NESTING = frozenset({list, tuple, dict, OrderedDict, defaultdict})
 _MUTABLE = _NESTING - {tuple} | {bytearray, set, deque}
 # A tuple cannot be filled later, so tuples straight within tuples are copied by recursion.
@@ -29,6 +32,11 @@ def copied(value: Any, most: float = _MOST_BYTES) -> Any:
     if (kind := type(value)) in _NESTING:
         return _deep(value, partial(_shallow, most))
     return value if kind in _SCALARS else _shallow(most, value)
+
+
+def immutable(values: Iterable[Any]) -> bool:
+    """Whether nobody can change any of these, so that they need no copy."""
+    return all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, values)))
 
 
 def snapshot(value: Any) -> Any:
