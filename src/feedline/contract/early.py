@@ -149,6 +149,13 @@ class Early:
                 table[name] = Spans.of(np.concatenate(found), np.array(list(map(len, found))))
         return table or None
 
+    def offer(self, chunk: Chunk, made: Table) -> None:
+        """Take what was computed for a stage that reads whole samples, if any row is new."""
+        if self._stage.stream.level == "samples" and self._names <= made.keys():
+            keys = self._keys(chunk)
+            if not all(map(self._facts.get, keys)):
+                self._note(keys, made)
+
     def _ask(self, chunk: Chunk, what: str, name: str) -> list[Any]:
         found, rows, keys, asked = [], chunk.lowered("rows"), self._keys(chunk), (what, name)
         for at, (answers, place) in enumerate(self._known(chunk, keys)):
@@ -173,9 +180,11 @@ class Early:
         return value if isinstance(value, str | bytes) else None
 
     def _keys(self, chunk: Chunk) -> list[bytes]:
-        data = (_whole(chunk) if self._stage.stream.level == "samples" else chunk.refs).tobytes()
-        bounds = np.arange(len(chunk.refs) + 1) if chunk.packs is None else chunk.packs
-        return [data[a:b] for a, b in pairwise((bounds * chunk.refs[:1].nbytes).tolist())]
+        refs = _whole(chunk) if self._stage.stream.level == "samples" else chunk.refs
+        data, width = refs.tobytes(), refs.itemsize * refs.shape[1]
+        if chunk.packs is None:
+            return np.frombuffer(data, f"V{width}").tolist()  # type: ignore[no-any-return]
+        return [data[a:b] for a, b in pairwise((chunk.packs * width).tolist())]
 
     def _known(self, chunk: Chunk, keys: list[bytes]) -> list[Facts]:
         known, rows = list(map(self._facts.get, keys)), chunk.lowered("rows")
@@ -228,26 +237,27 @@ class Early:
 
     def _keep(self, keys: list[bytes], made: Table) -> None:
         """Spare a second run: at fetch, or at least for a text that is too long to be a fact."""
-        sizes = {name: self._bytes_to_keep(column) for name, column in made.items()}
         form = tuple((name, isinstance(column, Spans)) for name, column in made.items())
-        fit = {name: size for name, size in sizes.items() if size is not None}
-        if len(fit) < len(made):
-            form = ()
-            fit = {n: fit[n] for n in fit.keys() & self._names if isinstance(made[n], list)}
-        if fit:
-            lists = {name: list(to_list(made[name])) for name in fit}
-            self._kept.put(keys, _Results(lists, form), sum(fit.values()))
+        if not all(map(self._may_keep, made.values())):
+            asked = {n: c for n, c in made.items() if n in self._names and isinstance(c, list)}
+            form, made = (), {n: c for n, c in asked.items() if self._may_keep(c)}
+        size = sum(map(_bytes_of, made.values()))
+        # Tokens cost so much to make that they are kept whatever their size.
+        if made and (size < _MEMO_BYTES or all(isinstance(c, Spans) for c in made.values())):
+            lists = {name: list(to_list(column)) for name, column in made.items()}
+            self._kept.put(keys, _Results(lists, form), size)
 
-    def _bytes_to_keep(self, column: Column) -> int | None:
-        """Return about how much memory a column takes, or None if it must not be kept."""
+    def _may_keep(self, column: Column) -> bool:
         if isinstance(column, Spans):
-            if not column.field.is_ragged or column.field.dtype == "bfloat16":
-                return None
-            return int(column.lengths.sum()) * column.inner * CARRIERS[column.field.dtype].itemsize
+            return column.field.is_ragged and column.field.dtype != "bfloat16"
         # At fetch, a batch may be computed with other rows, such as filler.
-        if self._stage.stream.level == "batches" or not immutable(column):
-            return None
-        return size if (size := sum(map(sys.getsizeof, column))) < _MEMO_BYTES else None
+        return self._stage.stream.level != "batches" and immutable(column)
+
+
+def _bytes_of(column: Column) -> int:
+    if not isinstance(column, Spans):
+        return sum(map(sys.getsizeof, column))
+    return int(column.lengths.sum()) * column.inner * CARRIERS[column.field.dtype].itemsize
 
 
 def _answers(name: str, column: Any) -> Iterator[tuple[str, list[Any]]]:

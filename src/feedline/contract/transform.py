@@ -13,13 +13,13 @@ from feedline.contract.bad_samples import plan_sound
 from feedline.contract.declared import check_fields, conformed, is_plugin, json_safe
 from feedline.contract.early import Early, distinct
 from feedline.contract.hooks import Demands
-from feedline.contract.stage import InputConfig
+from feedline.contract.stage import InputConfig, Stage
 from feedline.contract.stalls import followed, watched
 from feedline.contract.upstream import Lookups, checked
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.data.columns import Table, unpacked
-from feedline.data.copies import collected
+from feedline.data.copies import collected, immutable
 from feedline.data.fields import ANY, Field, Fields, find
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
@@ -44,6 +44,7 @@ class Transform(Lookups, Demands):
 
     _early: Early | None = None
     _content: Any = None
+    _gave_mutable = False
 
     # What a transform provides.
 
@@ -185,6 +186,10 @@ class Transform(Lookups, Demands):
                 made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
                 # In here, since a column may be a generator that has yet to run.
                 made = checked(self, made, chunk.row_count)
+            if self.planned and not all(
+                isinstance(c, list) and immutable(c) for c in made.values()
+            ):
+                self._gave_mutable = True
             made = conformed(made, self._written) if is_plugin(self) else made
         except DataError as error:
             named = str(error).startswith(str(self))
@@ -212,6 +217,8 @@ class Transform(Lookups, Demands):
             table = self.upstream.read(chunk, wanted)
             given = table if reads is None else {n: table[n] for n in reads if n in table}
             made = self.results(chunk, given)
+            if self._early:
+                self._early.offer(chunk, made)
         if ANY not in self._written:
             made = {name: each for name, each in (table | made).items() if name not in self._gone}
         if lacking := [name for name in names or () if name not in made]:
@@ -236,6 +243,11 @@ class Transform(Lookups, Demands):
 
     def _option_naming(self, name: str) -> list[str]:
         return [key for key, value in self.config if key != "input" and value == name][:1]
+
+
+def may_refill(stage: Stage) -> bool:
+    """Whether a stage may have given a buffer, to fill it again for the next sample."""
+    return not (isinstance(stage, Transform) and stage.planned) or stage._gave_mutable
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:

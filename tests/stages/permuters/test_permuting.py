@@ -229,15 +229,40 @@ def flagged(sample):
     FLAG[0] = sample["n"] % 3 == 1
     return {"n": sample["n"], "flag": FLAG}
 
+def late(sample):
+    return flagged(sample) if sample["n"] >= 64 else {"n": sample["n"], "flag": None}
+
+def unpacked(sample):
+    return {"n": sample["n"], "flag": b"\\1" if sample["flag"][0] else None}
+
 def keep(sample):
-    return sample["flag"][0]
+    return sample["n"] % 3 == 1 if sample["flag"] is None else sample["flag"][0]
+
+SIZES = []
+
+def named(samples):
+    SIZES.append(len(samples["n"]))
+    return {"n": samples["n"], "flag": [None] * len(samples["n"])}
 """
 
 
 @pytest.mark.filterwarnings("ignore:.*forced-transform")
-def test_a_filter_function_sees_each_filling_of_a_buffer(tmp_path):
+@pytest.mark.parametrize("maps", [["flagged"], ["late"], ["flagged", "unpacked"]], ids=str)
+def test_a_filter_function_sees_each_filling_of_a_buffer(tmp_path, maps):
     code = functions(tmp_path, REFILLING)
-    stages = mapping(code, "flagged"), {"type": "filter", "fn": f"{code.__name__}:keep"}
+    stages = [mapping(code, name) for name in maps]
+    stages.append({"type": "filter", "fn": f"{code.__name__}:keep"})
     spec = chain(table(tmp_path, "rows", n=range(100)), *stages, {"type": "batch", "size": 1})
     found = run({**spec, "runner": {"workers": 0, "prefetch": 1}})
     assert [each["n"] for each in found] == [[n] for n in range(1, 100, 3)]
+
+
+@pytest.mark.filterwarnings("ignore:.*forced-transform")
+def test_a_map_of_plain_values_makes_samples_together_for_a_filter_function_and_its_batch(tmp_path):
+    code = functions(tmp_path, REFILLING)
+    keeps = {"type": "filter", "fn": f"{code.__name__}:keep"}
+    stages = mapping(code, "named", batched=True), keeps, {"type": "batch", "size": 50}
+    found = run(chain(table(tmp_path, "rows", n=range(1000)), *stages))
+    assert [n for each in found for n in each["n"]] == list(range(1, 1000, 3))
+    # A few are tested twice, where one call of the plan ends and the next begins.
+    assert sum(code.SIZES) < 1050 and len(code.SIZES) < 100

@@ -30,6 +30,7 @@ from feedline.contract.order import feeding
 from feedline.contract.rounded import ROUNDED, OnceRounded
 from feedline.contract.sieving import sieve
 from feedline.contract.stalls import followed, watched
+from feedline.contract.transform import may_refill
 from feedline.data import columns
 from feedline.data.copies import copied
 from feedline.data.fields import ANY, Field, find
@@ -131,7 +132,8 @@ class Filter(Lookups, OnceRounded):
     def open(self) -> None:
         if self.config.fn is not None:
             self._function = imported(self, self.config.fn, "fn")
-            self._at_once = 1 if any(map(_may_refill, feeding(self))) else _READ_AT_ONCE
+            self._makers = [each for each in feeding(self) if _runs_users_code(each)]
+            self._together = not self._makers
         if self._where:
             self._where.open()
         if self.config.exclude is not None:
@@ -276,8 +278,16 @@ class Filter(Lookups, OnceRounded):
             raise DataError(f'{self} cannot compare "{name}" with bounds: {error}') from None
 
     def _runs(self, chunk: Chunk) -> Iterator[tuple[int, Chunk, list[dict[str, Any]] | DataError]]:
-        for first in range(0, len(chunk), self._at_once):
-            yield from bisected(self._samples, chunk[first : first + self._at_once], first)
+        """Read samples together, unless users' code may have put them all in one buffer."""
+        for first in range(0, len(chunk), _READ_AT_ONCE):
+            part = chunk[first : first + _READ_AT_ONCE]
+            runs = list(bisected(self._samples, part, first)) if self._together else []
+            if runs and not any(map(may_refill, self._makers)):
+                yield from runs
+                continue
+            for at in range(len(part)):
+                yield from bisected(self._samples, part[at : at + 1], first + at)
+            self._together = not any(map(may_refill, self._makers))
 
     def _samples(self, chunk: Chunk) -> list[dict[str, Any]]:
         table = {name: columns.to_list(it) for name, it in self.upstream.read(chunk, None).items()}
@@ -296,8 +306,8 @@ class Filter(Lookups, OnceRounded):
         raise self.fault("bad-import", message, "use a plain def that returns True or False", "fn")
 
 
-def _may_refill(stage: Stage) -> bool:
-    """Whether users' code makes its samples one by one, perhaps all in the same buffer."""
+def _runs_users_code(stage: Stage) -> bool:
+    """Whether users' code makes its samples one by one."""
     return stage.type_name in ("python", "map") or (is_plugin(stage) and hasattr(stage, "apply"))
 
 
