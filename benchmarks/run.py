@@ -22,6 +22,7 @@ ON_REQUEST += (
     "where",
     "dataset",
     "chats",
+    "cleaning",
 )
 EXPORT_TARGET = 0.85
 

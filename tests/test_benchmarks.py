@@ -61,14 +61,14 @@ def test_each_workload_runs_beside_its_baseline_and_is_drawn(trial, script, tmp_
 @pytest.mark.slow
 def test_the_other_commands_add_to_the_same_results(trial):
     trial("run.py", "--growth", "rows", "ranks", "files")
-    trial("run.py", "busy", "many_ranks", "balance", "dataset", "chats")
+    trial("run.py", "busy", "many_ranks", "balance", "dataset", "chats", "cleaning")
     sections = trial("gpu.py", "--device=cpu", "arrays", "rows", "training")
     balanced = ["without balance", "balance", "balance in lanes"]
     datasets = ["dataset of arrays", "dataset of tensors"]
-    chats = ["chats", "chats after gc.freeze()"]
+    texts = ["chats", "chats after gc.freeze()", "cleaning, min", "cleaning, fn"]
     assert {name: list(section["rows"]) for name, section in sections.items()} == {
         "growth": ["rows x10", "one rank of 256", "16 files"],
-        "cpu": ["busy tokens", "busy rows", "many ranks", *balanced, *datasets, *chats],
+        "cpu": ["busy tokens", "busy rows", "many ranks", *balanced, *datasets, *texts],
         "gpu-logic-on-cpu": ["GPU arrays", "GPU rows", "GPU training"],
     }
 

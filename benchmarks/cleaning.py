@@ -1,0 +1,54 @@
+"""Documents streamed from Parquet, stripped by a function and then filtered by their length."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from corpora import made
+from timing import Settings, race, row
+
+ROWS, BATCH, LEAST = 100_000, 256, 500
+TESTS = {"min": {"field": "text", "min": LEAST}, "fn": {"fn": "cleaning:is_long"}}
+
+
+def clean(sample):
+    return {"text": sample["text"].strip()}
+
+
+def is_long(sample):
+    return len(sample["text"]) >= LEAST
+
+
+def count(batch):
+    return len(batch["text"])
+
+
+def path(scale):
+    def write(folder, rng):
+        sizes = rng.integers(10, 400, Settings(scale).steps(ROWS)).tolist()
+        texts = [f" {at} " + "word " * size for at, size in enumerate(sizes)]
+        pq.write_table(pa.table({"text": texts}), folder / "text.parquet", row_group_size=2000)
+
+    return made("cleaning", scale, write) / "text.parquet"
+
+
+def loop(file):
+    kept = []
+    while True:
+        for part in pq.ParquetFile(file).iter_batches(BATCH):
+            kept += filter(is_long, map(clean, part.to_pylist()))
+            if len(kept) >= BATCH:
+                yield {"text": [sample["text"] for sample in kept[:BATCH]]}
+                del kept[:BATCH]
+
+
+def measure(settings):
+    file = path(settings.scale)
+    for name, test in TESTS.items():
+        stages = {
+            "rows": {"type": "parquet", "path": str(file), "stream": True},
+            "clean": {"type": "map", "input": "rows", "fn": "cleaning:clean"},
+            "long": {"type": "filter", "input": "clean", **test},
+            "all": {"type": "batch", "input": "long", "size": BATCH},
+        }
+        spec = {"stages": stages, "ignore": ["forced-transform"]}
+        found = race(spec, loop(file), count, settings)
+        yield row(f"cleaning, {name}", "samples/s", "the same functions in a loop", found)
