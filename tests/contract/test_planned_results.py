@@ -14,13 +14,14 @@ import feedline
 pytestmark = pytest.mark.filterwarnings("ignore:.*forced-transform")
 
 SOURCE = """
-import datetime, weakref
+import collections, datetime, weakref
 
 CALLS, PREFIX, ALIVE = [], [""], []
 
 def clean(sample, extra=None):
     CALLS.append(sample["n"])
     extras = {"date": datetime.date(2020, 1, 1 + sample["n"] % 28), "list": [str(sample["n"])]}
+    extras["own list"] = collections.UserList(extras["list"])
     text = sample["text"] and PREFIX[0] + sample["text"].strip()
     return {"n": sample["n"], "text": text, "extra": extras.get(extra)}
 
@@ -28,8 +29,8 @@ def clean_all(samples):
     found = [clean({"n": n, "text": text}) for n, text in zip(samples["n"], samples["text"])]
     return {name: [each[name] for each in found] for name in found[0]}
 
-def sometimes(sample):
-    return clean(sample, "list" if sample["n"] % 300 == 299 else None)
+def sometimes(sample, extra):
+    return clean(sample, extra if sample["n"] % 300 == 299 else None)
 
 class Text(str):
     pass
@@ -93,16 +94,19 @@ def test_dates_and_nulls_are_delivered_as_they_were_returned(tmp_path, code):
     assert len(code.CALLS) == 700
 
 
-def test_what_can_be_changed_is_made_again_for_its_batch_alone(tmp_path, code):
+@pytest.mark.parametrize(("extra", "again"), [("list", False), ("own list", True)])
+def test_what_cannot_be_copied_is_made_again_for_its_batch_alone(tmp_path, code, extra, again):
     test, holds = TESTS[2]
-    found = run(spec_of(tmp_path, mapping(code, "clean", args={"extra": "list"}), test))
+    found = run(spec_of(tmp_path, mapping(code, "clean", args={"extra": extra}), test))
     assert pairs_of(found) == cleaned(holds)
     assert column(found, "extra") == [[str(n)] for n, _ in cleaned(holds)]
-    assert Counter(code.CALLS) == Counter([*range(700), *column(found, "n")])
+    assert Counter(code.CALLS) == Counter([*range(700), *column(found, "n") * again])
 
 
-def test_kept_rows_and_others_may_meet_in_a_batch(tmp_path, code):
-    found = run(spec_of(tmp_path, mapping(code, "sometimes"), {"where": "n >= 0"}))
+@pytest.mark.parametrize("extra", ["list", "own list"])
+def test_kept_rows_and_others_may_meet_in_a_batch(tmp_path, code, extra):
+    step = mapping(code, "sometimes", args={"extra": extra})
+    found = run(spec_of(tmp_path, step, {"where": "n >= 0"}))
     assert pairs_of(found) == cleaned()
     assert column(found, "extra") == [[str(n)] if n % 300 == 299 else None for n in range(700)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property, partial
@@ -21,6 +21,7 @@ from feedline.data.columns import CARRIERS, Column, Spans, Table, to_list
 from feedline.data.copies import immutable
 from feedline.data.fields import ANY
 from feedline.data.offsets import Array, Ints
+from feedline.data.pickled import frozen, thawed
 from feedline.data.values import EXACT, keys_of, sizes_of
 from feedline.errors import DataError
 from feedline.plan.snapshots import Epoch
@@ -44,6 +45,11 @@ class _Results(NamedTuple):
     lists: dict[str, list[Any]]
     form: tuple[tuple[str, bool], ...]
     """Each field, and whether it holds sequences. Empty unless all fields are kept."""
+    frozen: Collection[str]
+    """The fields that are kept as bytes, so that each reader gets values of its own."""
+
+    def value(self, name: str, place: int) -> Any:
+        return thawed(self.lists[name][place]) if name in self.frozen else self.lists[name][place]
 
 
 def distinct(samples: Chunk) -> tuple[Chunk, Ints]:
@@ -92,6 +98,9 @@ class _Memo:
 
 class Early:
     """Answers the plan's questions about computed fields, and remembers recent answers."""
+
+    shares = False
+    """Whether any result was a refilled buffer, or may be one and is too large or odd to copy."""
 
     def __init__(self, stage: Stage, compute: Callable[[Chunk], Table], names: set[str]) -> None:
         self._stage, self._compute, self._names = stage, compute, names - {ANY}
@@ -144,7 +153,7 @@ class Early:
             return None
         table: Table = {}
         for name, sequences in forms.pop():
-            table[name] = found = [kept.lists[name][at] for kept, at in rows]
+            table[name] = found = [kept.value(name, at) for kept, at in rows]
             if sequences:
                 table[name] = Spans.of(np.concatenate(found), np.array(list(map(len, found))))
         return table or None
@@ -164,8 +173,8 @@ class Early:
                     raise answers.reworded(str(answers)) from answers.__cause__
                 if asked in answers and (answer := answers[asked][place]) is not ...:
                     found.append(answer)
-                elif what == "value" and (text := self._text(keys[at], name)):
-                    found.append(text)
+                elif what == "value" and (kept := self._value(keys[at], name)) is not ...:
+                    found.append(kept)
                 else:
                     column = self._stage.read(rows[at : at + 1], [name])[name]
                     answer = sizes_of(column, name) if what == "size" else keys_of(column)
@@ -174,10 +183,12 @@ class Early:
                 raise blamed(self._stage, rows[at : at + 1], error) from error.__cause__
         return found
 
-    def _text(self, key: bytes, name: str) -> str | bytes | None:
+    def _value(self, key: bytes, name: str) -> Any:
+        """Return a value that was too large to be a fact, or `...` if it was not kept."""
         kept, place = self._kept.get(key) or (None, 0)
-        value = kept.lists[name][place] if kept and name in kept.lists else None
-        return value if isinstance(value, str | bytes) else None
+        if not (kept and name in kept.lists) or (name, True) in kept.form:
+            return ...
+        return kept.value(name, place)
 
     def _keys(self, chunk: Chunk) -> list[bytes]:
         refs = _whole(chunk) if self._stage.stream.level == "samples" else chunk.refs
@@ -236,22 +247,37 @@ class Early:
         return list(zip(repeat(answers), range(len(keys))))
 
     def _keep(self, keys: list[bytes], made: Table) -> None:
-        """Spare a second run: at fetch, or at least for a text that is too long to be a fact."""
+        """Spare a second run: at fetch, or at least for a value that is too large to be a fact."""
         form = tuple((name, isinstance(column, Spans)) for name, column in made.items())
-        if not all(map(self._may_keep, made.values())):
-            asked = {n: c for n, c in made.items() if n in self._names and isinstance(c, list)}
-            form, made = (), {n: c for n, c in asked.items() if self._may_keep(c)}
-        size = sum(map(_bytes_of, made.values()))
+        kept = {name: column for name, column in made.items() if self._may_keep(column)}
+        as_bytes = {}
+        for name, column in made.items():
+            if isinstance(column, Spans):
+                self.shares |= bool(column.field.shape)
+            elif name not in kept:
+                if self.shares or self._by_batch or not (found := frozen(column)):
+                    self.shares = True
+                else:
+                    as_bytes[name] = found
+        kept |= as_bytes
+        if len(kept) < len(made):
+            kept = {n: c for n, c in kept.items() if n in self._names and isinstance(c, list)}
+            form = ()
+        size = sum(map(_bytes_of, kept.values()))
         # Tokens cost so much to make that they are kept whatever their size.
-        if made and (size < _MEMO_BYTES or all(isinstance(c, Spans) for c in made.values())):
-            lists = {name: list(to_list(column)) for name, column in made.items()}
-            self._kept.put(keys, _Results(lists, form), size)
+        if kept and (size < _MEMO_BYTES or all(isinstance(c, Spans) for c in kept.values())):
+            lists = {name: list(to_list(column)) for name, column in kept.items()}
+            self._kept.put(keys, _Results(lists, form, set(as_bytes)), size)
 
     def _may_keep(self, column: Column) -> bool:
         if isinstance(column, Spans):
             return column.field.is_ragged and column.field.dtype != "bfloat16"
-        # At fetch, a batch may be computed with other rows, such as filler.
-        return self._stage.stream.level != "batches" and immutable(column)
+        return not self._by_batch and immutable(column)
+
+    @property
+    def _by_batch(self) -> bool:
+        """At fetch, a batch may be computed with other rows, such as filler."""
+        return self._stage.stream.level == "batches"
 
 
 def _bytes_of(column: Column) -> int:

@@ -19,7 +19,7 @@ from feedline.contract.upstream import Lookups, checked
 from feedline.data import columns, samples
 from feedline.data.chunk import LENGTH, START, WHOLE, Chunk
 from feedline.data.columns import Table, unpacked
-from feedline.data.copies import collected, immutable
+from feedline.data.copies import RefillError, collected
 from feedline.data.fields import ANY, Field, Fields, find
 from feedline.data.offsets import Array, Ints
 from feedline.data.stream import Stream
@@ -44,7 +44,6 @@ class Transform(Lookups, Demands):
 
     _early: Early | None = None
     _content: Any = None
-    _gave_mutable = False
 
     # What a transform provides.
 
@@ -73,7 +72,7 @@ class Transform(Lookups, Demands):
             return samples.checked(self.apply(sample, **rng))
 
         given = followed(samples.of(table, chunk.row_count))
-        return samples.table(collected(applied, given, str(self)))
+        return samples.table(collected(applied, given, str(self), copy=not may_refill(self)))
 
     @property
     def random(self) -> bool:
@@ -186,15 +185,13 @@ class Transform(Lookups, Demands):
                 made = self.compute({n: unpacked(each) for n, each in given.items()}, chunk)
                 # In here, since a column may be a generator that has yet to run.
                 made = checked(self, made, chunk.row_count)
-            if self.planned and not all(
-                isinstance(c, list) and immutable(c) for c in made.values()
-            ):
-                self._gave_mutable = True
             made = conformed(made, self._written) if is_plugin(self) else made
         except DataError as error:
             named = str(error).startswith(str(self))
             raise error.reworded(str(error) if named else f"{self}: {error}") from error.__cause__
-        except FeedlineError:
+        except FeedlineError as error:
+            if self._early and isinstance(error, RefillError):
+                self._early.shares = True
             raise
         except Exception as error:
             raise DataError(f"{self} raised {type(error).__name__}: {error}") from error
@@ -246,8 +243,8 @@ class Transform(Lookups, Demands):
 
 
 def may_refill(stage: Stage) -> bool:
-    """Whether a stage may have given a buffer, to fill it again for the next sample."""
-    return not (isinstance(stage, Transform) and stage.planned) or stage._gave_mutable
+    """Whether a stage may hand on a buffer that it fills again. If not, it copies each result."""
+    return not (isinstance(stage, Transform) and stage._early) or stage._early.shares
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:

@@ -17,8 +17,9 @@ import numpy as np
 from feedline.data.values import as_array, is_tensor
 from feedline.errors import FeedlineError
 
-_SCALARS = frozenset[type]({str, bytes, int, float, bool, type(None)})
-_IMMUTABLE = (*_SCALARS, np.number, np.bool_, Decimal, date, time, timedelta)
+_NUMPY = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
+_SCALARS = frozenset[type]({str, bytes, int, float, bool, type(None), *_NUMPY})
+_IMMUTABLE = (*_SCALARS, np.number, Decimal, date, time, timedelta)
 _NESTING = frozenset({list, tuple, dict, OrderedDict, defaultdict})
 _MUTABLE = _NESTING - {tuple} | {bytearray, set, deque}
 # A tuple cannot be filled later, so tuples straight within tuples are copied by recursion.
@@ -27,9 +28,16 @@ _MOST_TUPLES = 100
 _MOST_BYTES = 4 << 20
 
 
+class RefillError(FeedlineError):
+    """Not a `DataError`: no one sample is to blame, so none may be skipped for it."""
+
+
 def copied(value: Any, most: float = _MOST_BYTES) -> Any:
     """Copy Python's own containers, and the arrays and tensors of up to `most` bytes in them."""
     if (kind := type(value)) in _NESTING:
+        # A flat sample is the most common, and spares the walk.
+        if kind is dict and _SCALARS.issuperset(map(type, value.values())):
+            return value.copy()
         return _deep(value, partial(_shallow, most))
     return value if kind in _SCALARS else _shallow(most, value)
 
@@ -145,28 +153,32 @@ def collected(
     maker: str,
     names: Collection[str] | None = None,
     batched: bool = False,
+    copy: bool = False,
 ) -> list[dict[str, Any]]:
     """Call `make` on each item, and refuse the results if later calls changed the first sample.
 
     That finds a buffer that is filled again, at the cost of one copy and not of one for each.
+    `copy` takes one of each as well. A buffer is still refused, since threads would race for it.
     """
     # Not `map`, which would take a StopIteration in users' code for the end.
     items = iter(items)
     found = [make(each) for each in islice(items, 1)]
     if not (found and length_hint(items, 1)):
-        return found
+        return list(map(copied, found)) if copy else found
     first = {
         name: value[:1] if batched else value
         for name, value in found[0].items()
         if names is None or name in names
     }
     before = copied(first)
-    found += [make(each) for each in items]
+    if copy:
+        found = [copied(found[0]), *[copied(make(each)) for each in items]]
+    else:
+        found += [make(each) for each in items]
     for name, value in first.items():
         with suppress(RuntimeError, TypeError, ValueError):  # It cannot be compared.
             if not same(before[name], value):
-                # Not a DataError: no one sample is to blame, so none may be skipped for it.
-                raise FeedlineError(
+                raise RefillError(
                     f'{maker} changed the "{name}" of one sample while it made the next ones. '
                     "It fills the same array, list or dict again: return a copy."
                 )

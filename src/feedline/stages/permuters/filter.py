@@ -32,7 +32,7 @@ from feedline.contract.sieving import sieve
 from feedline.contract.stalls import followed, watched
 from feedline.contract.transform import may_refill
 from feedline.data import columns
-from feedline.data.copies import copied
+from feedline.data.copies import RefillError, copied
 from feedline.data.fields import ANY, Field, find
 from feedline.data.offsets import Array, Mask
 from feedline.data.values import EXACT, as_named, is_tensor
@@ -281,7 +281,10 @@ class Filter(Lookups, OnceRounded):
         """Read samples together, unless users' code may have put them all in one buffer."""
         for first in range(0, len(chunk), _READ_AT_ONCE):
             part = chunk[first : first + _READ_AT_ONCE]
-            runs = list(bisected(self._samples, part, first)) if self._together else []
+            try:
+                runs = list(bisected(self._samples, part, first)) if self._together else []
+            except RefillError:
+                runs = []
             if runs and not any(map(may_refill, self._makers)):
                 yield from runs
                 continue

@@ -32,8 +32,8 @@ class Call:
     folder: Path
     seed_globals: bool = False
 
-    def __call__(self, tasks: Iterable[tuple[Values, int]]) -> list[Values]:
-        return collected(self._once, tasks, self.target, batched=self.batched)
+    def __call__(self, tasks: Iterable[tuple[Values, int]], copy: bool) -> list[Values]:
+        return collected(self._once, tasks, self.target, batched=self.batched, copy=copy)
 
     def _once(self, task: tuple[Values, int]) -> Values:
         if self.function is None:

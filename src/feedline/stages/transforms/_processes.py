@@ -6,7 +6,6 @@ from a daemon process, and from a script with no main guard, and no thread's loc
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import signal
@@ -23,7 +22,7 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from feedline.data.values import is_tensor
+from feedline.data.pickled import pickled
 from feedline.errors import DataError, FeedlineError
 
 _START = (
@@ -37,25 +36,8 @@ class WorkerError(FeedlineError):
     """The workers cannot run at all, so no sample is to blame."""
 
 
-class _Pickler(pickle.Pickler):
-    """Not that of multiprocessing, which would send tensors through shared memory."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if not (is_tensor(value) and type(value) is (torch := sys.modules["torch"]).Tensor):
-            return NotImplemented
-        # A tensor's own pickle is slow, and holds all the memory that it is a view of.
-        with suppress(RuntimeError, TypeError):
-            return torch.from_numpy, (value.numpy(),)
-        return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
-
-
-def _pickled(value: Any) -> memoryview:
-    _Pickler(out := io.BytesIO(), 5).dump(value)
-    return out.getbuffer()
-
-
 class _Worker:
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.line, theirs = Pipe()
         # Holds the number of the task at hand, which a stuck worker could not send.
         self.note = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -85,15 +67,15 @@ class _Worker:
 class Pool:
     """Shared by the fetching threads. Workers start on first use, and again after `close`."""
 
-    def __init__(self, size: int, function: Callable[[Any], Any]) -> None:
+    def __init__(self, size: int, function: Callable[..., Any]) -> None:
         self._size, self._function = size, function
         self._workers: list[_Worker] = []
         self._adopt()
 
     def map(
-        self, tasks: Sequence[Any], follow: Callable[[Callable[[], Any], int], None]
+        self, tasks: Sequence[Any], follow: Callable[[Callable[[], Any], int], None], *args: Any
     ) -> list[Any]:
-        """Give the function a run of the tasks in each free worker, and join what it returns.
+        """Give the function a run of the tasks and `args` in each free worker; join its results.
 
         `follow` is told how to see which task it waits for.
         """
@@ -106,7 +88,7 @@ class Pool:
         try:
             for at, worker in enumerate(workers):
                 with suppress(OSError):
-                    worker.line.send_bytes(_pickled(tasks[at * size : (at + 1) * size]))
+                    worker.line.send_bytes(pickled((tasks[at * size : (at + 1) * size], args)))
             replies = []
             for at, worker in enumerate(workers):
                 follow(partial(worker.position, at * size), len(tasks))
@@ -184,14 +166,15 @@ def serve(line: Connection, parent: int, note: int) -> None:
             line.send_bytes(_answer(function, line.recv_bytes(), note))
 
 
-def _answer(function: Callable[[Any], Any], tasks: bytes, note: int) -> bytes | memoryview:
-    def noted() -> Iterator[Any]:
-        for at, task in enumerate(pickle.loads(tasks)):
+def _answer(function: Callable[..., Any], request: bytes, note: int) -> bytes | memoryview:
+    def noted(tasks: Sequence[Any]) -> Iterator[Any]:
+        for at, task in enumerate(tasks):
             os.pwrite(note, at.to_bytes(8), 0)
             yield task
 
     try:
-        return _pickled(function(noted()))
+        tasks, args = pickle.loads(request)
+        return pickled(function(noted(tasks), *args))
     except Exception as error:
         where = "".join(traceback.format_tb(error.__traceback__))
         try:

@@ -10,7 +10,7 @@ import pydantic
 from feedline.contract import Chunk, Natural, Target, Transform, register
 from feedline.contract.options import imported
 from feedline.contract.stalls import follow, followed
-from feedline.contract.transform import takes_rng
+from feedline.contract.transform import may_refill, takes_rng
 from feedline.data import samples
 from feedline.data.columns import Table
 from feedline.stages.transforms._calls import Call, Values
@@ -115,7 +115,8 @@ class Map(Transform):
             ]
         else:
             tasks = list(zip(samples.of(table, count), seeds, strict=True))
-        found = self._pool.map(tasks, follow) if self._pool else self._call(followed(tasks))
+        copy, pool = not may_refill(self), self._pool
+        found = pool.map(tasks, follow, copy) if pool else self._call(followed(tasks), copy)
         made = samples.table(found)
         if self.config.batched:
             return {name: [v for part in parts for v in part] for name, parts in made.items()}  # type: ignore[union-attr]
