@@ -1,4 +1,4 @@
-"""Documents streamed from Parquet, stripped by a function and then filtered by their length."""
+"""Documents streamed from Parquet, changed by a function and then filtered by their length."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -6,7 +6,6 @@ from corpora import made
 from timing import Settings, race, row
 
 ROWS, BATCH, LEAST = 100_000, 256, 500
-TESTS = {"min": {"field": "text", "min": LEAST}, "fn": {"fn": "cleaning:is_long"}}
 
 
 def clean(sample):
@@ -15,6 +14,22 @@ def clean(sample):
 
 def is_long(sample):
     return len(sample["text"]) >= LEAST
+
+
+def to_chat(sample):
+    question = {"role": "user", "content": sample["text"][:50]}
+    return {"text": [question, {"role": "assistant", "content": sample["text"]}]}
+
+
+def has_long_answer(sample):
+    return len(sample["text"][-1]["content"]) >= LEAST
+
+
+CASES = {
+    "min": (clean, is_long, {"field": "text", "min": LEAST}),
+    "fn": (clean, is_long, {"fn": "cleaning:is_long"}),
+    "messages": (to_chat, has_long_answer, {"fn": "cleaning:has_long_answer"}),
+}
 
 
 def count(batch):
@@ -30,11 +45,11 @@ def path(scale):
     return made("cleaning", scale, write) / "text.parquet"
 
 
-def loop(file):
+def loop(file, change, keep):
     kept = []
     while True:
         for part in pq.ParquetFile(file).iter_batches(BATCH):
-            kept += filter(is_long, map(clean, part.to_pylist()))
+            kept += filter(keep, map(change, part.to_pylist()))
             if len(kept) >= BATCH:
                 yield {"text": [sample["text"] for sample in kept[:BATCH]]}
                 del kept[:BATCH]
@@ -42,13 +57,13 @@ def loop(file):
 
 def measure(settings):
     file = path(settings.scale)
-    for name, test in TESTS.items():
+    for name, (change, keep, test) in CASES.items():
         stages = {
             "rows": {"type": "parquet", "path": str(file), "stream": True},
-            "clean": {"type": "map", "input": "rows", "fn": "cleaning:clean"},
+            "clean": {"type": "map", "input": "rows", "fn": f"cleaning:{change.__name__}"},
             "long": {"type": "filter", "input": "clean", **test},
             "all": {"type": "batch", "input": "long", "size": BATCH},
         }
         spec = {"stages": stages, "ignore": ["forced-transform"]}
-        found = race(spec, loop(file), count, settings)
+        found = race(spec, loop(file, change, keep), count, settings)
         yield row(f"cleaning, {name}", "samples/s", "the same functions in a loop", found)

@@ -65,7 +65,13 @@ def test_the_other_commands_add_to_the_same_results(trial):
     sections = trial("gpu.py", "--device=cpu", "arrays", "rows", "training")
     balanced = ["without balance", "balance", "balance in lanes"]
     datasets = ["dataset of arrays", "dataset of tensors"]
-    texts = ["chats", "chats after gc.freeze()", "cleaning, min", "cleaning, fn"]
+    texts = [
+        "chats",
+        "chats after gc.freeze()",
+        "cleaning, min",
+        "cleaning, fn",
+        "cleaning, messages",
+    ]
     assert {name: list(section["rows"]) for name, section in sections.items()} == {
         "growth": ["rows x10", "one rank of 256", "16 files"],
         "cpu": ["busy tokens", "busy rows", "many ranks", *balanced, *datasets, *texts],
