@@ -32,7 +32,7 @@ ODD = {
     "large": lambda n: [np.full(1 << 15, n)] * (n % 5),
     "late": lambda n: [n if n < 150 else np.float32(n)] * (n % 5),
 }
-CALLS = []
+CALLS, SEEN = [], []
 
 def make(sample, kind):
     CALLS.append(n := sample["n"])
@@ -68,6 +68,13 @@ def is_third(sample):
 
 def returns(sample):
     return refill({"n": int(0 < sample["n"] % 32 < 31)}, "array") | {"n": sample["n"]}
+
+def scores_late(sample):
+    return refill(sample, "read-only") | ({"score": 1} if sample["n"] >= 96 else {})
+
+def is_late(sample):
+    SEEN.append((sample["n"], int(sample["v"][0])))
+    return sample["n"] >= 96
 
 def is_set(sample):
     return sample["v"][0]
@@ -151,3 +158,11 @@ def test_a_filter_function_sees_each_filling_of_a_buffer(code, rows, kind, proce
     stages = refills, keeping(code, "is_third")
     loader = feedline.load(chain(rows, *stages, batch(1), runner={"workers": 0, "prefetch": 1}))
     assert [int(each["n"][0]) for each in loader] == list(range(1, 200, 3))
+
+
+def test_each_filling_is_seen_in_samples_that_lack_what_a_later_stage_asks_for(code, rows):
+    scored = {"type": "filter", "field": "score", "min": 1}
+    stages = mapping(code, "scores_late"), keeping(code, "is_late"), scored, batch(1)
+    loader = feedline.load(chain(rows, *stages, runner={"workers": 0, "prefetch": 1}))
+    assert [int(each["n"][0]) for each in loader] == list(range(96, 200))
+    assert set(code.SEEN) == {(n, n) for n in range(200)}

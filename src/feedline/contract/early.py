@@ -160,10 +160,15 @@ class Early:
 
     def offer(self, chunk: Chunk, made: Table) -> None:
         """Take what was computed for a stage that reads whole samples, if any row is new."""
-        if self._stage.stream.level == "samples" and self._names <= made.keys():
+        if self._stage.stream.level != "samples":
+            return
+        if self._names <= made.keys():
             keys = self._keys(chunk)
             if not all(map(self._facts.get, keys)):
                 self._note(keys, made)
+        elif not all(map(self._may_keep, made.values())):
+            # Not kept, so nothing else looks at whether these could be copied.
+            self.shares = True
 
     def _ask(self, chunk: Chunk, what: str, name: str) -> list[Any]:
         found, rows, keys, asked = [], chunk.lowered("rows"), self._keys(chunk), (what, name)
