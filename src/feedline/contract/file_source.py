@@ -210,7 +210,7 @@ class FileSource(BlockSource):
         if 2 * state["left"] <= len(current.rows):
             walk.read_ahead(state["round"], current)
         if bad[:1].any():
-            block, inside = self._block(chunk)
+            block, inside = self._block(current, chunk.row)
             skip_or_raise(self, chunk, DataError(block.bad[int(inside[0])]))
             step.drop("bad", chunk, 0)
             return Chunk.empty()
@@ -314,17 +314,20 @@ class FileSource(BlockSource):
 
     def _split(self, chunk: Chunk) -> tuple[list[tuple[Block, Ints]], Ints | None]:
         """Split samples by block, as `partition` does."""
+        from feedline.kernels.grouping import numbered
+
         if not len(chunk):
             return [], None
+        held = chunk.extras[HELD]
         # The bytes of an array of objects are their addresses.
-        held = np.frombuffer(chunk.extras[HELD].tobytes(), np.intp)
-        keys = np.unique(held, return_inverse=True)[1] * _MOST_FILES + (chunk.row >> FILE_SHIFT)
-        parts, places = partition(chunk, np.unique(keys, return_inverse=True)[1])
-        return [self._block(part) for _, part in parts], places
+        addresses = np.frombuffer(held.tobytes(), np.intp).astype(np.int64)
+        groups, firsts = numbered(addresses, chunk.row >> FILE_SHIFT)
+        parts, places = partition(Chunk(chunk.refs), groups)
+        return [self._block(held[firsts[at]], part.row) for at, part in parts], places
 
-    def _block(self, chunk: Chunk) -> tuple[Block, Ints]:
+    def _block(self, held: Round | Saved, rows: Ints) -> tuple[Block, Ints]:
         """Return the one block that holds these samples, and their rows in it."""
-        held, first, rows = chunk.extras[HELD][0], int(chunk.row[0]), chunk.row % BY_BYTE
+        first, rows = int(rows[0]), rows & (BY_BYTE - 1)
         file = first >> FILE_SHIFT
         block = self._recalled(held, file) if isinstance(held, Saved) else held.files[file].block
         if first & BY_BYTE and block.starts is not None:

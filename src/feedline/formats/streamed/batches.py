@@ -97,7 +97,8 @@ def _sizes(values: Any) -> Ints:
         if _is_number(inner.type) and not inner.null_count:
             return lengths * int(inner.type.bit_width // 8)
         return np.diff(offsets.from_sizes(_sizes(inner))[offsets.from_sizes(lengths)])
-    return np.where(_nulls(values), 0, values.type.bit_width // 8 if _is_number(values.type) else 8)
+    size = values.type.bit_width // 8 if _is_number(values.type) else 8
+    return np.where(_nulls(values), 0, size) if values.null_count else np.full(len(values), size)
 
 
 def _content(values: Any) -> Iterator[Any]:
