@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from decimal import Decimal
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise, repeat
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -77,12 +77,16 @@ class _Memo:
         self._size = 0
         self._lock = new_lock()
 
-    def get(self, key: bytes) -> Any:
-        """Return what was put for a row, and the row's place in that; or None."""
+    def get(self, keys: list[bytes]) -> list[Any]:
+        """Return for each row what was put for it, and the row's place in that; or None."""
+        found: list[Any] = [None] * len(keys)
         for entries, runs in self._generations:
-            if (entry := entries.get(key)) is not None:
-                return runs[entry >> 32], entry & 0xFFFFFFFF
-        return None
+            if None in found:
+                found = [
+                    newer if newer or entry is None else (runs[entry >> 32], entry & 0xFFFFFFFF)
+                    for newer, entry in zip(found, map(entries.get, keys), strict=True)
+                ]
+        return found
 
     def put(self, keys: list[bytes], run: Any, size: int) -> None:
         size += _ENTRY_BYTES * len(keys)
@@ -148,7 +152,7 @@ class Early:
 
     def recall(self, chunk: Chunk) -> Table | None:
         """Return the results of these rows, if planning left all of them here."""
-        rows = list(map(self._kept.get, self._keys(chunk)))
+        rows = self._kept.get(self._keys(chunk))
         if None in rows or len(forms := {kept.form for kept, _ in rows}) != 1:
             return None
         table: Table = {}
@@ -164,7 +168,7 @@ class Early:
             return
         if self._names <= made.keys():
             keys = self._keys(chunk)
-            if not all(map(self._facts.get, keys)):
+            if None in self._facts.get(keys):
                 self._note(keys, made)
         elif not all(map(self._may_keep, made.values())):
             # Not kept, so nothing else looks at whether these could be copied.
@@ -172,13 +176,14 @@ class Early:
 
     def _ask(self, chunk: Chunk, what: str, name: str) -> list[Any]:
         found, rows, keys, asked = [], chunk.lowered("rows"), self._keys(chunk), (what, name)
+        large = cache(partial(self._values, keys, name))
         for at, (answers, place) in enumerate(self._known(chunk, keys)):
             try:
                 if isinstance(answers, DataError):
                     raise answers.reworded(str(answers)) from answers.__cause__
                 if asked in answers and (answer := answers[asked][place]) is not ...:
                     found.append(answer)
-                elif what == "value" and (kept := self._value(keys[at], name)) is not ...:
+                elif what == "value" and (kept := large()[at]) is not ...:
                     found.append(kept)
                 else:
                     column = self._stage.read(rows[at : at + 1], [name])[name]
@@ -188,12 +193,14 @@ class Early:
                 raise blamed(self._stage, rows[at : at + 1], error) from error.__cause__
         return found
 
-    def _value(self, key: bytes, name: str) -> Any:
-        """Return a value that was too large to be a fact, or `...` if it was not kept."""
-        kept, place = self._kept.get(key) or (None, 0)
-        if not (kept and name in kept.lists) or (name, True) in kept.form:
-            return ...
-        return kept.value(name, place)
+    def _values(self, keys: list[bytes], name: str) -> list[Any]:
+        """Return the kept values, which may be too large to be facts; `...` where there is none."""
+        return [
+            it[0].value(name, it[1])
+            if it and name in it[0].lists and (name, True) not in it[0].form
+            else ...
+            for it in self._kept.get(keys)
+        ]
 
     def _keys(self, chunk: Chunk) -> list[bytes]:
         refs = _whole(chunk) if self._stage.stream.level == "samples" else chunk.refs
@@ -203,7 +210,7 @@ class Early:
         return [data[a:b] for a, b in pairwise((chunk.packs * width).tolist())]
 
     def _known(self, chunk: Chunk, keys: list[bytes]) -> list[Facts]:
-        known, rows = list(map(self._facts.get, keys)), chunk.lowered("rows")
+        known, rows = self._facts.get(keys), chunk.lowered("rows")
         if chunk.batches is not None and self._stage.stream.level == "batches":
             # A batch at a time, since the transform may be one of whole batches.
             for at, (start, stop) in enumerate(pairwise(chunk.batches.tolist())):

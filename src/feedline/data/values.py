@@ -207,6 +207,8 @@ def sizes_of(column: Column, name: str) -> Array:
             return column.lengths
         column = column.cast("float64" if "float" in column.field.dtype else "int64")
         sizes = column.flat()
+    elif {str, bytes, list}.issuperset(map(type, column)):
+        return np.fromiter(map(len, column), np.int64, len(column))
     else:
         try:
             sizes = np.array([_size(value) for value in column] or np.empty(0, np.int64))

@@ -40,7 +40,8 @@ class Call:
             self.function = imports.load(self.target, [self.folder])
         given, seed = task
         count = len(next(iter(given.values()), ())) if self.batched else 1
-        fixed = {n: snapshot(v) for n, v in given.items() if self.writes and n not in self.writes}
+        writes = self.writes
+        fixed = {n: snapshot(v) for n, v in given.items() if n not in writes} if writes else {}
         rng = {"rng": samples.generator(seed)} if self.random else {}
         if self.seed_globals:
             _seed_globals(seed)
