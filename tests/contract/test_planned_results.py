@@ -36,6 +36,7 @@ class Text(str):
     pass
 
 def huge(sample):
+    CALLS.append(sample["n"])
     ALIVE.append(weakref.ref(text := Text("x" * (1 << 17))))
     return {"n": sample["n"], "text": text}
 """
@@ -144,3 +145,10 @@ def test_kept_text_is_let_go(tmp_path, code):
         for _ in loader:
             most = max(most, sum(each() is not None for each in code.ALIVE))
     assert 256 < most <= (128 << 20) // (1 << 17)
+
+
+def test_a_map_runs_once_also_while_older_results_are_let_go(tmp_path, code):
+    stages = mapping(code, "huge"), {"type": "filter", "field": "text", "min": 1}, batch(7)
+    spec = chain(table(tmp_path, "rows", n=range(1500)), *stages, runner={"workers": 0})
+    assert [n for each in feedline.load(spec) for n in each["n"].tolist()] == list(range(1500))
+    assert set(Counter(n for n in code.CALLS if n).values()) == {1}
