@@ -277,7 +277,7 @@ def test_a_warning_that_comes_while_writing_is_shown_once(tmp_path, monkeypatch,
 def made(folder, rows):
     """Return a spec whose samples are the value of an expression."""
     module = functions(
-        folder, f"import datetime, decimal, numpy as np, torch\nrows = lambda: {rows}"
+        folder, f"import datetime, decimal, uuid, numpy as np, torch\nrows = lambda: {rows}"
     )
     return chain({"type": "python", "target": f"{module.__name__}:rows"})
 
@@ -412,6 +412,9 @@ def test_parquet_widens_bfloat16_and_gives_all_row_groups_the_last_rows_types(
         ("parquet", "[{'a': {'b': n}} for n in (2**63, -1)]", "one type"),
         ("parquet", "[{'a': {'b': n}} for n in [-1] * 99 + [None] * 99 + [2**63]]", "one type"),
         ("parquet", "[decimal.Decimal(10**20 + 1)] * 16 + [0.5]", "decimals and floats"),
+        ("parquet", "[{'a': [0.5, True]}]", "a bool among numbers"),
+        ("parquet", "[{'a': {'b': n}} for n in (0.5, None, np.True_)]", "a bool among numbers"),
+        ("parquet", "[{'a': [1, uuid.UUID(int=5)]}]", "a UUID among numbers"),
         ("parquet", "[datetime.time(1, tzinfo=datetime.UTC)]", "time of day has no zone"),
         ("parquet", "[{'a': [p]} for p in [('k', 'v')] * 16 + [('k', 1)] * 16]", "one type"),
         ("parquet", "[{'a': [p]} for p in [('k', 1)] * 16 + [('k', None, 'v')] * 16]", "one type"),

@@ -14,6 +14,7 @@ from feedline.data.columns import Column, Spans
 from feedline.data.values import as_builtin, numeric
 
 REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
+_NUMBERS = (int, float, np.number, pa.Scalar)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 # Arrow merges no map with a piece of empty lists, so a map stays a list of these until the end.
 ENTRY = ["(map key)", "(map value)"]
@@ -63,11 +64,20 @@ def _inferred(values: list[Any], level: int) -> Any:
     if not one_number and any(hasattr(kind, "tolist") for kind in kinds):
         return converted(values, level)
     try:
-        return pa.array(values)
+        found = pa.array(values)
     except OverflowError:
         if kinds != {int}:
             raise
         return pa.array(values, pa.uint64())
+    # After a number, Arrow takes whatever can be made one, such as True or a UUID.
+    odd = [kind.__name__ for kind in kinds if kind is bool or not issubclass(kind, _NUMBERS)]
+    if odd and _is_number(found):
+        raise TypeError(f"it holds a {min(odd)} among numbers")
+    return found
+
+
+def _is_number(values: Any) -> bool:
+    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
 
 
 def _check_depth(values: list[Any], level: int) -> None:
@@ -105,8 +115,7 @@ def _entries(items: list[Any], level: int) -> Any:
     if not all(type(each) is tuple and len(each) == 2 for each in items):
         return None
     keys, values = sides = [_inferred([each[side] for each in items], level) for side in (0, 1)]
-    numbers = all(pa.types.is_integer(it.type) or pa.types.is_floating(it.type) for it in sides)
-    alike = numbers or values.type in (keys.type, pa.null())
+    alike = all(map(_is_number, sides)) or values.type in (keys.type, pa.null())
     if alike or keys.null_count or pa.types.is_nested(keys.type):
         return None
     return pa.StructArray.from_arrays(sides, ENTRY)
