@@ -33,7 +33,8 @@ docs: .venv/dev
 	$(BIN)/python scripts/api_page.py > .venv/api.md
 	mv .venv/codes.md .venv/api.md docs/reference
 
-bench: .venv/dev
+# Streams are also timed with gigatoken and from S3, whose packages the quick tests do without.
+bench: .venv/dev-slow
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-gpu: .venv/dev
