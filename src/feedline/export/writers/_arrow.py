@@ -12,6 +12,7 @@ import pyarrow as pa
 from feedline.data import offsets
 from feedline.data.columns import Column, Spans
 from feedline.data.values import as_builtin, numeric
+from feedline.storage.index.arrow import is_number
 
 REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
 _NUMBERS = (int, float, np.number, pa.Scalar)
@@ -71,13 +72,9 @@ def _inferred(values: list[Any], level: int) -> Any:
         return pa.array(values, pa.uint64())
     # After a number, Arrow takes whatever can be made one, such as True or a UUID.
     odd = [kind.__name__ for kind in kinds if kind is bool or not issubclass(kind, _NUMBERS)]
-    if odd and _is_number(found):
+    if odd and is_number(found.type):
         raise TypeError(f"it holds a {min(odd)} among numbers")
     return found
-
-
-def _is_number(values: Any) -> bool:
-    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
 
 
 def _check_depth(values: list[Any], level: int) -> None:
@@ -115,7 +112,7 @@ def _entries(items: list[Any], level: int) -> Any:
     if not all(type(each) is tuple and len(each) == 2 for each in items):
         return None
     keys, values = sides = [_inferred([each[side] for each in items], level) for side in (0, 1)]
-    alike = all(map(_is_number, sides)) or values.type in (keys.type, pa.null())
+    alike = all(is_number(it.type) for it in sides) or values.type in (keys.type, pa.null())
     if alike or keys.null_count or pa.types.is_nested(keys.type):
         return None
     return pa.StructArray.from_arrays(sides, ENTRY)

@@ -77,10 +77,6 @@ def _simple(values: Any) -> Any:
     return pc.run_end_decode(values) if pa.types.is_run_end_encoded(values.type) else values
 
 
-def _is_number(kind: Any) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
-
-
 def _sizes(values: Any) -> Ints:
     if pa.types.is_dictionary(values.type) and len(values.dictionary):
         # Without unpacking, since a few long values may stand for a great many rows.
@@ -94,10 +90,10 @@ def _sizes(values: Any) -> Ints:
         return sum(map(_sizes, values.flatten()), np.zeros(len(values), np.int64))
     if listed := _listed(values):
         lengths, inner = listed
-        if _is_number(inner.type) and not inner.null_count:
+        if arrow.is_number(inner.type) and not inner.null_count:
             return lengths * int(inner.type.bit_width // 8)
         return np.diff(offsets.from_sizes(_sizes(inner))[offsets.from_sizes(lengths)])
-    size = values.type.bit_width // 8 if _is_number(values.type) else 8
+    size = values.type.bit_width // 8 if arrow.is_number(values.type) else 8
     return np.where(_nulls(values), 0, size) if values.null_count else np.full(len(values), size)
 
 
@@ -113,5 +109,5 @@ def _content(values: Any) -> Iterator[Any]:
         yield from _content(listed[1])
     elif arrow.is_bytes(values.type) and (flat := arrow.flatten(values)):
         yield from flat[1:]
-    elif _is_number(values.type) or pa.types.is_boolean(values.type):
+    elif arrow.is_number(values.type) or pa.types.is_boolean(values.type):
         yield (values.drop_null() if values.null_count else values).to_numpy(zero_copy_only=False)

@@ -55,6 +55,10 @@ def is_bytes(kind: Any) -> bool:
     return kind in _TEXT or kind in _BINARY or bool(pa.types.is_fixed_size_binary(kind))
 
 
+def is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
 def _is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 
@@ -93,7 +97,7 @@ def flatten(values: Any) -> tuple[Field, Array, Ints | None] | None:
         elif not shape and _is_list(kind):
             shape.append(None)
             counts = pc.list_value_length(values).to_numpy().astype(np.int64)
-        elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        elif is_number(kind) or types.is_boolean(kind):
             data = values.to_numpy(zero_copy_only=False)
             return Field("array", data.dtype.name, tuple(shape)), data, counts
         else:
