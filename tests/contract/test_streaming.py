@@ -88,7 +88,7 @@ def test_every_stage_treats_a_stream_as_it_does_the_same_files_indexed(tmp_path,
 def test_rows_of_many_open_files_are_each_read_from_their_own(tmp_path, blocks):
     texts(tmp_path, 150, 6)
     source = {"type": "jsonl", "path": str(tmp_path), "stream": True, "block_bytes": 300}
-    # A filter's function is given a few rows at a time, which come from scattered files.
+    # For a filter's function a few rows are read at a time, which come from scattered files.
     stages = {"type": "shuffle", "window": 200}, {"type": "filter", "fn": "builtins:len"}
     found = run(chain({**source, "shuffle": {"blocks": blocks}}, *stages))
     expected = [f"{file}:{row}" for file in range(150) for row in range(6)]
