@@ -14,6 +14,7 @@ import typer
 
 from feedline.errors import DataError, FeedlineError
 from feedline.formats.tokens.megatron import PairWriter
+from feedline.util.garbage import uncollected
 
 _SPEC = """\
 # Mix two corpora, pack them into rows, and batch the rows. In a training script:
@@ -79,6 +80,7 @@ def command(
     print(f"Next: feedline run {shlex.quote(str(spec))}")
 
 
+@uncollected()
 def _library_text() -> tuple[list[bytes], list[bytes]]:
     """Return the standard library's top-level definitions, and its longer docstrings."""
     library = Path(sysconfig.get_path("stdlib"))
