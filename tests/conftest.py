@@ -16,6 +16,8 @@ SAMPLES = Path(os.environ.get("FEEDLINE_SAMPLES", Path(__file__).parents[2] / "s
 
 # Under nohup or `&` the signal is ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Full collections would take a twentieth of the time. Young garbage goes as early as ever.
+gc.set_threshold(*gc.get_threshold()[:2], 200)
 
 
 @pytest.fixture(scope="session")
@@ -52,9 +54,13 @@ def full_stack():
         yield
 
 
-def pytest_collection_finish():
-    # Later collections of garbage need not walk torch and the tests themselves.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collections of garbage need not walk torch and the tests themselves, now or later."""
+    with uncollected():
+        result = yield
+        gc.freeze()
+    return result
 
 
 def pytest_collection_modifyitems(items):

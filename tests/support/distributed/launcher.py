@@ -76,8 +76,8 @@ def run_forked(processes, folder, *script):
 
 def torchrun(processes, folder, *script):
     """Run a training script on forked ranks, which share what an optimizer imports."""
-    start = f"import sys, torch._dynamo, {__name__} as it; it.run_forked(*sys.argv[1:])"
-    return python("-c", start, processes, folder, *script)
+    imports = f"import gc, sys, torch._dynamo, {__name__} as it; gc.freeze()"
+    return python("-c", f"{imports}; it.run_forked(*sys.argv[1:])", processes, folder, *script)
 
 
 def launch(module, folder, specs, *jobs):
